@@ -1,0 +1,31 @@
+"""Tune GPU convolutions and GEMMs once for a whole fleet.
+
+Exports are lazy, so that a producer loads no CUDA library and a runtime no Celery.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "BadInput": "pretune.schema.errors",
+    "CacheWarning": "pretune.schema.errors",
+    "Conv": "pretune.schema.conv",
+    "Gemm": "pretune.schema.gemm",
+    "PretuneError": "pretune.schema.errors",
+    "Runtime": "pretune.runtime.runtime",
+    "Target": "pretune.schema.target",
+    "can_fuse": "pretune.schema.fusion",
+    "parse_problem": "pretune.schema.problem",
+    "problem_key": "pretune.schema.problem",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "torch":
+        return import_module("pretune.torch")
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'pretune' has no attribute {name!r}")
+    return getattr(import_module(_EXPORTS[name]), name)

@@ -1,0 +1,1 @@
+"""List, build and launch plans."""

@@ -1,0 +1,1 @@
+"""Plans, misses and known targets in Redis, and snapshot files."""

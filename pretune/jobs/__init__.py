@@ -1,0 +1,1 @@
+"""The Celery app, the state of each job, and worker heartbeats."""

@@ -1,0 +1,1 @@
+"""Read workloads, submit them and follow their progress."""

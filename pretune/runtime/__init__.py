@@ -1,0 +1,1 @@
+"""The lookup ladder, and array functions that run on it."""

@@ -1,0 +1,1 @@
+"""Problems, targets, plans and records: what they mean, and their bytes."""

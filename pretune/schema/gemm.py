@@ -1,0 +1,166 @@
+"""The matrix product problem, in row-major terms."""
+
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from pretune.schema import fields
+from pretune.schema.dtypes import FLOATS, FP8, storage
+from pretune.schema.errors import ProblemError
+from pretune.schema.tensor import Operand, packed_strides, round_up
+
+
+class Epilogue(NamedTuple):
+    """What follows the product: add bias, keep `aux`, apply `activation`; or scale by the derivative at `aux`."""
+
+    activation: str = "identity"  # relu, gelu, drelu or dgelu
+    bias: bool = False
+    aux: bool = False
+    gradient_of: str | None = None  # the operand that bias_grad sums
+
+
+EPILOGUES = {
+    "none": Epilogue(),
+    "bias": Epilogue(bias=True),
+    "relu": Epilogue("relu"),
+    "relu_bias": Epilogue("relu", bias=True),
+    "relu_aux": Epilogue("relu", aux=True),
+    "relu_aux_bias": Epilogue("relu", bias=True, aux=True),
+    "gelu": Epilogue("gelu"),
+    "gelu_bias": Epilogue("gelu", bias=True),
+    "gelu_aux": Epilogue("gelu", aux=True),
+    "gelu_aux_bias": Epilogue("gelu", bias=True, aux=True),
+    "drelu": Epilogue("drelu", aux=True),
+    "drelu_bgrad": Epilogue("drelu", aux=True, gradient_of="d"),
+    "dgelu": Epilogue("dgelu", aux=True),
+    "dgelu_bgrad": Epilogue("dgelu", aux=True, gradient_of="d"),
+    "bgrada": Epilogue(gradient_of="a"),
+    "bgradb": Epilogue(gradient_of="b"),
+}
+MASK_ROW_BITS = 128  # cuBLASLt pads each row of a ReLU mask to a multiple of this
+
+
+class Gemm(
+    msgspec.Struct,
+    frozen=True,
+    cache_hash=True,
+    kw_only=True,
+    omit_defaults=True,
+    repr_omit_defaults=True,
+    forbid_unknown_fields=True,
+    tag_field="op",
+    tag="gemm",
+):
+    """D[m,n] = epilogue(A[m,k] B[k,n]), `batch` times over.
+
+    Construction validates the fields and puts them in canonical form, in which a packed leading dimension or batch
+    stride and a default `b_dtype` or `out_dtype` are None. `operands()` gives them resolved.
+    """
+
+    dtype: str
+    m: int
+    n: int
+    k: int
+    trans_a: bool = False
+    trans_b: bool = False
+    batch: int = 1
+    lda: int | None = None
+    ldb: int | None = None
+    ldd: int | None = None
+    stride_a: int | None = None
+    stride_b: int | None = None
+    stride_d: int | None = None
+    b_dtype: str | None = None
+    out_dtype: str | None = None
+    epilogue: str = "none"
+    accumulate: bool = False
+    alignment: int = 16
+    sm_count: int | None = None
+
+    def __post_init__(self) -> None:
+        self._settle_dtypes()
+        for name in ("m", "n", "k", "batch"):
+            force_setattr(self, name, fields.whole(name, getattr(self, name)))
+        force_setattr(self, "epilogue", fields.choice("epilogue", self.epilogue, tuple(EPILOGUES)))
+        force_setattr(self, "alignment", fields.alignment(self.alignment, self.dtype))
+        force_setattr(self, "sm_count", fields.sm_count(self.sm_count))
+        fields.flag("accumulate", self.accumulate)
+        force_setattr(self, "trans_a", self._settle_matrix("a", self.m, self.k, fields.flag("trans_a", self.trans_a)))
+        force_setattr(self, "trans_b", self._settle_matrix("b", self.k, self.n, fields.flag("trans_b", self.trans_b)))
+        self._settle_matrix("d", self.m, self.n, False)
+        if self.stride_d is not None:
+            ld = self.ldd or self.n
+            stacked = self.stride_d >= (self.m - 1) * ld + self.n
+            interleaved = self.stride_d >= self.n and ld >= (self.batch - 1) * self.stride_d + self.n
+            if not (stacked or interleaved):
+                raise ProblemError("stride_d", f"{self.stride_d} makes the outputs of a batch overlap")
+
+    def _settle_dtypes(self) -> None:
+        force_setattr(self, "dtype", fields.choice("dtype", self.dtype, FLOATS + FP8))
+        fp8 = self.dtype in FP8
+        if self.b_dtype is not None:
+            b_dtype = fields.choice("b_dtype", self.b_dtype, FP8 if fp8 else (self.dtype,))
+            force_setattr(self, "b_dtype", None if b_dtype == self.dtype else b_dtype)
+        if self.out_dtype is not None:
+            outs = ("bf16", "f16", "f32") if fp8 else ("f64",) if self.dtype == "f64" else (self.dtype, "f32")
+            out = storage(fields.choice("out_dtype", self.out_dtype, tuple(dict.fromkeys(outs))))
+            force_setattr(self, "out_dtype", None if out == storage(outs[0]) else out)
+
+    def _settle_matrix(self, name: str, rows: int, columns: int, transposed: bool) -> bool:
+        """Settle one operand's leading dimension and batch stride, and return whether it still counts as transposed."""
+        lines, length = (columns, rows) if transposed else (rows, columns)
+        ld, stride = getattr(self, f"ld{name}"), getattr(self, f"stride_{name}")
+        ld = length if ld is None else fields.whole(f"ld{name}", ld, most=fields.MAX_ELEMENTS)
+        if ld < length and lines > 1:
+            raise ProblemError(f"ld{name}", f"{ld} is less than the stored row's length, {length}")
+        stride = lines * ld if stride is None else fields.whole(f"stride_{name}", stride, 0, fields.MAX_ELEMENTS)
+        if lines == 1:
+            ld = length
+        if transposed and (lines == 1 or ld == 1):  # a packed vector is its own transpose
+            transposed, lines, length, ld = False, rows, columns, columns
+        fields.bounded("m" if name != "b" else "n", (self.batch - 1) * stride + lines * ld)
+        force_setattr(self, f"ld{name}", None if ld == length else ld)
+        force_setattr(self, f"stride_{name}", None if self.batch == 1 or stride == lines * ld else stride)
+        return transposed
+
+    @property
+    def result_dtype(self) -> str:
+        return self.out_dtype or ("bf16" if self.dtype in FP8 else storage(self.dtype))
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    def operands(self) -> tuple[Operand, ...]:
+        """The pointers in launch order: a, b, d, then bias, aux, bias_grad, scale_a and scale_b where present.
+
+        Matrices have the shape [batch, rows, columns] however they are stored.
+        """
+        out, epilogue = self.result_dtype, EPILOGUES[self.epilogue]
+        result = self._matrix("d", out, self.m, self.n, False)
+        operands = [
+            self._matrix("a", storage(self.dtype), self.m, self.k, self.trans_a),
+            self._matrix("b", storage(self.b_dtype or self.dtype), self.k, self.n, self.trans_b),
+            result._replace(role="inout" if self.accumulate else "out"),
+        ]
+        if epilogue.bias:
+            operands.append(Operand("bias", out, (self.n,), (1,)))
+        if epilogue.aux:
+            mask = epilogue.activation.endswith("relu")
+            shape = (self.batch, self.m, round_up(self.n, MASK_ROW_BITS) // 8 if mask else self.n)
+            aux = Operand("aux", "u8" if mask else out, shape, packed_strides(shape))
+            operands.append(aux if epilogue.activation.startswith("d") else aux._replace(role="out"))
+        if epilogue.gradient_of:
+            length = self.m if epilogue.gradient_of == "a" else self.n
+            operands.append(Operand("bias_grad", out, (self.batch, length), (length, 1), "out"))
+        if self.dtype in FP8:
+            operands += [Operand("scale_a", "f32", (1,), (1,)), Operand("scale_b", "f32", (1,), (1,))]
+        return tuple(operands)
+
+    def _matrix(self, name: str, dtype: str, rows: int, columns: int, transposed: bool) -> Operand:
+        lines, length = (columns, rows) if transposed else (rows, columns)
+        ld = getattr(self, f"ld{name}") or length
+        stride = getattr(self, f"stride_{name}")
+        strides = (lines * ld if stride is None else stride, *((1, ld) if transposed else (ld, 1)))
+        return Operand(name, dtype, (self.batch, rows, columns), strides)

@@ -1,0 +1,82 @@
+"""Either kind of problem: from and to plain data, its key, and a line that describes it."""
+
+import difflib
+import hashlib
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from pretune.schema import fields
+from pretune.schema.conv import Conv
+from pretune.schema.errors import ProblemError
+from pretune.schema.gemm import Gemm
+
+Problem = Conv | Gemm
+
+_KINDS: dict[str, type[Problem]] = {"conv": Conv, "gemm": Gemm}
+_DEFAULTS = {op: {field.name: field.default for field in msgspec.structs.fields(kind)} for op, kind in _KINDS.items()}
+
+
+def parse_problem(data: Mapping[str, Any]) -> Problem:
+    """Build a problem from its fields. `name` and `count` are allowed, and are not part of it."""
+    if "op" not in data:
+        raise ProblemError("op", "missing; it is conv or gemm")
+    op = fields.choice("op", data["op"], tuple(_KINDS))
+    known = _DEFAULTS[op]
+    given = {name: value for name, value in data.items() if name not in ("op", "name", "count")}
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name)[:100], known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(known)}"
+            raise ProblemError(reprlib.repr(name).strip("'"), f"unknown for {op}; {hint}")
+    for name, default in known.items():
+        if default is msgspec.NODEFAULT and name not in given:
+            raise ProblemError(name, f"missing; every {op} needs it")
+    return _KINDS[op](**given)
+
+
+def op_name(problem: Problem) -> str:
+    return "conv" if isinstance(problem, Conv) else "gemm"
+
+
+def problem_fields(problem: Problem) -> dict[str, Any]:
+    """The canonical fields, less those at their defaults, so that a field added later leaves keys as they are."""
+    op = op_name(problem)
+    values = ((name, getattr(problem, name), default) for name, default in _DEFAULTS[op].items())
+    return {"op": op} | {name: value for name, value, default in values if value != default}
+
+
+def problem_key(problem: Problem) -> str:
+    """32 hex digits of the SHA-256 of the canonical fields, as a msgpack map with sorted keys."""
+    return hashlib.sha256(msgspec.msgpack.encode(problem_fields(problem), order="sorted")).hexdigest()[:32]
+
+
+def moved_bytes(problem: Problem) -> int:
+    """The least memory traffic: each input read once and each output written once."""
+    return sum(
+        operand.nbytes * min(operand.size, operand.span) // operand.span * (2 if operand.role == "inout" else 1)
+        for operand in problem.operands()
+    )
+
+
+def describe_problem(problem: Problem) -> str:
+    """One short line for tables and messages."""
+    rest = problem_fields(problem)
+    words = [rest.pop("op"), rest.pop("dtype")]
+    if isinstance(problem, Conv):
+        words += [rest.pop("direction", "forward"), _by(rest.pop("input")), "*", _by(rest.pop("weight"))]
+        words.append(rest.pop("layout", ""))
+        pads = [str(before) if before == after else f"{before}+{after}" for before, after in rest.pop("padding")]
+        for label, values in (("s", rest.pop("stride")), ("d", rest.pop("dilation")), ("p", pads)):
+            if set(values) not in ({1}, {"0"}):
+                words.append(label + (str(values[0]) if len(set(values)) == 1 else _by(values)))
+    else:
+        words += [f"{name}={rest.pop(name)}" for name in "mnk"]
+    words += [name if value is True else f"{name}={value}" for name, value in rest.items()]
+    return " ".join(filter(None, words))
+
+
+def _by(sizes: Any) -> str:
+    return "x".join(map(str, sizes))

@@ -1,0 +1,52 @@
+"""Strided tensors, without their data."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Literal, NamedTuple
+
+from pretune.schema.dtypes import itemsize
+
+Shape = tuple[int, ...]
+
+
+class Operand(NamedTuple):
+    """One pointer that a problem takes. Strides count elements."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    strides: Shape
+    role: Literal["in", "out", "inout"] = "in"
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        return 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return self.span * itemsize(self.dtype)
+
+    def laid_out_as(self, strides: Sequence[int]) -> bool:
+        """Whether these strides address the same memory. Those of size-1 axes never matter."""
+        return all(n == 1 or ours == theirs for n, ours, theirs in zip(self.shape, self.strides, strides, strict=True))
+
+
+def packed_strides(shape: Sequence[int]) -> Shape:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def layout_strides(shape: Sequence[int], layout: str) -> Shape:
+    """Strides of a dense [N, C, *spatial] tensor."""
+    if layout == "channels_first":
+        return packed_strides(shape)
+    batch, *spatial, channel = packed_strides((shape[0], *shape[2:], shape[1]))
+    return (batch, channel, *spatial)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

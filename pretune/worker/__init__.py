@@ -1,0 +1,1 @@
+"""The Celery task, the device process, and the search that runs in it."""

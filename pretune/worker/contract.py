@@ -1,0 +1,36 @@
+"""What passes between a search and whoever supervises it. Importing this loads no CUDA library."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from pretune.schema.errors import PretuneError
+from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, Effort
+
+
+class SearchOptions(msgspec.Struct, frozen=True):
+    effort: Effort = "standard"
+    workspace_limit: int = DEFAULT_SEARCH_WORKSPACE_LIMIT
+    barred: dict[str, str] = {}  # plan id, and the reason under which it counts as rejected: crashed, hung, banned
+
+
+class Step(msgspec.Struct, frozen=True):
+    """What the search does next. A crash before the next step, or silence past the deadline, is `candidate`'s fault."""
+
+    candidate: str | None  # a plan id, or None for work that is no candidate's
+    deadline_s: float
+
+
+Watch = Callable[[Step], None]
+
+
+class Untunable(PretuneError):
+    """The problem itself is the cause: no plan runs it, or it does not fit in memory."""
+
+
+class DeviceBusy(PretuneError):
+    """Another process is using the GPU, or it is throttling. Nothing was measured; try again later."""
+
+
+class DeviceLost(PretuneError):
+    """The CUDA context is broken. The last step's candidate is to blame, and only a fresh process can go on."""
