@@ -1,0 +1,70 @@
+"""What commands share: options, consoles, JSON output, and choosing a target."""
+
+import sys
+from collections.abc import Collection
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from rich.console import Console
+
+from pretune.schema.errors import BadInput
+from pretune.schema.target import Target
+
+UrlOption = Annotated[
+    str | None,
+    typer.Option("--url", metavar="URL", help="The fleet's Redis. Use PRETUNE_URL for one with a password."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+TargetOption = Annotated[
+    str | None, typer.Option("--target", metavar="ID", help="A target id, as `pretune target` prints it.")
+]
+TargetsOption = Annotated[
+    list[str] | None, typer.Option("--target", metavar="ID", help="A target id. May be given several times.")
+]
+
+
+def _console(*, stderr: bool) -> Console:
+    # Markup is off so that users' text stays text, in tables too: style with rich.text.Text or `style=`.
+    # A pipe has no width, and its reader wants whole lines.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 400
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+out = _console(stderr=False)
+err = _console(stderr=True)
+
+
+def note(message: str) -> None:
+    """Tell the user something on standard error, where it does not mix with results."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    """Print plain data or msgspec structs as one line of JSON."""
+    print(msgspec.json.encode(value).decode())
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def choose_target(given: str | None, known: Collection[str]) -> str:
+    """The id that was given, else the only known one, else the only known GPU target, else this machine's."""
+    if given is not None:
+        return Target.parse(given).id
+    gpus = [target for target in known if target != "cpu"]
+    if len(gpus) == 1 or len(known) == 1:
+        return next(iter(gpus or known))
+    if not known:
+        raise BadInput("no target has plans yet: run `pretune tune`, or set PRETUNE_URL or PRETUNE_SNAPSHOT")
+    from pretune.backends.devices import NoGpu, open_backend
+
+    try:
+        here = open_backend(0).target.id
+    except NoGpu:
+        here = None
+    if here is None or here not in known:
+        raise BadInput(f"choose a target with --target: {', '.join(sorted(known))}")
+    return here
