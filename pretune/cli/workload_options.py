@@ -1,0 +1,103 @@
+"""The WORKLOAD... argument and the readers' options, for every command that takes them.
+
+@takes_workload                 # or @takes_optional_workload, with `workload: Workload | None`
+def submit(workload: Workload, wait: bool = False) -> None: ...
+"""
+
+import functools
+import inspect
+import reprlib
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from pretune.cli.common import note
+from pretune.producer.workloads import ReadOptions, read_workloads
+from pretune.producer.workloads.spellings import field_name, spelled, word
+from pretune.schema.conv import LAYOUTS
+from pretune.schema.dtypes import FLOATS, FP8
+from pretune.schema.errors import BadInput, ProblemError
+from pretune.schema.fields import MAX_SIZE, choice, whole
+
+Command = Callable[..., None]
+
+_SOURCES = "Files (JSON Lines, CSV, traces, logs, ONNX), - for standard input, demo, resnet50, bert-base or llama-8b."
+
+
+def takes_workload(command: Command) -> Command:
+    return _with_workload(command, inspect.Parameter.empty)
+
+
+def takes_optional_workload(command: Command) -> Command:
+    """The command gets None when no workload is named."""
+    return _with_workload(command, None)
+
+
+def _size(help: str) -> Any:
+    return typer.Option(min=1, max=MAX_SIZE, metavar="N", help=help)
+
+
+def _read_options(
+    batch: Annotated[int | None, _size("Batch size of a built-in or ONNX model.")] = None,
+    seq_len: Annotated[int | None, _size("Tokens per sequence of a built-in model.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Data type of a model, and of problems that give none.")
+    ] = None,
+    training: Annotated[bool, typer.Option("--training", help="Add a built-in model's backward pass.")] = False,
+    layout: Annotated[
+        str | None, typer.Option(metavar="NAME", help="channels_first or channels_last, where it is not given.")
+    ] = None,
+    tf32: Annotated[
+        bool | None, typer.Option("--tf32/--no-tf32", help="Whether f32 calls allow TF32, where it is not recorded.")
+    ] = None,
+    steps: Annotated[int | None, _size("How many steps a trace or log covers.")] = None,
+    dim: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="A symbolic size of an ONNX model. Repeatable.")
+    ] = None,
+    assume: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=VALUE", help="A field that a file does not record. Repeatable.")
+    ] = None,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Report malformed lines and go on.")] = False,
+) -> ReadOptions:
+    try:
+        dtype = None if dtype is None else choice("dtype", word("dtype", dtype), FLOATS + FP8)
+        layout = None if layout is None else choice("layout", word("layout", layout), LAYOUTS)
+        sizes = {name: whole("dim", spelled("dim", size)) for name, size in _pairs("--dim", "NAME=N", dim)}
+    except ProblemError as error:
+        raise BadInput(f"--{error.field}: {error.reason}") from error
+    pairs = _pairs("--assume", "FIELD=VALUE", assume)
+    fields = {field_name(name): spelled(field_name(name), value) for name, value in pairs}
+    return ReadOptions(batch, seq_len, dtype, training, layout, tf32, steps, sizes, fields, skip_bad)
+
+
+def _pairs(flag: str, form: str, given: list[str] | None) -> list[tuple[str, str]]:
+    pairs = [text.rpartition("=")[::2] for text in given or ()]
+    for text, pair in zip(given or (), pairs, strict=True):
+        if not all(pair):
+            raise BadInput(f"{flag}: expected {form}, got {reprlib.repr(text)}")
+    return [(name.strip(), value) for name, value in pairs]
+
+
+def _with_workload(command: Command, absent: Any) -> Command:
+    readers = inspect.signature(_read_options).parameters
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        options = _read_options(**{name: arguments.pop(name) for name in readers})
+        sources = arguments.pop("workload")
+        workload = read_workloads(sources, options) if sources else None
+        for line in workload.notes if workload else ():
+            note(line)
+        command(workload=workload, **arguments)
+
+    argument = typer.Argument(metavar="WORKLOAD..." if absent else "[WORKLOAD...]", help=_SOURCES, show_default=False)
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    own = inspect.signature(command, eval_str=True).parameters
+    parameters = [
+        inspect.Parameter("workload", keyword, default=absent, annotation=Annotated[list[str] | None, argument]),
+        *(each.replace(kind=keyword) for each in (*own.values(), *readers.values()) if each.name != "workload"),
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
