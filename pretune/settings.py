@@ -1,28 +1,53 @@
 """The one place that reads the environment."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote, urlencode
 
 
 @dataclass(frozen=True)
 class Settings:
-    url: str | None
-    broker_url: str | None
+    """The URLs may hold passwords: show them through `redact`, and hand them to a child in its environment."""
+
+    url: str | None = field(repr=False)
+    broker_url: str | None = field(repr=False)
     home: Path
     snapshot: Path | None
     disable: str
+    timeout_ms: str = ""  # as typed: a runtime warns of a bad value, where raising here would stop it
 
 
 def load(url: str | None = None) -> Settings:
     """Read the settings now. `url` takes the place of PRETUNE_URL."""
-    env = {name: value for name, value in os.environ.items() if value}
+    env = {name: value for name, value in os.environ.items() if value.strip()}
     url = url or env.get("PRETUNE_URL")
     data = Path(env.get("XDG_DATA_HOME", "~/.local/share"))
     return Settings(
-        url=url,
-        broker_url=env.get("PRETUNE_BROKER_URL", url),
-        home=Path(os.path.expanduser(env.get("PRETUNE_HOME", data / "pretune"))),  # noqa: PTH111 - never raises
-        snapshot=Path(env["PRETUNE_SNAPSHOT"]) if "PRETUNE_SNAPSHOT" in env else None,
+        url=_with_credentials(url, env),
+        broker_url=_with_credentials(env.get("PRETUNE_BROKER_URL", url), env),
+        home=_path(env.get("PRETUNE_HOME", data / "pretune")),
+        snapshot=_path(env["PRETUNE_SNAPSHOT"]) if "PRETUNE_SNAPSHOT" in env else None,
         disable=env.get("PRETUNE_DISABLE", ""),
+        timeout_ms=env.get("PRETUNE_TIMEOUT_MS", ""),
     )
+
+
+def _path(text: str | Path) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 - never raises
+
+
+def _with_credentials(url: str | None, env: Mapping[str, str]) -> str | None:
+    """Append what the environment holds as URL options. What the URL itself says comes first, and wins."""
+    if url is None:
+        return None
+    url = url.strip()
+    scheme, query = url.partition(":")[0].lower(), url.rpartition("@")[2].partition("?")[2]
+    variables = {"password": "PRETUNE_PASSWORD", "password_file": "PRETUNE_PASSWORD_FILE"}
+    if scheme in ("rediss", "sentinels"):
+        variables["ssl_ca_certs"] = "PRETUNE_CA_FILE"
+    if scheme in ("sentinel", "sentinels"):
+        variables["sentinel_password"] = "PRETUNE_SENTINEL_PASSWORD"
+    options = {option: os.fsencode(env[name].rstrip("\r\n")) for option, name in variables.items() if name in env}
+    return url.removesuffix("?") + ("&" if query else "?") + urlencode(options, quote_via=quote) if options else url

@@ -1,0 +1,30 @@
+"""The names of the cache's keys in Redis. docs/formats.md describes what each holds."""
+
+TARGETS = "pretune:targets"
+WORKERS_SEEN = "pretune:targets:seen"
+ATTACHMENT = "pretune:attachment:"  # followed by a digest
+ATTACHMENT_USES = "pretune:attachment-uses"
+
+# Runtimes may write the keys under pretune:noted:, so whoever reads those checks what it finds. All are sorted sets,
+# so that no runtime can put a key of another type in their place.
+RUNTIMES_SEEN = "pretune:noted:targets"
+
+
+def plans(target_id: str) -> str:
+    return f"pretune:plans:{target_id}"
+
+
+def bans(target_id: str) -> str:
+    return f"pretune:bans:{target_id}"
+
+
+def attached(target_id: str) -> str:
+    return f"pretune:attached:{target_id}"
+
+
+def misses(target_id: str) -> str:
+    return f"pretune:noted:misses:{target_id}"
+
+
+def counts(target_id: str) -> str:
+    return f"pretune:noted:counts:{target_id}"

@@ -1,0 +1,183 @@
+"""A process's one link to a Redis, which keeps an outage from costing more than one short wait.
+
+A caller waits for Redis only while it is thought to be up. After a failure, callers are turned away at once, and a
+thread reconnects and repeats the request that failed. Once that is answered in time, Redis is up again: within moments
+if it was only busy, and never while it trickles.
+"""
+
+import os
+import random
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pretune.cache.address import Address
+from pretune.cache.resp import Command, Patience, Wire, open_wire, tls_context
+
+_MAX_RETRY_PAUSE_S = 5.0
+_MAX_RELAPSE_PAUSE_S = 60.0
+_RELAPSE_WINDOW_S = 300.0
+
+
+class Unreachable(Exception):
+    def __init__(self, reason: str, *, timed_out: bool = False) -> None:
+        super().__init__(reason)
+        self.timed_out = timed_out  # this caller waited in vain
+
+
+class Link:
+    def __init__(self, address: Address, timeout_s: float) -> None:
+        self.address = address
+        self.failure: str | None = None  # why Redis is thought to be down
+        self._timeout_s = timeout_s
+        self._tls = tls_context(address)
+        self._wire: Wire | None = None
+        self._probe: Sequence[Command] = ()
+        self._relapses = 0
+        self._last_timeout = -_RELAPSE_WINDOW_S
+        self._closed = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Also run in a forked child, which has no threads and must not share a socket. It remembers an outage."""
+        self._state = threading.Lock()
+        self._turn = threading.Lock()  # held for a whole exchange
+        self._settled = threading.Event()  # an attempt to connect has ended
+        self._connecting = False
+        self._put(None)
+
+    def connect_soon(self) -> None:
+        """Have a connection made in the background, unless there is one or it is on its way."""
+        with self._state:
+            if self._connecting or self._closed or (self._wire and not self.failure):
+                return
+            self._connecting = True
+            self._settled.clear()
+        try:
+            threading.Thread(target=self._connect, name="pretune-connect", daemon=True).start()
+        except RuntimeError as error:  # out of threads, or the interpreter is ending
+            self.failure, self._connecting = str(error), False
+            self._settled.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self.failure = "the link is closed"
+        self._put(None)
+
+    def ask(self, commands: Sequence[Command], timeout_s: float, *, repeatable: bool = True) -> list[Any]:
+        """The replies, from one round trip; or Unreachable. Only a `repeatable` request is repeated as a probe."""
+        try:
+            if not self.failure:
+                return self._in_turn(commands, Patience(timeout_s))
+        except TimeoutError:
+            now = time.monotonic()
+            if not self.failure:
+                self._relapses = self._relapses + 1 if now - self._last_timeout < _RELAPSE_WINDOW_S else 0
+            self._last_timeout = now
+            self._probe = commands if repeatable else ()
+            self.failure = reason = f"no answer within {timeout_s * 1000:.0f} ms; PRETUNE_TIMEOUT_MS sets the wait"
+            self.connect_soon()
+            raise Unreachable(reason, timed_out=True) from None
+        except OSError as error:
+            self.failure = describe(error)
+        reason = self.failure or "it has only just come back"
+        self.connect_soon()
+        raise Unreachable(reason)
+
+    def _in_turn(self, commands: Sequence[Command], patience: Patience) -> list[Any]:
+        turn = self._turn
+        patience.wait(lambda timeout_s: turn.acquire(timeout=timeout_s))
+        try:
+            try:
+                return self._exchange(commands, patience)
+            except TimeoutError:
+                raise
+            except OSError:  # a connection that has lain idle may have been closed: a new one gets one try
+                return self._exchange(commands, patience)
+        finally:
+            turn.release()
+
+    def _exchange(self, commands: Sequence[Command], patience: Patience) -> list[Any]:
+        if not self._wire and not self.failure:
+            self.connect_soon()
+            patience.wait(self._settled.wait)
+        with self._state:
+            if self.failure or not self._wire:
+                raise Unreachable(self.failure or "it has only just come back")
+            wire, self._wire = self._wire, None
+        try:
+            replies = wire.exchange(commands, patience)
+        except BaseException:
+            wire.close()
+            raise
+        self._put(wire)
+        return replies
+
+    def _put(self, wire: Wire | None) -> None:
+        with self._state:
+            surplus, self._wire = (wire or self._wire, None) if self._closed else (self._wire, wire)
+        if surplus:
+            surplus.close()
+
+    def _connect(self) -> None:
+        if self.failure and self._relapses:  # a server that keeps stalling gets ever fewer chances to
+            time.sleep(min(0.05 * 4 ** min(self._relapses, 9), _MAX_RELAPSE_PAUSE_S))
+        pause_s = 0.05
+        jitter = random.Random()  # the shared generator is the program's, which may have seeded it
+        while not self._closed:
+            try:
+                self._put(self._proven_wire())
+            except Exception as error:
+                self.failure = describe(error)
+                self._settled.set()
+                time.sleep(pause_s * jitter.uniform(0.5, 1))
+                pause_s = min(2 * pause_s, _MAX_RETRY_PAUSE_S)
+            else:
+                with self._state:
+                    self.failure, self._connecting, self._probe = None, False, ()
+                    self._settled.set()
+                return
+
+    def _proven_wire(self) -> Wire:
+        wire = open_wire(self.address, self._tls)
+        try:
+            if self.failure:
+                wire.exchange(self._probe or [("PING",)], Patience(self._timeout_s))
+        except BaseException:
+            wire.close()
+            raise
+        return wire
+
+
+def describe(error: Exception) -> str:
+    """An error in words fit for a terminal, though a server chose them."""
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return "".join(filter(str.isprintable, text))[:200].rstrip(".")
+
+
+_links: dict[Address, Link] = {}
+
+
+def shared_link(address: Address, timeout_s: float) -> Link:
+    """The process's link to that server, on its way to being connected."""
+    link = _links.get(address) or _links.setdefault(address, Link(address, timeout_s))
+    link._timeout_s = max(link._timeout_s, timeout_s)
+    if not link._turn.locked():
+        link.connect_soon()
+    return link
+
+
+def close_links() -> None:
+    while _links:
+        _links.popitem()[1].close()
+
+
+def _after_fork() -> None:
+    for link in _links.values():
+        link._start_afresh()
+
+
+os.register_at_fork(after_in_child=_after_fork)

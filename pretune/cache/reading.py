@@ -1,0 +1,117 @@
+"""Reading plans, the same way wherever they are kept."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Literal, NamedTuple, Self, TypeVar
+
+import msgspec
+
+from pretune.schema import wire
+from pretune.schema.errors import DamagedData, NewerVersion
+from pretune.schema.problem import Problem, problem_key
+from pretune.schema.record import Record, Tuned
+from pretune.schema.target import TargetInfo
+
+T = TypeVar("T")
+
+Bans = tuple[str, ...]  # the ids of one problem's banned plans, sorted
+
+
+class Miss(msgspec.Struct, frozen=True):
+    """Why there is no record. Only a runtime gets `unreachable`, which says nothing about the problem itself."""
+
+    reason: Literal["absent", "damaged", "newer", "unreachable"]
+    detail: str = ""
+
+
+ABSENT = Miss("absent")
+
+
+class KnownTarget(NamedTuple):
+    info: TargetInfo
+    records: int
+    last_seen: float | None = None  # the Unix time of a worker's last sign of life; None if there has been none
+
+    @property
+    def id(self) -> str:
+        return self.info.target.id
+
+
+def decode_record(data: bytes | None, target_id: str, key: str) -> Record | Miss:
+    if data is None:
+        return ABSENT
+    try:
+        record = wire.unpack_record(data)
+    except DamagedData as error:
+        return Miss("newer" if isinstance(error, NewerVersion) else "damaged", str(error))
+    if record.target != target_id or problem_key(record.problem) != key:
+        return Miss("damaged", "the record is damaged: it belongs to another problem or target")
+    return record
+
+
+def checked_attachment(data: bytes | None, digest: str) -> bytes | None:
+    return data if data is not None and wire.attachment_digest(data) == digest else None
+
+
+def attachments_of(record: Record) -> list[str]:
+    return sorted({ranked.attachment for ranked in record.plans if ranked.attachment})
+
+
+def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
+    """Pieces small enough that a command on one does not hold Redis up for other clients."""
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+class Library(ABC):
+    """Records by target and problem, with their attachments and bans. As a context manager it closes itself."""
+
+    @abstractmethod
+    def targets(self) -> list[KnownTarget]:
+        """Every target that has had a worker or a record, by id."""
+
+    @abstractmethod
+    def keys(self, target_id: str) -> list[str]:
+        """The sorted keys of all the target's records. It visits each, so it is not for a frequent path."""
+
+    @abstractmethod
+    def bans(self, target_id: str) -> dict[str, Bans]:
+        """All the target's bans, by problem key."""
+
+    @abstractmethod
+    def read(self, target_id: str, keys: Sequence[str]) -> list[bytes | None]:
+        """Records as they are stored, unchecked."""
+
+    @abstractmethod
+    def read_attachment(self, digest: str) -> bytes | None:
+        """An attachment as it is stored, unchecked."""
+
+    def close(self) -> None:  # noqa: B027 - not every library holds something
+        """Let go of the file or connection."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def get_many(self, target_id: str, problems: Iterable[Problem]) -> list[Record | Miss]:
+        return [found for _, found in self.by_key(target_id, map(problem_key, problems))]
+
+    def by_key(self, target_id: str, keys: Iterable[str]) -> Iterator[tuple[str, Record | Miss]]:
+        for batch in batches(keys):
+            for key, data in zip(batch, self.read(target_id, batch), strict=True):
+                yield key, decode_record(data, target_id, key)
+
+    def records(self, target_id: str) -> Iterator[Record]:
+        """All the target's readable records, in the order of their keys."""
+        return (found for _, found in self.by_key(target_id, self.keys(target_id)) if isinstance(found, Record))
+
+    def attachment(self, digest: str) -> bytes | None:
+        """None if it is missing or damaged: the plan is then built from its own fields."""
+        return checked_attachment(self.read_attachment(digest), digest)
+
+    def with_attachments(self, record: Record) -> Tuned:
+        return Tuned(record, {digest: data for digest in attachments_of(record) if (data := self.attachment(digest))})

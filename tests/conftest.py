@@ -1,0 +1,37 @@
+"""What every test gets: a scratch PRETUNE_HOME, no other pretune setting, and a real Redis on request."""
+
+import os
+import sys
+
+import pytest
+
+from tests.support.redis_server import RedisServer
+
+
+@pytest.fixture(autouse=True)
+def pretune_home(tmp_path_factory, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("PRETUNE_")]:
+        monkeypatch.delenv(name)
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("PRETUNE_HOME", str(home))
+    yield home
+    # An outage is paid for, and warned of, once a process.
+    if source := sys.modules.get("pretune.runtime.source"):
+        source.reset()
+
+
+@pytest.fixture
+def redis_server(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    return redis_server.url
+
+
+@pytest.fixture
+def redis_client(redis_server):
+    with redis_server.client() as client:
+        yield client
