@@ -5,7 +5,7 @@ import re
 from pretune.producer.workloads.json_stream import DECODER, explain
 from pretune.producer.workloads.source import Source
 from pretune.producer.workloads.tally import Tally
-from pretune.producer.workloads.written import add_written
+from pretune.producer.workloads.written import add_object
 from pretune.schema.errors import BadInput
 
 TITLE = "JSON Lines"
@@ -18,7 +18,7 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source, tally: Tally) -> None:
-    tally.each(source.content(tally), lambda line: add_written(_decode(line), tally))
+    tally.each(source.content(tally), lambda line: add_object(_decode(line), tally))
 
 
 def _decode(line: str) -> object:

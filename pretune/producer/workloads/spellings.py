@@ -5,6 +5,7 @@ import reprlib
 from functools import lru_cache
 from typing import Any
 
+from pretune.producer.workloads.tally import Unsupported
 from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, LAYOUTS, RESIDUALS, Conv
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import ProblemError
@@ -92,6 +93,14 @@ def word(field: str, written: str) -> str:
     return WORDS[field].get(_PREFIX.sub("", _bare(written)), written)
 
 
+def float_type(written: str) -> str:
+    """The dtype that a recording names. Calls in any other are not ours to tune."""
+    dtype = word("dtype", written)
+    if dtype not in FLOATS + FP8:
+        raise Unsupported("calls with an unsupported dtype", written)
+    return dtype
+
+
 def spelled(field: str, value: Any) -> Any:
     """A value as the schema spells it. Lists and ranges that are sweeps stay what they are."""
     if isinstance(value, str):
@@ -130,12 +139,12 @@ def _from_text(field: str, text: str) -> Any:
 
 
 def _nested(field: str, text: str) -> Any:
-    """ "[1, (2, 3)]" as lists of strings. Text with one item and no brackets is that item."""
+    """Text such as "[1, (2, 3)]" as nested lists. Text with one item and no brackets is that item."""
     open_lists: list[list[Any]] = [[]]
     for token in _TOKEN.findall(re.sub(r"\s*(\.\.|[:*])\s*", r"\1", " ".join(text.split()))):
         if token in ("[", "("):
-            open_lists[-1].append(inner := [])
-            open_lists.append(inner)
+            open_lists[-1].append([])
+            open_lists.append(open_lists[-1][-1])
         elif token in ("]", ")"):
             open_lists.pop()
         else:

@@ -22,6 +22,7 @@ class Unsupported(PretuneError):
 
     def __init__(self, reason: str, kind: str = "") -> None:
         super().__init__(reason, kind)
+        self.reason, self.kind = reason, kind
 
 
 class Unreadable(BadInput):
@@ -54,7 +55,7 @@ class Tally:
             try:
                 take(entry)
             except Unsupported as call:
-                self.skip(*call.args)
+                self.skip(call.reason, call.kind)
             except Unreadable:
                 raise
             except BadInput as error:

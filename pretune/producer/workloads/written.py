@@ -1,6 +1,7 @@
 """A problem as people write it, whichever of our own formats carries it."""
 
 import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 from pretune.producer.workloads.spellings import field_name, spelled
@@ -14,9 +15,13 @@ MAX_NAME = 500
 MAX_COUNT = 10**12
 
 
-def add_written(written: Any, tally: Tally) -> None:
-    if not isinstance(written, dict):
-        raise BadInput(f'expected an object such as {{"op": "gemm", ...}}, got {reprlib.repr(written)}')
+def add_object(value: Any, tally: Tally) -> None:
+    if not isinstance(value, dict):
+        raise BadInput(f'expected an object such as {{"op": "gemm", ...}}, got {reprlib.repr(value)}')
+    add_written(value.items(), tally)
+
+
+def add_written(written: Iterable[tuple[str, Any]], tally: Tally) -> None:
     entry = _respelled(written)
     name, count = _name(entry.pop("name", "")), fields.whole("count", entry.pop("count", 1), most=MAX_COUNT)
     if "op" not in entry and ("m" in entry) != ("input" in entry):
@@ -37,9 +42,9 @@ def add_written(written: Any, tally: Tally) -> None:
         tally.add(problem, name, count)
 
 
-def _respelled(written: dict[str, Any]) -> dict[str, Any]:
+def _respelled(written: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     entry = {}
-    for key, value in written.items():
+    for key, value in written:
         if value is None or value == "":
             continue
         name = field_name(key)
