@@ -1,0 +1,25 @@
+# Each target sets up all that it needs, inside .venv. docs/install.md lists the variables.
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: demo test lint clean
+
+demo:
+	scripts/environment.sh demo
+	scripts/programs.sh redis-server
+	.venv/bin/pretune tune demo
+
+test:
+	scripts/environment.sh test
+	scripts/programs.sh redis-server
+	scripts/programs.sh --optional
+	.venv/bin/python -m pytest $(TESTS)
+
+lint:
+	scripts/environment.sh test
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+clean:
+	rm -rf .venv build dist *.egg-info
