@@ -67,7 +67,7 @@ class Wire:
 
     def exchange(self, commands: Sequence[Command], patience: Patience) -> list[Any]:
         """One round trip. A refused command's reply is an Exception; a failed connection raises OSError."""
-        unsent = memoryview(b"".join(map(hiredis.pack_command, commands)))
+        unsent = memoryview(b"".join(map(hiredis.pack_command, commands)))  # type: ignore[arg-type]
         while unsent:
             unsent = unsent[self._patiently(patience, self._socket.send, unsent) :]
         replies: list[Any] = []

@@ -1,0 +1,97 @@
+"""`pretune export` and `pretune import`: plans to and from a file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from pretune import settings
+from pretune.cache.library import Library, describe_store, open_library, open_store
+from pretune.cache.snapshot import Snapshot
+from pretune.cache.transfer import check_snapshot, copy_plans, export_snapshot
+from pretune.cli.common import JsonOption, TargetsOption, UrlOption, choose_target, note, print_json
+from pretune.cli.workload_options import takes_optional_workload
+from pretune.producer.workloads import Workload
+from pretune.schema.errors import BadInput, PretuneError
+from pretune.schema.problem import problem_key
+from pretune.schema.record import Record
+from pretune.schema.target import Target
+
+_LEFT_OUT = {"absent": "not tuned", "damaged": "damaged", "newer": "in a later release's format"}
+
+
+@takes_optional_workload
+def export(
+    workload: Workload | None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")],
+    format: Annotated[
+        Literal["snapshot", "tunableop"],
+        typer.Option(case_sensitive=False, help="tunableop is a CSV of one target's cuBLASLt winners, for PyTorch."),
+    ] = "snapshot",
+    target: TargetsOption = None,
+    url: UrlOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Write plans to a file: a workload's, or all of them."""
+    keys = None if workload is None else [problem_key(item.problem) for item in workload.items]
+    target_ids = [Target.parse(text).id for text in dict.fromkeys(target or ())]
+    with open_library(settings.load(url)) as library:
+        known = [each.id for each in library.targets()]
+        if unknown := [target_id for target_id in target_ids if target_id not in known]:
+            raise BadInput(f"the cache does not know {unknown[0]}; its targets are: {', '.join(known) or 'none'}")
+        if not known:
+            raise PretuneError("there are no plans to export: run `pretune tune`, or set PRETUNE_URL")
+        if format == "snapshot":
+            summary, line = _write_snapshot(library, output, target_ids or known, keys)
+        elif len(target_ids) > 1:
+            raise BadInput("a TunableOp file holds one target's plans: give --target once")
+        else:
+            summary, line = _write_tunableop(library, output, choose_target(next(iter(target_ids), None), known), keys)
+    if json:
+        print_json({"file": str(output), **summary})
+    else:
+        print(line)
+
+
+def _write_snapshot(
+    library: Library, path: Path, target_ids: Sequence[str], keys: Sequence[str] | None
+) -> tuple[dict[str, Any], str]:
+    written, left_out = export_snapshot(library, path, target_ids, keys)
+    for reason, count in left_out.items():
+        note(f"Left out, as {_LEFT_OUT[reason]}: {count}")
+    line = f"Wrote {written.records} records to {path}, digest {written.digest}"
+    return {**written._asdict(), "targets": target_ids, "left_out": dict(left_out)}, line
+
+
+def _write_tunableop(
+    library: Library, path: Path, target_id: str, keys: Sequence[str] | None
+) -> tuple[dict[str, Any], str]:
+    from pretune.cli.tunableop import write_tunableop
+
+    results = library.by_key(target_id, library.keys(target_id) if keys is None else keys)
+    for line in write_tunableop((found for _, found in results if isinstance(found, Record)), path):
+        note(line)
+    return {"targets": [target_id]}, f"Wrote {path}"
+
+
+def import_(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A snapshot from `pretune export`.")],
+    replace: Annotated[bool, typer.Option("--replace", help="Replace the records that the cache has.")] = False,
+    url: UrlOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Load a snapshot's plans and bans. A damaged snapshot changes nothing."""
+    config = settings.load(url)
+    with Snapshot(file) as snapshot:
+        check_snapshot(snapshot)
+        with open_store(config) as store:
+            outcomes = copy_plans(snapshot, store, replace=replace)
+    if json:
+        print_json({"digest": snapshot.digest, **{name: outcomes[name] for name in ("stored", "kept", "banned")}})
+        return
+    print(f"Imported {outcomes['stored']} records into {describe_store(config)}")
+    if outcomes["kept"]:
+        print(f"Kept {outcomes['kept']} that were there already; --replace would replace them")
+    if outcomes["banned"]:
+        print(f"Left out {outcomes['banned']} whose plans are all banned")
