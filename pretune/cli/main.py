@@ -34,7 +34,6 @@ COMMANDS = {
     "ban": Command("upkeep:ban", "Bar a plan for good."),
     "forget": Command("upkeep:forget", "Remove records, or a whole target."),
     "metrics": Command("metrics:metrics", "Serve the fleet's figures to Prometheus and KEDA."),
-    "health": Command("health:health", "Probe a worker on this machine."),
 }
 
 

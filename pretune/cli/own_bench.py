@@ -1,0 +1,42 @@
+"""A supervised device for a command's own use, outside any worker."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from redis import RedisError
+
+from pretune.cli.common import note, printable
+from pretune.jobs.fleet import Fleet
+from pretune.schema.errors import PretuneError
+from pretune.worker.bench import Bench
+from pretune.worker.device import DeviceName, DeviceProcess, SearchError
+from pretune.worker.vitals import DEFAULT_LEASE_S, Report, Vitals
+
+
+@contextmanager
+def open_bench(name: DeviceName, fleet: Fleet | None) -> Iterator[Bench]:
+    done = threading.Event()
+
+    def keep_lease() -> None:
+        while not done.wait(DEFAULT_LEASE_S / 9):
+            with suppress(RedisError):
+                bench.lease.renew()
+
+    with closing(DeviceProcess(name)) as device:
+        try:
+            bench = Bench(device, fleet, Vitals(_tell), DEFAULT_LEASE_S)
+        except SearchError as error:
+            raise PretuneError(error.headline) from error
+        threading.Thread(target=keep_lease, daemon=True).start()
+        try:
+            yield bench
+        finally:
+            done.set()
+
+
+def _tell(report: Report) -> None:
+    if report.state == "offline":
+        raise PretuneError(report.detail)  # a person is waiting, where a worker would wait for Redis
+    if report.detail:
+        note(printable(f"{report.state}: {report.detail}"))

@@ -1,0 +1,152 @@
+"""`pretune status`: each target's workers, jobs, plans and misses."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from redis import RedisError
+from rich import box
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+
+from pretune import settings
+from pretune.cache.library import open_library
+from pretune.cli.common import JsonOption, TargetsOption, UrlOption, note, out, print_json, printable
+from pretune.jobs.fleet import Fleet, open_fleet
+from pretune.jobs.store import Counts
+from pretune.producer.overview import FailedJob, TargetState, failed_jobs, overview
+from pretune.producer.submit import is_stale
+from pretune.schema.errors import BadInput
+from pretune.schema.target import Target
+
+WATCH_EVERY_S = 2
+Row = dict[str, Any]
+_COLUMNS = ("workers", "queued", "running", "tuned", "failed", "misses")
+
+
+def status(
+    target: TargetsOption = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every 2 s until Ctrl-C.")] = False,
+    failures: Annotated[
+        int, typer.Option(min=0, max=10_000, metavar="N", help="How many failed jobs to list for each target.")
+    ] = 5,
+    url: UrlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each target's workers, queued, running, tuned and failed jobs, and misses."""
+    config = settings.load(url)
+    wanted = {Target.parse(each).id for each in target or ()}
+
+    def show(read: Callable[[], list[Row]]) -> None:
+        rows = read()
+        if unknown := wanted - {row["target"] for row in rows}:
+            raise BadInput(f"no target {min(unknown)} is known; `pretune status` lists those that are")
+
+        def chosen(rows: list[Row]) -> list[Row]:
+            return [row for row in rows if not wanted or row["target"] in wanted]
+
+        if watch:
+            _watch(map(chosen, _readings(read)), as_json)
+        else:
+            _print(chosen(rows), as_json)
+
+    if config.url is None:
+        note(f"No PRETUNE_URL is set, so these are the plans in {config.snapshot or config.home}")
+        show(lambda: _local_rows(config))
+    else:
+        with open_fleet(config) as fleet:
+            show(lambda: fleet_rows(fleet, failures))
+
+
+def fleet_rows(fleet: Fleet, failures: int) -> list[Row]:
+    return [_row(state, failed_jobs(fleet, state.known.id, failures)) for state in overview(fleet)]
+
+
+def _local_rows(config: settings.Settings) -> list[Row]:
+    idle = Counts(0, 0, 0, 0, {}, {}, 0.0)
+    with open_library(config) as library:
+        return [_row(TargetState(known, idle, 0, {}, [], None), []) | {"stale": False} for known in library.targets()]
+
+
+def _row(state: TargetState, failures: list[FailedJob]) -> Row:
+    jobs = state.jobs
+    return {
+        "target": state.known.id,
+        "pools": state.pools,
+        "workers": jobs.workers,
+        "unready": jobs.unready,
+        "queued": jobs.queued,
+        "running": jobs.running,
+        "tuned": state.known.records,
+        "failed": sum(jobs.failed.values()),
+        "failed_by_reason": jobs.failed,
+        "failures": msgspec.to_builtins(failures),
+        "misses": state.misses,
+        "runtime": state.runtime,
+        "budget_spent_s": jobs.spent_today_s,
+        "last_seen": state.known.last_seen,
+        "stale": is_stale(state.known),
+        "mismatch": state.mismatch,
+    }
+
+
+def _print(rows: list[Row], as_json: bool) -> None:
+    if as_json:
+        print_json({"targets": rows})
+    else:
+        out.print(_render(rows))
+
+
+def _render(rows: list[Row]) -> RenderableType:
+    if not rows:
+        return "No target is known yet: start `pretune worker`, or run `pretune tune`."
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("target", overflow="fold")
+    for column in _COLUMNS:
+        table.add_column(column, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(row["target"], *(str(row[column]) for column in _COLUMNS))
+    return Group(table, *(printable(line) for row in rows for line in _remarks(row)))
+
+
+def _remarks(row: Row) -> Iterator[str]:
+    target_id = row["target"]
+    if row["mismatch"]:
+        yield row["mismatch"]
+    elif row["stale"]:
+        yield f"{target_id}: no worker in the last 7 days, so it gets only jobs that name it with --target"
+    elif row["queued"] and not row["workers"]:
+        yield f"{target_id}: jobs are waiting, and no worker is running"
+    if row["unready"]:
+        yield f"{target_id}: {row['unready']} of its workers are not ready; see their logs"
+    if row["runtime"]:
+        yield f"{target_id}: runtimes counted " + ", ".join(f"{n} {event}" for event, n in row["runtime"].items())
+    if row["failed"]:
+        yield f"{target_id}: failed: " + ", ".join(f"{n} {reason}" for reason, n in row["failed_by_reason"].items())
+    for failure in row["failures"]:
+        yield f"  {failure['problem']}: {failure['reason']}: " + failure["detail"].partition("\n")[0]
+
+
+def _readings(read: Callable[[], list[Row]]) -> Iterator[list[Row]]:
+    while True:
+        try:
+            yield read()
+        except RedisError as error:
+            note(f"Redis is unreachable; trying again: {error}")
+        time.sleep(WATCH_EVERY_S)
+
+
+def _watch(readings: Iterator[list[Row]], as_json: bool) -> None:
+    with suppress(KeyboardInterrupt):
+        if as_json or not out.is_interactive:
+            for rows in readings:
+                _print(rows, as_json)
+                out.file.flush()
+        else:
+            with Live(console=out, auto_refresh=False) as live:
+                for rows in readings:
+                    live.update(_render(rows), refresh=True)

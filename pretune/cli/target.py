@@ -1,0 +1,52 @@
+"""`pretune target`: this machine's target id."""
+
+from contextlib import ExitStack
+from typing import Annotated
+
+import msgspec
+import typer
+
+from pretune import settings
+from pretune.cache import targets
+from pretune.cli.common import JsonOption, UrlOption, note, print_json
+from pretune.cli.fleet_options import DeviceOption, PoolOption, one_device
+from pretune.cli.own_bench import open_bench
+from pretune.jobs.fleet import open_fleet
+from pretune.jobs.pools import check_pool_name, join_pool
+from pretune.schema.errors import BadInput
+
+
+def target(
+    device: DeviceOption = "0",
+    register: Annotated[
+        bool, typer.Option("--register", help="Make the target known to the fleet, so that it can be sent jobs.")
+    ] = False,
+    pool: PoolOption = None,
+    url: UrlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print the id of a GPU with the libraries that are loaded for it, or say what is missing."""
+    if pool is not None and not register:
+        raise BadInput("--pool goes with --register")
+    pool = None if pool is None else check_pool_name(pool)
+    name = one_device(device)
+    with ExitStack() as stack:
+        fleet = stack.enter_context(open_fleet(settings.load(url))) if register else None
+        bench = stack.enter_context(open_bench(name, fleet))
+        facts = bench.facts
+        if fleet:
+            targets.register(fleet.cache, bench.target_info(fleet))
+            if pool:
+                join_pool(fleet.queue, pool, facts.target.id, replace=True)
+            note("Registered" + (f" as the target of the pool {pool}" if pool else ""))
+    if as_json:
+        print_json(
+            {
+                "target": facts.target.id,
+                **msgspec.structs.asdict(facts.target),
+                "uuid": facts.uuid,
+                "driver": facts.driver,
+            }
+        )
+    else:
+        print(facts.target.id)

@@ -1,0 +1,67 @@
+"""A fleet's two stores, which are usually one Redis: the plans, and the queue with its jobs."""
+
+from typing import TYPE_CHECKING, Self
+
+from redis import RedisError
+
+from pretune.cache.connection import connect, redact
+from pretune.cache.plans import PlanStore
+from pretune.jobs.store import JobStore
+from pretune.schema.errors import BadInput, PretuneError
+from pretune.settings import Settings
+
+if TYPE_CHECKING:
+    from celery import Celery
+
+
+class Fleet:
+    def __init__(self, url: str, broker_url: str | None = None) -> None:
+        self.url = url
+        self.broker_url = broker_url or url
+        self.cache = connect(url)
+        self.queue = self.cache if self.broker_url == url else connect(self.broker_url)
+        self.plans = PlanStore(self.cache)
+        self._app: Celery | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._app is not None:
+            self._app.close()
+        self.cache.close()
+        self.queue.close()
+
+    @property
+    def app(self) -> "Celery":
+        if self._app is None:
+            from pretune.jobs.app import make_app  # Celery is slow to import, and most commands send no message
+
+            self._app = make_app(self.broker_url)
+        return self._app
+
+    def jobs(self, target_id: str) -> JobStore:
+        return JobStore(self.queue, target_id)
+
+    def wake(self, target_id: str) -> bool:
+        from pretune.jobs.app import wake
+
+        return wake(self.app, target_id)
+
+    def ping(self) -> None:
+        for url, client in {self.url: self.cache, self.broker_url: self.queue}.items():
+            try:
+                client.ping()
+            except RedisError as error:
+                raise PretuneError(f"cannot reach Redis at {redact(url)}: {error}") from error
+
+
+def open_fleet(settings: Settings, *, ping: bool = True) -> Fleet:
+    if settings.url is None:
+        raise BadInput(
+            "this needs the fleet's Redis: set PRETUNE_URL or give --url. On one machine, use `pretune tune`"
+        )
+    fleet = Fleet(settings.url, settings.broker_url)
+    if ping:
+        fleet.ping()
+    return fleet

@@ -1,0 +1,65 @@
+"""A job, the states and failures that it can have, and the message that wakes a worker for it."""
+
+from typing import Literal, NamedTuple, get_args
+
+import msgspec
+
+from pretune.cache.reading import Miss
+from pretune.schema.problem import Problem
+from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, EFFORTS, Effort, Record
+
+Priority = Literal["urgent", "normal", "bulk"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # first served first
+
+# A closed list, because each is a label in the metrics.
+Reason = Literal["untunable", "error", "crashed", "lost", "damaged", "newer"]
+REASONS: tuple[Reason, ...] = get_args(Reason)
+
+MAX_DETAIL_CHARACTERS = 4000
+SECONDS_BUCKETS = (0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+class Spec(msgspec.Struct, frozen=True):
+    """What a producer asks for. Effort is kept beside it, because a later submit may raise that."""
+
+    problem: Problem
+    workspace_limit: int = DEFAULT_SEARCH_WORKSPACE_LIMIT
+
+
+class Wake(msgspec.Struct, frozen=True):
+    """The Celery message: this target has a job waiting. The worker takes whichever is first in line."""
+
+    target: str
+
+
+class Claim(NamedTuple):
+    """A job as its worker holds it."""
+
+    key: str
+    spec: bytes  # packed, and perhaps by another release
+    effort: Effort
+    barred: dict[str, str]
+    waiting: int  # jobs still queued behind it
+
+
+class Failure(NamedTuple):
+    reason: Reason
+    detail: str  # its first line stands alone; a traceback may follow
+
+    @property
+    def summary(self) -> str:
+        return f"{self.reason}: " + self.detail.partition("\n")[0]
+
+
+class Budget(NamedTuple):
+    """GPU time that a day's jobs may take. A job is charged `estimate_s` when queued, and its real time at the end."""
+
+    daily_s: float
+    estimate_s: float
+
+
+def needs_tuning(stored: Record | Miss, effort: Effort) -> bool:
+    """A record stands unless it was made with less effort. One from a later release is never ours to replace."""
+    if isinstance(stored, Miss):
+        return stored.reason != "newer"
+    return EFFORTS.index(stored.evidence.effort) < EFFORTS.index(effort)

@@ -1,0 +1,193 @@
+-- Every change to a target's jobs. ARGV: the target's key prefix, an action, then the action's arguments.
+-- The keys are described in docs/fleet.md.
+
+local prefix = ARGV[1]
+local queued, held, failed = prefix .. 'queued', prefix .. 'held', prefix .. 'failed'
+local workers, unready, counts = prefix .. 'workers', prefix .. 'unready', prefix .. 'counts'
+local now = tonumber(redis.call('TIME')[1])
+local today = prefix .. 'spent:' .. math.floor(now / 86400)
+local MAX_ATTEMPTS = 3
+local CLASS = 1e13 -- a place in line is priority * CLASS + a serial number; Lua prints 14 digits exactly
+
+local function job(key) return prefix .. 'job:' .. key end
+
+local function count(name, amount) redis.call('HINCRBYFLOAT', counts, name, amount) end
+
+-- A full Redis refuses a script only if its first write could take memory. Workers must go on, to empty it.
+local function despite_full_memory() redis.call('HDEL', held, '') end
+
+local function line_up(key, place)
+  redis.call('HSET', job(key), 'state', 'queued', 'place', place)
+  redis.call('ZADD', queued, place, key)
+end
+
+local function last_place(priority) return priority * CLASS + redis.call('HINCRBY', counts, 'serial', 1) end
+
+local function back_in_line(key) line_up(key, redis.call('HGET', job(key), 'place') or 0) end
+
+local function charge(ledger, seconds)
+  redis.call('INCRBYFLOAT', ledger, seconds)
+  redis.call('EXPIRE', ledger, 2 * 86400)
+end
+
+-- Replace the estimate that a budgeted job was charged by the time that it took.
+local function settle(key, seconds)
+  local ledger, estimate = unpack(redis.call('HMGET', job(key), 'ledger', 'estimate'))
+  if not ledger then return end
+  charge(today, seconds - (ledger == today and estimate or 0))
+  redis.call('HDEL', job(key), 'ledger', 'estimate')
+end
+
+local function fail(key, reason, detail)
+  redis.call('HSET', job(key), 'state', 'failed', 'reason', reason, 'detail', detail)
+  redis.call('ZADD', failed, now, key)
+  count('failed:' .. reason, 1)
+  count('failures:' .. reason, 1)
+end
+
+local function clear_failure(key)
+  if redis.call('ZREM', failed, key) == 0 then return end
+  count('failed:' .. (redis.call('HGET', job(key), 'reason') or 'damaged'), -1)
+  redis.call('HDEL', job(key), 'attempts', 'reason', 'detail', 'barred')
+end
+
+-- The worker lets go of its job. Returns the job's key, if it had one (and only `expected`, if that is given).
+local function let_go(worker, expected)
+  local key = redis.call('HGET', held, worker)
+  if not key or (expected and key ~= expected) then return nil end
+  redis.call('HDEL', held, worker)
+  return key
+end
+
+local function spend_attempt(key, reason, detail)
+  if redis.call('HINCRBY', job(key), 'attempts', 1) < MAX_ATTEMPTS then return back_in_line(key) end
+  fail(key, reason, 'gave up after ' .. MAX_ATTEMPTS .. ' tries: ' .. detail)
+end
+
+local function remove_worker(worker, alive)
+  redis.call('ZREM', workers, worker)
+  redis.call('SREM', unready, worker)
+  local key = let_go(worker)
+  if key and alive then
+    back_in_line(key)
+  elseif key then
+    spend_attempt(key, 'lost', 'worker ' .. worker .. ' died or fell silent while running it')
+  end
+end
+
+local actions = {}
+
+-- Then a key and a spec for each job. Returns a word for each.
+function actions.enqueue(effort, priority, retry_failed, daily, estimate, ...)
+  local jobs, outcomes = { ... }, {}
+  effort, priority, daily = tonumber(effort), tonumber(priority), tonumber(daily)
+  for i = 1, #jobs, 2 do
+    local key, spec, outcome = jobs[i], jobs[i + 1], 'queued'
+    local state, old_effort, place = unpack(redis.call('HMGET', job(key), 'state', 'effort', 'place'))
+    if state == 'failed' and retry_failed == '0' then
+      outcome = 'failed'
+    elseif state == 'queued' or state == 'running' then
+      outcome = 'waiting'
+      if effort > (tonumber(old_effort) or -1) then redis.call('HSET', job(key), 'effort', effort, 'spec', spec) end
+      if state == 'queued' then
+        place = tonumber(place) or 0
+        line_up(key, place >= (priority + 1) * CLASS and last_place(priority) or place)
+      end
+    elseif daily and tonumber(redis.call('GET', today) or 0) + estimate > daily then
+      outcome = 'over_budget'
+    else
+      redis.call('HSET', job(key), 'effort', effort, 'spec', spec)
+      clear_failure(key)
+      line_up(key, last_place(priority))
+      if daily then
+        redis.call('HSET', job(key), 'ledger', today, 'estimate', estimate)
+        charge(today, estimate)
+      end
+    end
+    outcomes[#outcomes + 1] = outcome
+  end
+  return outcomes
+end
+
+function actions.retry(priority, ...)
+  local retried = 0
+  for _, key in ipairs({ ... }) do
+    if redis.call('ZSCORE', failed, key) then
+      line_up(key, last_place(priority))
+      clear_failure(key)
+      retried = retried + 1
+    end
+  end
+  return retried
+end
+
+function actions.cancel(...)
+  local cancelled = 0
+  for _, key in ipairs({ ... }) do
+    if redis.call('ZREM', queued, key) == 1 or redis.call('ZSCORE', failed, key) then
+      clear_failure(key)
+      settle(key, 0)
+      redis.call('DEL', job(key))
+      cancelled = cancelled + 1
+    end
+  end
+  return cancelled
+end
+
+-- Asked again after a lost reply, it gives the same job.
+function actions.claim(worker, lease)
+  despite_full_memory()
+  local key = redis.call('HGET', held, worker) or redis.call('ZPOPMIN', queued)[1]
+  if not key then return nil end
+  redis.call('HSET', held, worker, key)
+  redis.call('HSET', job(key), 'state', 'running')
+  redis.call('ZADD', workers, now + lease, worker)
+  return { key, redis.call('ZCARD', queued), unpack(redis.call('HMGET', job(key), 'spec', 'effort', 'barred')) }
+end
+
+function actions.bar(worker, key, barred)
+  despite_full_memory()
+  if redis.call('HGET', held, worker) == key then redis.call('HSET', job(key), 'barred', barred) end
+end
+
+-- Then pairs of a counter and what to add to it.
+function actions.finish(worker, key, effort, seconds, ...)
+  despite_full_memory()
+  -- A worker that was given up for dead has still published its result, so a job that nobody else runs is done.
+  local state = redis.call('HGET', job(key), 'state')
+  if not let_go(worker, key) and (not state or state == 'running') then return end
+  redis.call('ZREM', queued, key)
+  clear_failure(key)
+  settle(key, seconds)
+  local amounts = { ... }
+  for i = 1, #amounts, 2 do count(amounts[i], amounts[i + 1]) end
+  if (tonumber(redis.call('HGET', job(key), 'effort')) or 0) > tonumber(effort) then return back_in_line(key) end
+  redis.call('DEL', job(key))
+end
+
+function actions.fail(worker, key, reason, detail, seconds, final)
+  despite_full_memory()
+  if not let_go(worker, key) then return end
+  settle(key, seconds)
+  if final == '1' then fail(key, reason, detail) else spend_attempt(key, reason, detail) end
+end
+
+function actions.release(worker, key)
+  despite_full_memory()
+  if let_go(worker, key) then back_in_line(key) end
+end
+
+-- Renews the worker's lease, and takes back the jobs of workers whose leases ran out.
+function actions.beat(worker, lease, ready)
+  despite_full_memory()
+  redis.call('ZADD', workers, now + lease, worker)
+  redis.call(ready == '1' and 'SREM' or 'SADD', unready, worker)
+  for _, silent in ipairs(redis.call('ZRANGEBYSCORE', workers, '-inf', '(' .. now, 'LIMIT', 0, 100)) do
+    remove_worker(silent, false)
+  end
+  return redis.call('ZCARD', queued)
+end
+
+function actions.leave(worker, alive) remove_worker(worker, alive == '1') end
+
+return actions[ARGV[2]](unpack(ARGV, 3))

@@ -1,0 +1,26 @@
+"""Pools: names that an operator chooses for groups of workers, before any of them has told its target."""
+
+import re
+import reprlib
+from typing import Any
+
+from redis import Redis
+
+from pretune.schema.errors import BadInput
+
+_KEY = "pretune:jobs:pools"
+
+
+def check_pool_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", name):
+        raise BadInput(f"{reprlib.repr(name)} is not a pool name: use up to 63 letters, digits, '.', '_' and '-'")
+    return name
+
+
+def join_pool(client: Redis, name: str, target_id: str, *, replace: bool) -> None:
+    (client.hset if replace else client.hsetnx)(_KEY, name, target_id)
+
+
+def pool_targets(client: Redis) -> dict[str, str]:
+    stored: Any = client.hgetall(_KEY)
+    return {name.decode(): target.decode() for name, target in stored.items()}

@@ -1,0 +1,149 @@
+"""One target's jobs in Redis. These records are the truth; a Celery message only wakes a worker."""
+
+import math
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from redis import Redis
+
+from pretune.cache.reading import batches
+from pretune.jobs.job import (
+    MAX_DETAIL_CHARACTERS,
+    PRIORITIES,
+    REASONS,
+    SECONDS_BUCKETS,
+    Budget,
+    Claim,
+    Failure,
+    Priority,
+    Spec,
+)
+from pretune.schema.errors import DamagedData
+from pretune.schema.record import EFFORTS, Effort, Record
+from pretune.schema.wire import pack, unpack
+
+T = TypeVar("T")
+Enqueued = Literal["queued", "waiting", "failed", "over_budget"]
+
+_SCRIPT = files("pretune.jobs").joinpath("jobs.lua").read_text()
+_EFFORT_BY_RANK = {str(rank).encode(): effort for rank, effort in enumerate(EFFORTS)}
+
+
+class Counts(msgspec.Struct, frozen=True):
+    workers: int
+    unready: int
+    queued: int
+    running: int
+    failed: dict[str, int]  # by reason
+    totals: dict[str, float]  # counters that only grow
+    spent_today_s: float  # by jobs with a budget
+
+
+class JobStore:
+    def __init__(self, client: Redis, target_id: str) -> None:
+        self.target_id = target_id
+        self._client: Any = client
+        self._prefix = f"pretune:jobs:{target_id}:"
+        self._script = client.register_script(_SCRIPT)
+
+    def _do(self, action: str, *arguments: str | bytes | float) -> Any:
+        return self._script(args=(self._prefix, action, *arguments))
+
+    def enqueue(
+        self,
+        specs: Mapping[str, Spec],
+        effort: Effort,
+        priority: Priority,
+        *,
+        retry_failed: bool = False,
+        budget: Budget | None = None,
+    ) -> list[Enqueued]:
+        """Queue a batch of jobs, given by problem key. One that already waits can gain in effort and priority."""
+        jobs: list[str | bytes] = [part for key, spec in specs.items() for part in (key, pack(spec))]
+        ranks = EFFORTS.index(effort), PRIORITIES.index(priority)
+        return [word.decode() for word in self._do("enqueue", *ranks, int(retry_failed), *(budget or ("", 0)), *jobs)]
+
+    def keys(self, state: Literal["queued", "failed"], most: int = 0) -> list[str]:
+        """Queued jobs from the last in line, or failed ones from the newest. With `most` at 0, all of them."""
+        return [key.decode() for key in self._client.zrevrange(self._prefix + state, 0, most - 1)]
+
+    def retry(self, keys: Sequence[str], priority: Priority) -> int:
+        return sum(self._do("retry", PRIORITIES.index(priority), *batch) for batch in batches(keys))
+
+    def cancel(self, keys: Sequence[str]) -> int:
+        """Remove those of these jobs that are queued or failed."""
+        return sum(self._do("cancel", *batch) for batch in batches(keys))
+
+    def states(self, keys: Sequence[str]) -> list[Literal["queued", "running"] | Failure | None]:
+        """None is for a job that is over: tuned, cancelled, or lost with Redis's data."""
+        rows = self._fields(keys, "state", "reason", "detail")
+        return [
+            Failure(reason.decode(), detail.decode()) if state == b"failed" else state and state.decode()
+            for state, reason, detail in rows
+        ]
+
+    def specs(self, keys: Sequence[str]) -> list[Spec | None]:
+        return [_unpack_or(None, packed, Spec) for (packed,) in self._fields(keys, "spec")]
+
+    def _fields(self, keys: Sequence[str], *names: str) -> Any:
+        pipeline = self._client.pipeline(transaction=False)
+        for key in keys:
+            pipeline.hmget(f"{self._prefix}job:{key}", names)
+        return pipeline.execute()
+
+    def counts(self) -> Counts:
+        now, prefix = self._client.time()[0], self._prefix
+        pipeline = self._client.pipeline()
+        pipeline.zcount(prefix + "workers", now, "+inf").scard(prefix + "unready").zcard(prefix + "queued")
+        pipeline.hlen(prefix + "held").hgetall(prefix + "counts").get(f"{prefix}spent:{now // 86400}")
+        workers, unready, queued, running, stored, spent = pipeline.execute()
+        totals = {name.decode(): float(value) for name, value in stored.items()}
+        failed = {reason: n for reason in REASONS if (n := int(totals.pop(f"failed:{reason}", 0)))}
+        return Counts(workers, min(unready, workers), queued, running, failed, totals, float(spent or 0))
+
+    def claim(self, worker: str, lease_s: float) -> Claim | None:
+        reply = self._do("claim", worker, lease_s)
+        if reply is None:
+            return None
+        key, waiting, spec, effort, barred = reply
+        effort = _EFFORT_BY_RANK.get(effort, EFFORTS[-1] if effort else EFFORTS[0])
+        return Claim(key.decode(), spec or b"", effort, _unpack_or({}, barred, dict[str, str]) or {}, waiting)
+
+    def bar(self, worker: str, key: str, barred: Mapping[str, str]) -> None:
+        self._do("bar", worker, key, pack(barred))
+
+    def finish(self, worker: str, claim: Claim, record: Record | None, seconds: float) -> None:
+        """The job is done: by `record`, or with None by a record that was there already."""
+        amounts: list[str | float] = []
+        if record is not None:
+            bucket = next((edge for edge in SECONDS_BUCKETS if seconds <= edge), "+Inf")
+            amounts = ["tuned", 1, "seconds", seconds, f"seconds:{bucket}", 1, "log_speedup", math.log(record.speedup)]
+        self._do("finish", worker, claim.key, EFFORTS.index(claim.effort), seconds, *amounts)
+
+    def fail(self, worker: str, key: str, failure: Failure, seconds: float, *, final: bool = True) -> None:
+        """Unless it is final, the failure costs one of the job's three tries."""
+        detail, half = failure.detail, MAX_DETAIL_CHARACTERS // 2
+        if len(detail) > MAX_DETAIL_CHARACTERS:
+            detail = f"{detail[:half]}\n...\n{detail[-half:]}"
+        self._do("fail", worker, key, failure.reason, detail.encode(errors="replace"), seconds, int(final))
+
+    def release(self, worker: str, key: str) -> None:
+        """Put the job back in its place in line, at no cost to it."""
+        self._do("release", worker, key)
+
+    def beat(self, worker: str, lease_s: float, *, ready: bool) -> int:
+        """Renew the worker's lease and requeue the jobs of silent workers. Returns how many jobs are queued."""
+        return int(self._do("beat", worker, lease_s, int(ready)))
+
+    def leave(self, worker: str, *, alive: bool) -> None:
+        """Remove the worker and requeue its job, which loses a try if the worker died."""
+        self._do("leave", worker, int(alive))
+
+
+def _unpack_or(default: T | None, packed: bytes | None, kind: type[T]) -> T | None:
+    try:
+        return default if packed is None else unpack(packed, kind, "job")
+    except DamagedData:
+        return default

@@ -1,0 +1,68 @@
+"""The state of the whole fleet, read from kept counts: the cost grows with targets, and not with records or jobs."""
+
+import msgspec
+
+from pretune.cache import misses, targets
+from pretune.cache.reading import KnownTarget
+from pretune.jobs.fleet import Fleet
+from pretune.jobs.job import Failure
+from pretune.jobs.pools import pool_targets
+from pretune.jobs.store import Counts
+from pretune.producer.submit import is_stale
+from pretune.schema.problem import describe_problem
+from pretune.schema.target import TargetInfo
+
+
+class FailedJob(msgspec.Struct, frozen=True):
+    key: str
+    problem: str
+    reason: str
+    detail: str
+
+
+class TargetState(msgspec.Struct, frozen=True):
+    known: KnownTarget
+    jobs: Counts
+    misses: int
+    runtime: dict[str, int]  # hits, fallbacks and so on
+    pools: list[str]
+    mismatch: str | None  # why its runtimes' misses are not being served
+
+
+def overview(fleet: Fleet) -> list[TargetState]:
+    """Every target that has workers or plans, or that runtimes have asked for."""
+    known = {each.id: each for each in fleet.plans.targets()}
+    served = [each.info.target for each in known.values() if each.records or not is_stale(each)]
+    for target in targets.runtime_targets(fleet.cache):
+        known.setdefault(target.id, KnownTarget(TargetInfo(target), 0))
+    pools = pool_targets(fleet.queue)
+    states = []
+    for target_id, each in sorted(known.items()):
+        missed = misses.count_misses(fleet.cache, target_id)
+        near = targets.near_misses(each.info.target, served) if missed and is_stale(each) else []
+        mismatch = (
+            f"runtimes miss on {target_id}, which has no worker. The fleet has plans or workers for"
+            f" {' and '.join(near)}. Run workers with the runtimes' library versions."
+        )
+        states.append(
+            TargetState(
+                each,
+                fleet.jobs(target_id).counts(),
+                missed,
+                misses.event_counts(fleet.cache, target_id),
+                sorted(name for name, serves in pools.items() if serves == target_id),
+                mismatch if near else None,
+            )
+        )
+    return states
+
+
+def failed_jobs(fleet: Fleet, target_id: str, most: int) -> list[FailedJob]:
+    """The newest first."""
+    jobs = fleet.jobs(target_id)
+    keys = jobs.keys("failed", most) if most else []
+    return [
+        FailedJob(key, describe_problem(spec.problem) if spec else f"job {key}", *state)
+        for key, spec, state in zip(keys, jobs.specs(keys), jobs.states(keys), strict=True)
+        if isinstance(state, Failure)
+    ]

@@ -1,0 +1,65 @@
+"""The device process: the only one that touches CUDA. Arguments: its socket's descriptor, and 0 or cpu."""
+
+import faulthandler
+import os
+import sys
+import traceback
+from functools import cache
+from multiprocessing.connection import Connection
+from typing import Literal
+
+import msgspec
+
+from pretune.schema.errors import PretuneError
+from pretune.worker import search
+from pretune.worker.ceilings import target_info
+from pretune.worker.contract import DeviceBusy, DeviceLost, Untunable, Watch
+from pretune.worker.protocol import Answer, Check, Device, Measure, Raised, Recheck, Reply, Request, Stepped, Tune
+from pretune.worker.rig import Rig, open_rig
+
+
+def carry_out(request: Request, rig: Rig, watch: Watch) -> object:
+    match request:
+        case Check():
+            rig.backend.check()
+            return Device(rig.backend.target, rig.backend.uuid, rig.backend.driver)
+        case Measure():
+            return target_info(rig)
+        case Tune():
+            return search.tune(request.problem, rig, request.options, watch)
+        case Recheck():
+            return search.recheck(request.tuned, rig, watch, request.barred)
+
+
+def describe(error: Exception) -> Raised:
+    if isinstance(error, Untunable | DeviceBusy):
+        return Raised("busy" if isinstance(error, DeviceBusy) else "untunable", str(error))
+    headline = str(error) if isinstance(error, PretuneError) else f"{type(error).__name__}: {error}"
+    detail = f"{headline}\n{''.join(traceback.format_exception(error))}".encode(errors="replace").decode()
+    return Raised("lost" if isinstance(error, DeviceLost) else "error", detail)
+
+
+def serve(connection: Connection, device: int | Literal["cpu"]) -> None:
+    requests = msgspec.msgpack.Decoder(Request)
+    rig = cache(lambda: open_rig(device))
+
+    def send(reply: Reply) -> None:
+        connection.send_bytes(msgspec.msgpack.encode(reply))
+
+    while True:
+        request = requests.decode(connection.recv_bytes())
+        try:
+            value = carry_out(request, rig(), lambda step: send(Stepped(step)))
+            send(Answer(msgspec.Raw(msgspec.msgpack.encode(value))))
+        except Exception as error:
+            send(describe(error))
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    try:
+        serve(Connection(descriptor), "cpu" if sys.argv[2] == "cpu" else int(sys.argv[2]))
+    except (EOFError, ConnectionError):
+        os._exit(0)  # the libraries' own clean-up can hang on a broken context

@@ -1,0 +1,151 @@
+"""Taking the next job, and seeing it to its end: tuned, failed with a reason, or back in line."""
+
+import logging
+import time
+import traceback
+
+from pretune.jobs.fleet import Fleet
+from pretune.jobs.job import Claim, Failure, Spec, needs_tuning
+from pretune.schema.errors import DamagedData, NewerVersion
+from pretune.schema.problem import describe_problem, problem_key
+from pretune.schema.record import Record, Tuned
+from pretune.schema.wire import unpack
+from pretune.worker.bench import LONGEST_PAUSE_S, Bench
+from pretune.worker.contract import DeviceBusy, SearchOptions, Untunable
+from pretune.worker.device import DeviceFault, SearchError
+from pretune.worker.protocol import Tune
+from pretune.worker.supervisor import DeviceFailing, examine, supervise
+from pretune.worker.vitals import Vitals, WorkerOptions
+
+JOBS_PER_PROCESS = 500  # compiled engines stay loaded for as long as a device process lives
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, fleet: Fleet, bench: Bench, vitals: Vitals, options: WorkerOptions) -> None:
+        self.idle_since: float | None = time.monotonic()
+        self._fleet = fleet
+        self._bench = bench
+        self._vitals = vitals
+        self._patiently = vitals.patiently
+        self._name = options.name
+        self._lease_s = options.lease_s
+        self._target = bench.facts.target.id
+        self._jobs = fleet.jobs(self._target)
+        self._searches = 0
+        self._setbacks = 0  # in a row
+
+    def run_next(self) -> None:
+        """Returns only when the device is fit for another job, so that a sick worker takes no more messages."""
+        self.idle_since = None
+        try:
+            with self._bench.leased():
+                self._take_one()
+            self._setbacks = 0
+        except DeviceBusy as busy:
+            self._vitals.set("waiting", str(busy))
+            self._back_off()
+        except DeviceFailing as failing:
+            self._recover(failing)
+        finally:
+            self._vitals.set("ready")
+            self.idle_since = time.monotonic()
+
+    def _back_off(self) -> None:
+        self._vitals.sleep(min(0.5 * 2 ** min(self._setbacks, 10), LONGEST_PAUSE_S))
+        self._setbacks += 1
+
+    def _recover(self, failing: DeviceFailing) -> None:
+        while True:
+            self._vitals.set("failing", str(failing))
+            self._back_off()
+            try:
+                return self._bench.when_free(lambda: examine(self._bench.device, thorough=True))
+            except DeviceFailing as still:
+                failing = still
+
+    def _take_one(self) -> None:
+        claim = self._patiently(lambda: self._jobs.claim(self._name, self._lease_s))
+        if claim is None:
+            return
+        if claim.waiting:
+            self._fleet.wake(self._target)
+        try:
+            self._see_through(claim)
+        except (DeviceBusy, DeviceFailing):
+            self._save_bars(claim, claim.barred)  # what crashed on a sick device is not to blame
+            self._patiently(lambda: self._jobs.release(self._name, claim.key))
+            raise
+        finally:
+            if not claim.waiting:  # it may be back in line
+                self._fleet.wake(self._target)
+
+    def _see_through(self, claim: Claim) -> None:
+        started = time.monotonic()
+        try:
+            record = self._tune(claim)
+        except (DeviceBusy, DeviceFailing):
+            raise
+        except Exception as error:
+            seconds = time.monotonic() - started
+            failure = self._blame(error)
+            final = failure.reason != "crashed"
+            self._patiently(lambda: self._jobs.fail(self._name, claim.key, failure, seconds, final=final))
+            fields = {"job": claim.key, "target": self._target, "reason": failure.reason}
+            log.error("job %s failed, %s: %s", claim.key, *failure, extra={"fields": fields})
+            return
+        seconds = time.monotonic() - started
+        self._patiently(lambda: self._jobs.finish(self._name, claim, record, seconds))
+        if record is not None:
+            figures = {"job": claim.key, "target": self._target, "seconds": seconds, "speedup": record.speedup}
+            log.info("job %s tuned in %.2f s: %.2fx", claim.key, seconds, record.speedup, extra={"fields": figures})
+
+    def _tune(self, claim: Claim) -> Record | None:
+        """Search and publish. None means that a good enough record is there already."""
+        spec = unpack(claim.spec, Spec, "job")
+        problem, plans = spec.problem, self._fleet.plans
+        if problem_key(problem) != claim.key:
+            raise DamagedData("the job is damaged: it is filed under another problem's key")
+
+        def wanted() -> bool:
+            return needs_tuning(plans.get_many(self._target, [problem])[0], claim.effort)
+
+        if not self._patiently(wanted):
+            return None
+        log.info("job %s: %s, %s effort", claim.key, describe_problem(problem), claim.effort)
+        banned = self._patiently(lambda: plans.barred(self._target, problem))
+        self._searches += 1
+        if self._searches % JOBS_PER_PROCESS == 0:
+            self._bench.device.close()
+        tuned = supervise(
+            self._bench.device,
+            lambda barred: Tune(problem, SearchOptions(claim.effort, spec.workspace_limit, barred | banned)),
+            Tuned,
+            claim.barred,
+            lambda barred: self._save_bars(claim, barred),
+        )
+        if self._bench.lease.lost:
+            raise DeviceBusy("another worker took this GPU's lease during the search")
+        outcome = self._patiently(lambda: plans.publish(tuned, replace=True) if wanted() else "kept")
+        if outcome == "banned":
+            raise Untunable("every plan that was found has been banned")
+        return tuned.record if outcome == "stored" else None
+
+    def _save_bars(self, claim: Claim, barred: dict[str, str]) -> None:
+        self._patiently(lambda: self._jobs.bar(self._name, claim.key, barred))
+
+    def _blame(self, error: Exception) -> Failure:
+        """The job's failure, once the device is cleared. Raises DeviceFailing if it is not."""
+        if isinstance(error, DeviceFault | SearchError):
+            examine(self._bench.device, thorough=isinstance(error, DeviceFault))
+        match error:
+            case DeviceFault():
+                return Failure("crashed", str(error))
+            case SearchError():
+                return Failure("error", str(error))
+            case Untunable():
+                return Failure("untunable", str(error))
+            case DamagedData():
+                return Failure("newer" if isinstance(error, NewerVersion) else "damaged", str(error))
+        return Failure("error", f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}")
