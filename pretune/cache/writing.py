@@ -132,7 +132,9 @@ def _publish(tuned: Tuned, replace: bool, slot: Slot, stored: Record | Miss) -> 
     return "stored", Change(slot, Slot(data, slot.bans), attachments, record.problem)
 
 
-def _ban(plan_ids: frozenset[str], slot: Slot, stored: Record | Miss) -> tuple[Record | Miss, Change]:
+def _ban(plan_ids: frozenset[str], slot: Slot, stored: Record | Miss) -> tuple[Record | Miss, Change | None]:
+    if plan_ids.issubset(slot.bans):
+        return stored, None
     bans = tuple(sorted(plan_ids.union(slot.bans)))
     # A record that cannot be read goes too: it may hold the plan, and a later release may read it.
     left = _without(stored, bans) if isinstance(stored, Record) else None
