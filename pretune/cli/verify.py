@@ -62,7 +62,12 @@ def verify_records(
     named = {problem_key(problem): problem for problem in problems or ()}
     for key, record in library.by_key(target_id, library.keys(target_id) if problems is None else named):
         problem = named.get(key) if isinstance(record, Miss) else record.problem
-        row = {"key": key, "target": target_id, "problem": problem and problem_fields(problem), "plans": []}
+        row: dict[str, Any] = {
+            "key": key,
+            "target": target_id,
+            "problem": problem and problem_fields(problem),
+            "plans": [],
+        }
         if isinstance(record, Miss):
             yield problem, row | {"state": record.reason, "detail": record.detail}
             continue

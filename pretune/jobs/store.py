@@ -100,7 +100,7 @@ class JobStore:
         pipeline.hlen(prefix + "held").hgetall(prefix + "counts").get(f"{prefix}spent:{now // 86400}")
         workers, unready, queued, running, stored, spent = pipeline.execute()
         totals = {name.decode(): float(value) for name, value in stored.items()}
-        failed = {reason: n for reason in REASONS if (n := int(totals.pop(f"failed:{reason}", 0)))}
+        failed: dict[str, int] = {reason: n for reason in REASONS if (n := int(totals.pop(f"failed:{reason}", 0)))}
         return Counts(workers, min(unready, workers), queued, running, failed, totals, float(spent or 0))
 
     def claim(self, worker: str, lease_s: float) -> Claim | None:

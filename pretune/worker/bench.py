@@ -1,5 +1,6 @@
 """A device with the right to time on it: waiting for its lease, and for it to be free and well."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -7,14 +8,16 @@ from typing import TypeVar
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.leases import GpuLease
 from pretune.schema.target import TargetInfo
-from pretune.worker.contract import DeviceBusy
-from pretune.worker.device import DeviceProcess
+from pretune.worker.contract import DeviceBusy, Untunable
+from pretune.worker.device import DeviceProcess, SearchError
 from pretune.worker.protocol import Measure
 from pretune.worker.vitals import Vitals
 
 T = TypeVar("T")
 
 LONGEST_PAUSE_S = 15.0
+
+log = logging.getLogger(__name__)
 
 
 class Bench:
@@ -53,4 +56,8 @@ class Bench:
         for known in self._vitals.patiently(fleet.plans.targets):
             if known.info.target == self.facts.target and known.info.ceilings is not None:
                 return known.info
-        return self.when_free(lambda: self.device.call(Measure(), TargetInfo))
+        try:
+            return self.when_free(lambda: self.device.call(Measure(), TargetInfo))
+        except (SearchError, Untunable) as error:
+            log.warning("going on without the target's roofline, which could not be measured: %s", error)
+            return TargetInfo(self.facts.target)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import Celery
+from celery.app.trace import setup_worker_optimizations
 from celery.worker.consumer import Consumer
 from celery.worker.loops import synloop
 
@@ -63,6 +64,7 @@ def consume(app: Celery, target_id: str, name: str, run_next_job: Callable[[], N
         run_next_job()
 
     app.task(name=TASK, shared=False)(tune)
+    setup_worker_optimizations(app, name)  # also makes the task's tracer accept what the app does: msgpack
     controller = app.WorkController(
         hostname=f"pretune@{name}",
         queues=[queue_name(target_id)],
