@@ -1,0 +1,103 @@
+"""What a back end offers: libraries that list and build plans, and kernels for the steps of a rewrite."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from pretune.backends.steps import KernelStep
+from pretune.schema.errors import PretuneError
+from pretune.schema.plan import Plan
+from pretune.schema.problem import Problem
+from pretune.schema.record import Policy
+from pretune.schema.target import Target
+
+Code = Mapping[str, bytes]  # compiled parts of a plan, each under a digest of all that it was compiled from
+Compiling = list[Future[Any]]
+
+
+class NoGpu(PretuneError):
+    """There is no usable GPU. The message says what is missing."""
+
+
+class Traits(NamedTuple):
+    """What the library says of a plan. Verification may take determinism away, and never grants it."""
+
+    deterministic: bool = True
+    full_precision: bool = True
+
+
+class Executable(ABC):
+    """A built plan. Launches on one back end must not overlap on the host: they share handles and argument buffers."""
+
+    workspace_bytes: int = 0
+    compiled: bool = False  # building it compiles code, unless that is supplied
+    library_compiled: bool = False  # and some of that is the library's, which a framework would compile too
+
+    @abstractmethod
+    def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
+        """Queue the work, or raise PlanError. `workspace` is aligned to 256 bytes."""
+
+    def traits(self) -> Traits:
+        return Traits()
+
+    def code(self) -> Code:
+        return {}
+
+
+class Library(ABC):
+    """A source of plans of one kind. Each method answers for any problem, with nothing if it is not the library's."""
+
+    @abstractmethod
+    def heuristics(self, problem: Problem, policy: Policy) -> Iterable[Plan]:
+        """What to run untimed, most promising first."""
+
+    @abstractmethod
+    def build(self, problem: Problem, plan: Any, code: Code) -> Executable:
+        """Raises PlanError for a plan that cannot run the problem."""
+
+    def listed(self, problem: Problem, workspace_limit: int) -> Iterable[Plan]:
+        """Every plan that the library itself proposes."""
+        return self.heuristics(problem, Policy(workspace_limit))
+
+    def neighbours(self, problem: Problem, plan: Any) -> Iterable[Plan]:
+        """Plans one knob away, the nearest first."""
+        return ()
+
+    def everything(self, problem: Problem) -> Iterable[Plan]:
+        """A plan or a few for every engine or algorithm, proposed or not."""
+        return ()
+
+    def precompile(self, problem: Problem, plan: Any) -> Compiling:
+        """Start compiling on other cores whatever `build` would have to compile."""
+        return []
+
+
+class Backend(ABC):
+    target: Target
+    uuid: str | None = None
+    driver: str
+    libraries: dict[type, Library]  # by the kind of plan
+
+    @abstractmethod
+    def kernel(self, step: KernelStep, code: Code) -> Executable:
+        """Build a step. It takes the pointers of `step.buffers`, in that order."""
+
+    def precompile_kernel(self, step: KernelStep) -> Compiling:
+        return []
+
+    def activate(self) -> None:  # noqa: B027
+        """Make this the calling thread's device."""
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Surrounds planning and building, from any thread and at any time, a graph capture included."""
+        yield
+
+    def can_capture(self, executable: Executable, pointers: Sequence[int], workspace: int) -> bool:
+        """Whether a launch can be captured in a CUDA graph. Nothing runs, and a capture under way is not harmed."""
+        return True
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the device can no longer run work."""

@@ -1,0 +1,62 @@
+"""Rewrites put a problem into a form that the libraries run well, or run at all.
+
+Each is a module with
+- `variants(problem)`: the options with which it applies and may pay;
+- `recipe(problem, **options)`: its steps;
+- optionally `rescues(problem)`: those of the variants that may serve untimed when the library has no plan.
+
+Stored plans name a rewrite and its options, so what a released pair computes must not change.
+"""
+
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from types import ModuleType
+
+from pretune.backends.rewrites import (
+    flip,
+    layout,
+    pad,
+    pad_channels,
+    pad_input,
+    patches,
+    ragged,
+    realign,
+    space_to_depth,
+    split_batch,
+    transpose,
+    unfuse,
+)
+from pretune.backends.steps import Recipe
+from pretune.schema.errors import PlanError
+from pretune.schema.plan import Options, options
+from pretune.schema.problem import Problem, op_name
+
+# In the order in which they are tried as rescues.
+_REWRITES: dict[str, list[ModuleType]] = {
+    "conv": [unfuse, realign, layout, pad_input, split_batch, space_to_depth, patches, pad_channels, flip],
+    "gemm": [pad, transpose, unfuse, ragged],
+}
+_BY_NAME = {op: {module.__name__.rpartition(".")[2]: module for module in modules} for op, modules in _REWRITES.items()}
+
+
+def variants(problem: Problem, without: Collection[str] = ()) -> Iterator[tuple[str, Options]]:
+    return _offered("variants", problem, without)
+
+
+def rescues(problem: Problem, without: Collection[str] = ()) -> Iterator[tuple[str, Options]]:
+    return _offered("rescues", problem, without)
+
+
+@lru_cache(maxsize=256)
+def recipe(name: str, chosen: Options, problem: Problem) -> Recipe:
+    if (name, chosen) not in (*variants(problem), *rescues(problem)):
+        raise PlanError(f"this release has no rewrite {name!r} with {dict(chosen)} for this problem")
+    steps: Recipe = _BY_NAME[op_name(problem)][name].recipe(problem, **dict(chosen))
+    return steps
+
+
+def _offered(kind: str, problem: Problem, without: Collection[str]) -> Iterator[tuple[str, Options]]:
+    for name, module in _BY_NAME[op_name(problem)].items():
+        if name not in without and hasattr(module, kind):
+            for chosen in getattr(module, kind)(problem):
+                yield name, options(**chosen)

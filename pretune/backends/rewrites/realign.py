@@ -1,0 +1,19 @@
+"""Copy a convolution's operands to aligned memory, because cuDNN takes every pointer to be aligned to 16 bytes."""
+
+from msgspec.structs import replace
+
+from pretune.backends.rewrites.staging import VECTOR_BYTES, Variants, staged
+from pretune.backends.steps import Recipe
+from pretune.schema.conv import Conv
+
+
+def variants(problem: Conv) -> Variants:
+    if problem.alignment < VECTOR_BYTES:
+        yield {}
+
+
+rescues = variants
+
+
+def recipe(problem: Conv) -> Recipe:
+    return staged(problem, replace(problem, alignment=VECTOR_BYTES))

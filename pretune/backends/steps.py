@@ -1,0 +1,155 @@
+"""The steps that composite plans are made of, as plain data. Each back end turns them into its own kernels."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pretune.schema.problem import Problem
+from pretune.schema.tensor import Operand, Shape
+
+
+@dataclass(frozen=True)
+class Index:
+    """(shift + the sum of weight * counter) / divisor, over a nest of loops. An inexact division is out of bounds."""
+
+    weights: Shape
+    shift: int = 0
+    divisor: int = 1
+
+    def __add__(self, other: "Index | int") -> "Index":
+        if isinstance(other, int):
+            return replace(self, shift=self.shift + other)
+        return Index(tuple(a + b for a, b in zip(self.weights, other.weights, strict=True)), self.shift + other.shift)
+
+    def __sub__(self, other: "Index | int") -> "Index":
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> "Index":
+        return Index(tuple(weight * factor for weight in self.weights), self.shift * factor)
+
+    def __truediv__(self, divisor: int) -> "Index":
+        return replace(self, divisor=divisor)
+
+    def always_below(self, limit: int, extents: Shape) -> bool:
+        """Whether it stays in [0, limit) all through these loops."""
+        reaches = [weight * (extent - 1) for weight, extent in zip(self.weights, extents, strict=True)]
+        lowest, highest = (self.shift + sum(pick(0, reach) for reach in reaches) for pick in (min, max))
+        return self.divisor == 1 and lowest >= 0 and highest < limit
+
+
+def counters(extents: Sequence[int]) -> list[Index]:
+    """The counter of each loop."""
+    return [Index(tuple(int(loop == other) for other in range(len(extents)))) for loop in range(len(extents))]
+
+
+def flatten(indices: Iterable[Index], extents: Iterable[int]) -> Index:
+    """The row-major position of `indices` in a block of `extents`."""
+    pairs = list(zip(indices, extents, strict=True))
+    position = pairs[0][0]
+    for index, extent in pairs[1:]:
+        position = position * extent + index
+    return position
+
+
+class Axis(NamedTuple):
+    at: Index
+    extent: int
+    stride: int
+
+
+class Access(NamedTuple):
+    """One element of a buffer for each turn of the loops. Out of bounds, it reads as zero and is not written."""
+
+    buffer: str
+    dtype: str
+    axes: tuple[Axis, ...]
+
+    def within(self, *limits: tuple[Index, int]) -> "Access":
+        """The same, but also out of bounds where one of these indices reaches its limit."""
+        return self._replace(axes=self.axes + tuple(Axis(index, limit, 0) for index, limit in limits))
+
+    def offset(self) -> Index:
+        """In elements from the buffer's start."""
+        return sum((axis.at * axis.stride for axis in self.axes[1:]), self.axes[0].at * self.axes[0].stride)
+
+    def bounds(self, extents: Shape) -> list[Axis]:
+        """The axes that the loops can leave."""
+        return [axis for axis in self.axes if not axis.at.always_below(axis.extent, extents)]
+
+
+def at(operand: Operand, *indices: Index) -> Access:
+    axes = zip(indices, operand.shape, operand.strides, strict=True)
+    return Access(operand.name, operand.dtype, tuple(Axis(*axis) for axis in axes))
+
+
+class Copy(NamedTuple):
+    """target = source, for each turn of the loops."""
+
+    extents: Shape
+    source: Access
+    target: Access
+    source_alignment: int
+    target_alignment: int
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return (self.source.buffer, self.target.buffer)
+
+
+class Finish(NamedTuple):
+    """target = activation(source * scale_a * scale_b + before + bias) + after, on [batch, rows, columns] with unit
+    column stride, rounded once. `aux` takes the activation's argument, or gives that of drelu's and dgelu's slope."""
+
+    source: Operand
+    target: Operand
+    alignment: int
+    scale_a: Operand | None = None
+    scale_b: Operand | None = None
+    before: Operand | None = None
+    bias: Operand | None = None  # with a stride of 0 along the axes that it is shared over
+    aux: Operand | None = None
+    after: Operand | None = None
+    activation: str = "identity"
+    negative_slope: float = 0.0
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        return {role: value for role, value in self._asdict().items() if isinstance(value, Operand)}
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return tuple(operand.name for operand in self.operands.values())
+
+
+class Sum(NamedTuple):
+    """target[batch, column] = the sum of source[batch, row, column] over the rows."""
+
+    source: Operand
+    target: Operand
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return (self.source.name, self.target.name)
+
+
+class Call(NamedTuple):
+    """An inner problem, with a buffer and a byte offset for each of its operands."""
+
+    problem: Problem
+    buffers: tuple[str, ...]
+    offsets: tuple[int, ...]
+
+
+KernelStep = Copy | Finish | Sum
+
+
+class Recipe(NamedTuple):
+    """A rewrite applied to one problem. Its buffers are the problem's operands and the scratch tensors, by name."""
+
+    steps: tuple[KernelStep | Call, ...]
+    scratch: tuple[Operand, ...] = ()
+    full_precision: bool = True
+
+    @property
+    def inner_problems(self) -> list[Problem]:
+        return list(dict.fromkeys(step.problem for step in self.steps if isinstance(step, Call)))

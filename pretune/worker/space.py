@@ -1,0 +1,77 @@
+"""The candidates for a problem: where a search starts, and the moves that it can make from each."""
+
+from collections.abc import Hashable, Iterator
+from itertools import chain, islice
+
+from msgspec.structs import replace
+
+from pretune.backends import rewrites
+from pretune.backends.composite import scratch_bytes
+from pretune.backends.interface import Backend
+from pretune.schema.plan import Composite, CublasLtPlan, CudnnPlan, Inner, KernelPlan, Plan, leaves
+from pretune.schema.problem import Problem
+
+_MOST_NESTED = 3
+_TRIED_PER_REWRITE = 3  # before a rewrite is judged, since its inner heuristic may be a poor one
+
+
+def engine_of(plan: Plan) -> Hashable:
+    """Plans with the same engine may share a fault, so one cannot vouch for the other."""
+    leaf = leaves(plan)[0]
+    name = leaf.engine if isinstance(leaf, CudnnPlan) else leaf.name if isinstance(leaf, KernelPlan) else leaf.algorithm  # type: ignore[union-attr]
+    return _rewrites_of(plan), type(leaf).__name__, name
+
+
+def family_of(plan: Plan) -> Hashable:
+    """Plans that share their search time. cuBLASLt's tiles differ as much as cuDNN's engines do."""
+    leaf = leaves(plan)[0]
+    return engine_of(plan), leaf.split_k > 1 if isinstance(leaf, CublasLtPlan) else None
+
+
+def _rewrites_of(plan: Plan) -> tuple[Hashable, ...]:
+    return (plan.rewrite, plan.options, *_rewrites_of(plan.inner[0].plan)) if isinstance(plan, Composite) else ()
+
+
+class Space:
+    def __init__(self, backend: Backend, workspace_limit: int) -> None:
+        self._backend, self._limit = backend, workspace_limit
+        self._lists: dict[Problem, list[Plan]] = {}
+
+    def listed(self, problem: Problem) -> list[Plan]:
+        if problem not in self._lists:
+            lists = (library.listed(problem, self._limit) for library in self._backend.libraries.values())
+            self._lists[problem] = list(dict.fromkeys(chain.from_iterable(lists)))
+        return self._lists[problem]
+
+    def everything(self, problem: Problem) -> Iterator[Plan]:
+        return chain.from_iterable(library.everything(problem) for library in self._backend.libraries.values())
+
+    def rewritten(self, problem: Problem, used: tuple[str, ...] = ()) -> Iterator[Plan]:
+        """Each rewrite that applies, around the first few plans of its inner problems."""
+        for name, options in rewrites.variants(problem, without=used) if len(used) < _MOST_NESTED else ():
+            recipe = rewrites.recipe(name, options, problem)
+            if scratch_bytes(recipe) <= self._limit:
+                starts = [self._starts(inner, (*used, name)) for inner in recipe.inner_problems]
+                for plans in zip(*starts, strict=False):
+                    yield Composite(name, options, tuple(map(Inner, recipe.inner_problems, plans)))
+
+    def moves(self, problem: Problem, plan: Plan, used: tuple[str, ...] = ()) -> Iterator[Plan]:
+        """For a library's plan, its neighbours. For a composite, the same rewrite around other inner plans."""
+        if not isinstance(plan, Composite):
+            yield from self._backend.libraries[type(plan)].neighbours(problem, plan)
+            return
+        used = (*used, plan.rewrite)
+        for place, (inner, current) in enumerate((part.problem, part.plan) for part in plan.inner):
+            # A second rewrite copies again, which can pay only where the first copied little or nothing.
+            deeper = (
+                self.rewritten(inner, used) if plan.rewrite in ("flip", "patches", "realign", "split_batch") else ()
+            )
+            for other in chain(self.listed(inner), deeper, self.moves(inner, current, used)):
+                yield replace(plan, inner=(*plan.inner[:place], Inner(inner, other), *plan.inner[place + 1 :]))
+
+    def _starts(self, problem: Problem, used: tuple[str, ...]) -> list[Plan]:
+        listed = self.listed(problem)
+        starts = listed[:_TRIED_PER_REWRITE] + [plan for plan in listed if isinstance(plan, KernelPlan)][:1]
+        if used[-1] == "unfuse" or not listed:  # the plain problem deserves all that it would get on its own
+            starts += islice(self.rewritten(problem, used), 0, None, 1 if listed else _TRIED_PER_REWRITE)
+        return starts
