@@ -62,6 +62,7 @@ def build_app(chosen: str | None) -> typer.Typer:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # users' names, in any locale
     chosen = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
     try:
         build_app(chosen)(prog_name="pretune")
