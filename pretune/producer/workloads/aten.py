@@ -143,7 +143,7 @@ OPS: dict[str, Callable[[Call], list[Problem]]] = {
 def problems_of(op: str, recorded: bytes, tally: Tally, tf32: bool | None) -> list[Problem]:
     """`recorded` is the call's arguments as a JSON object."""
     try:
-        return OPS[op](Call(msgspec.json.decode(recorded, type=Arguments), tally, tf32))
+        return OPS[op](Call(msgspec.json.decode(recorded, type=Arguments, strict=False), tally, tf32))
     except msgspec.ValidationError as error:
         raise BadInput(f"{op}: {error}") from error
     except IndexError as error:

@@ -11,7 +11,8 @@ from pretune.schema.errors import BadInput, ProblemError
 MAX_VALUE = 8 << 20  # characters in one element
 _LOOKAHEAD = 1 << 16
 _CHUNK = 1 << 20
-_GAP = re.compile(r"(?:[\s\x1a]+|(?://|#)[^\n]*)*")
+_GAP = re.compile(r"(?:[\s\x1a]+|(?://|#|```)[^\n]*)*")
+_SEPARATOR = re.compile(r"(?:[\s,\x1a]+|(?://|#|```)[^\n]*)*")
 _NEXT_OBJECT = re.compile(r"\}\s*,?\s*(?=\{)")
 
 
@@ -33,6 +34,8 @@ def explain(error: Exception) -> str:
     """Why text could not be decoded."""
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        if error.doc[max(error.pos - 100, 0) : error.pos].rstrip().endswith(",") and near[:1] in ("}", "]"):
+            return f"not valid JSON: remove the comma before {near[0]}"
         return f"not valid JSON: {error.msg.removesuffix(' at')} at {repr(near) if near else 'the end of the line'}"
     if isinstance(error, RecursionError):
         return "nested too deeply"
@@ -46,12 +49,12 @@ class JsonStream:
         self._line, self._counted = 1, 0  # the line at one index of the buffer
         self._ended = False
 
-    def peek(self) -> str:
+    def peek(self, gap: re.Pattern[str] = _GAP) -> str:
         """The next character that is not space or comment, or "" at the end."""
         while True:
             if len(self._buffer) - self._at < _LOOKAHEAD:
                 self._fill(_CHUNK)
-            self._at = _GAP.match(self._buffer, self._at).end()  # type: ignore[union-attr]
+            self._at = gap.match(self._buffer, self._at).end()  # type: ignore[union-attr]
             if self._ended or len(self._buffer) - self._at >= _LOOKAHEAD:
                 return self._buffer[self._at : self._at + 1]
 
@@ -62,22 +65,19 @@ class JsonStream:
 
     def elements(self, closing: str) -> Iterator[tuple[int, Any]]:
         """Each value with its line, up to and including `closing`, which is "]" or "" for the end of the text."""
-        while (ahead := self.peek()) != closing:
-            if ahead == ",":
-                self._at += 1
-            elif not ahead:
+        while (ahead := self.peek(_SEPARATOR)) != closing:
+            if not ahead:
                 self._tally.bad(f"line {self.line()}", "the file ends before its closing ]: it was cut short")
                 return
-            else:
-                line = self.line()
-                try:
-                    value = self._value()
-                except (ValueError, RecursionError) as error:
-                    self._tally.bad(*self._locate(error))
-                    if self._resume():
-                        continue
-                    return
-                yield line, value
+            line = self.line()
+            try:
+                value = self._value()
+            except (ValueError, RecursionError) as error:
+                self._tally.bad(*self._locate(error))
+                if self._resume():
+                    continue
+                return
+            yield line, value
         self._at += len(closing)
 
     def enter_member(self, wanted: str) -> bool:
@@ -87,6 +87,7 @@ class JsonStream:
                 name = self._value()
                 if self.take(":") and name == wanted:
                     return self.take("[")
+                self.peek()
                 self._value()
                 self.take(",")
         except (ValueError, RecursionError) as error:
@@ -99,7 +100,6 @@ class JsonStream:
         return self._line
 
     def _value(self) -> Any:
-        self.peek()
         try:
             value, self._at = self._decoder.raw_decode(self._buffer, self._at)
         except json.JSONDecodeError as error:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+from pretune.producer.workloads import spreadsheet
 from pretune.producer.workloads.source import Source
 from pretune.producer.workloads.spellings import word
 from pretune.producer.workloads.tally import Tally, Unsupported
@@ -40,8 +41,9 @@ _MASKS = {"Forward": 1, "Fwd": 1, "BackwardData": 2, "BwdData": 2, "BackwardWeig
 
 
 def recognises(source: Source) -> bool:
-    ours = any(line.startswith("{") for line in source.first_lines[:1])  # a problem may be named after its command
-    return not ours and bool(_COMMAND.search(source.preview))
+    # A problem in one of our own formats may be named after its command.
+    commands = (line for line in source.preview.splitlines() if '"name"' not in line and _COMMAND.search(line))
+    return any(commands) and not spreadsheet.recognises(source)
 
 
 def read(source: Source, tally: Tally) -> None:

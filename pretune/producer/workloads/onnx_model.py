@@ -49,7 +49,7 @@ def _inferred(source: Source, tally: Tally) -> Any:
         import onnx
         import onnx.inliner
     except ImportError as error:
-        raise Unreadable(f"{tally.label}: reading an ONNX model needs the onnx package: pip install onnx") from error
+        raise Unreadable(f"{tally.label}: reading an ONNX model needs the `onnx` extra: pip install onnx") from error
     data = bytearray()
     while chunk := source.binary.read(1 << 24):
         data += chunk

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from pretune.producer.workloads.tally import Tally, Unreadable
 
 HEAD_BYTES = 1 << 20
 MAX_LINE = 1 << 20
+_COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 
 
 class Source:
@@ -33,7 +35,7 @@ class Source:
     @cached_property
     def first_lines(self) -> list[str]:
         """The first few lines that are neither blank nor comments, stripped."""
-        lines = (line.strip() for line in self.preview.splitlines()[:1000])
+        lines = (_plain(line).strip() for line in self.preview.splitlines()[:1000])
         return [line for line in lines if not is_remark(line)][:20]
 
     def lines(self, tally: Tally) -> Iterator[tuple[int, str]]:
@@ -42,7 +44,7 @@ class Source:
         while line := self.text.readline(MAX_LINE):
             number += 1
             if len(line) < MAX_LINE or line.endswith("\n"):
-                yield number, line.lstrip("\ufeff")  # concatenated files bring their byte-order marks along
+                yield number, _plain(line)
                 continue
             tally.bad(f"line {number}", f"longer than the limit of {MAX_LINE:,} characters")
             while line and not line.endswith("\n"):
@@ -53,8 +55,13 @@ class Source:
         return ((number, text) for number, line in self.lines(tally) if not is_remark(text := line.strip()))
 
 
+def _plain(line: str) -> str:
+    """Without the colours of a captured terminal, or the byte-order mark of a concatenated file."""
+    return (_COLOUR.sub("", line) if "\x1b" in line else line).lstrip("\ufeff")
+
+
 def is_remark(line: str) -> bool:
-    return line in ("", "\x1a") or line.startswith(("#", "//"))
+    return line in ("", "\x1a") or line.startswith(("#", "//", "```", "sep="))
 
 
 @contextmanager

@@ -103,14 +103,18 @@ def float_type(written: str) -> str:
 
 def spelled(field: str, value: Any) -> Any:
     """A value as the schema spells it. Lists and ranges that are sweeps stay what they are."""
+    if type(value) is int and field not in FLAGS:
+        return value
     if isinstance(value, str):
         value = _from_text(field, value.strip())
-    if isinstance(value, list):
-        return [_single(field, each) for each in value]
-    return _single(field, value)
+    return _respelled(field, value, depth=2)
 
 
-def _single(field: str, value: Any) -> Any:
+def _respelled(field: str, value: Any, depth: int) -> Any:
+    if isinstance(value, list) and depth:
+        return [
+            each if type(each) is int and field not in FLAGS else _respelled(field, each, depth - 1) for each in value
+        ]
     if isinstance(value, str):
         if field in WORDS:
             return word(field, value)
@@ -121,7 +125,7 @@ def _single(field: str, value: Any) -> Any:
 
 
 def _from_text(field: str, text: str) -> Any:
-    if field in WORDS and word(field, text) != text:
+    if field in WORDS and word(field, text) in WORDS[field].values():
         return text
     if field == "negative_slope":
         text = text.replace(",", ".") if text.startswith("0,") else text

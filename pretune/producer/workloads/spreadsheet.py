@@ -24,14 +24,18 @@ def read(source: Source, tally: Tally) -> None:
     for number, line in lines:  # noqa: B007 - the header's number is wanted afterwards
         if not is_remark(line.strip()) and (delimiter := _delimiter(line)):
             break
-        if any(_cells(line, ",;\t")) and not is_remark(line.strip()) and not line.startswith("sep="):
+        if any(_cells(line, ",;\t")) and not is_remark(line.strip()):
             tally.skip("lines above the header")
     else:
         return
     header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
 
     def take(row: list[str]) -> None:
-        if row == header or not any(row) or is_remark(row[0] or "-"):
+        if row == header or not any(row):
+            return
+        if row[0] and is_remark(row[0]):
+            if any(row[1:]):  # it may be a name, not a comment
+                tally.skip("rows that start like a comment")
             return
         if any(row[len(header) :]) or any(cell and not name for name, cell in zip(header, row, strict=False)):
             raise BadInput(f"a cell has no column name above it; put a value that holds {delimiter!r} in quotes")

@@ -27,7 +27,7 @@ _ROUNDING_US = 0.01
 
 
 def recognises(source: Source) -> bool:
-    return source.preview.lstrip().startswith(("{", "[")) and bool(_SIGNS.search(source.preview))
+    return "".join(source.first_lines[:1]).startswith(("{", "[")) and bool(_SIGNS.search(source.preview))
 
 
 def read(source: Source, tally: Tally) -> None:
