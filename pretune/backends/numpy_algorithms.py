@@ -27,7 +27,10 @@ def _conv(problem: Conv, first: Array, second: Array, taps_at_once: int) -> Arra
     groups, per_group, pixels = problem.groups, problem.weight[1], prod(problem.output[2:])
     given = dict(zip((operand.name for operand in problem.operands()), (first, second), strict=False))
     padded = (extent + before + after for extent, (before, after) in zip(size, problem.padding, strict=True))
-    inside = (..., *(slice(before, before + extent) for extent, (before, _) in zip(size, problem.padding, strict=True)))
+    inside: Any = (
+        ...,
+        *(slice(before, before + extent) for extent, (before, _) in zip(size, problem.padding, strict=True)),
+    )
     x = np.zeros((batch, channels, *padded), first.dtype)
     x[inside] = given.get("x", 0)
     w = given.get("w", np.zeros(problem.weight, first.dtype)).reshape(groups, -1, per_group, prod(problem.weight[2:]))
@@ -47,7 +50,7 @@ def _conv(problem: Conv, first: Array, second: Array, taps_at_once: int) -> Arra
             y += filters @ columns
         else:
             taps[...] = (y @ columns.mT).sum(axis=0).reshape(taps.shape)
-    results = {"forward": y.reshape(problem.output), "backward_data": x[inside]}
+    results: dict[str, Array] = {"forward": y.reshape(problem.output), "backward_data": x[inside]}
     return results.get(problem.direction, w.reshape(problem.weight))
 
 

@@ -15,7 +15,7 @@ from pretune.schema.tensor import Operand
 
 def view(pointer: int, operand: Operand) -> Array:
     dtype = numpy_dtype(operand.dtype)
-    memory = (ctypes.c_byte * operand.nbytes).from_address(pointer)
+    memory: Any = (ctypes.c_byte * operand.nbytes).from_address(pointer)
     return np.ndarray(operand.shape, dtype, memory, strides=[stride * dtype.itemsize for stride in operand.strides])
 
 

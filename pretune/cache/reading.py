@@ -21,7 +21,7 @@ Bans = tuple[str, ...]  # the ids of one problem's banned plans, sorted
 class Miss(msgspec.Struct, frozen=True):
     """Why there is no record. Only a runtime gets `unreachable`, which says nothing about the problem itself."""
 
-    reason: Literal["absent", "damaged", "newer", "unreachable"]
+    reason: Literal["absent", "damaged", "newer", "unreachable", "disabled"]
     detail: str = ""
 
 

@@ -112,7 +112,7 @@ def _random_values(problem: Problem, operand: Operand, seed: int) -> Array:
         return np.arange(256, dtype=np.uint8)
     scale = prod(product_of(problem).summed) ** -0.25
     if operand.name.startswith("scale_"):
-        return (rng.uniform(0.7, 1.4, 1) * scale).astype(dtype)
+        return np.array([rng.uniform(0.7, 1.4) * scale], dtype)
     is_factor = seed < 2 and problem.dtype not in FP8
     values = rng.standard_normal(_DISTINCT_VALUES // 2) * (scale if is_factor else 1)
     return np.concatenate([values, -values]).astype(dtype)  # a mean of exactly zero, or long sums would drift

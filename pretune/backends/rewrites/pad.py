@@ -53,7 +53,7 @@ def _inner(problem: Gemm, sizes: int, row_bytes: int) -> Gemm:
     outers = by_name(problem)
     axes = {"a": "km" if problem.trans_a else "mk", "b": "nk" if problem.trans_b else "kn", "d": "mn"}  # as stored
     size = {axis: getattr(problem, axis) for axis in "mnk"}
-    for _, along in axes.values() if sizes else ():
+    for along in [stored[1] for stored in axes.values() if sizes]:
         size[along] = round_up(size[along], VECTOR_BYTES // itemsize(problem.dtype))
     fields: dict[str, Any] = dict(size)
     for name, stored in axes.items():

@@ -1,7 +1,8 @@
 """Move blocks of pixels into the channels, so that a thin or strided convolution becomes a deep one of stride 1.
 
 A block is one stride on each axis. Along the last axis there are two more choices: `fold` computes that many
-neighbouring outputs as one pixel's channels, and `unroll` widens the blocks until they overlap and hold a whole filter row.
+neighbouring outputs as one pixel's channels, and `unroll` widens the blocks until they overlap and each holds a
+whole filter row.
 """
 
 from itertools import product

@@ -1,0 +1,1 @@
+"""The CUDA back end. Importing anything here loads CUDA libraries."""

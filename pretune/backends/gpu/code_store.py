@@ -1,0 +1,35 @@
+"""Compilations under way on other cores, and the latest results."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from pretune.backends.interface import Compiling
+
+_KEPT = 512
+_MOST_CORES = 12
+
+
+def spare_cores() -> int:
+    """One core is left to the thread that times."""
+    return max(1, min(_MOST_CORES, len(os.sched_getaffinity(0)) - 1))
+
+
+class CodeStore:
+    def __init__(self) -> None:
+        self._futures: dict[str, Future[bytes]] = {}
+
+    def start(self, digest: str, submit: Callable[[], Future[bytes]]) -> Compiling:
+        future = self._futures.get(digest)
+        if future is None or future.cancelled():
+            future = self._futures[digest] = submit()
+            if len(self._futures) > _KEPT:
+                del self._futures[next(iter(self._futures))]
+        return [future]
+
+    def result(self, digest: str) -> bytes | None:
+        """The code if it is ready. After a failure too the caller compiles for itself, and so meets the error."""
+        future = self._futures.get(digest)
+        return (
+            future.result() if future and future.done() and not future.cancelled() and not future.exception() else None
+        )

@@ -1,0 +1,115 @@
+"""Bind a caller's arrays to a problem's operands, copying those that cannot be used where they lie."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from pretune.runtime.ladder import Ladder
+from pretune.runtime.memory import HostMemory
+from pretune.schema.calls import Strided, pointer_alignment
+from pretune.schema.dtypes import BY_NUMPY, numpy_dtype
+from pretune.schema.errors import BadInput
+from pretune.schema.problem import Problem
+from pretune.schema.record import Policy
+from pretune.schema.tensor import Operand
+
+Arrays = Mapping[str, Any]
+
+
+class Binding(NamedTuple):
+    """What holds for all calls with the same shapes, strides and options. Operands have the caller's number of axes."""
+
+    problem: Problem
+    operands: tuple[Operand, ...]
+    mislaid: frozenset[str]
+
+
+def strided(array: Any) -> Strided:
+    size = array.itemsize
+    return Strided(array.shape, [-1 if step % size else step // size for step in array.strides])
+
+
+def dtype_of(name: str, array: Any, tf32: bool = False) -> str:
+    if array.dtype not in BY_NUMPY:
+        raise BadInput(f"{name} has dtype {array.dtype}; supported are {', '.join(map(str, BY_NUMPY))}")
+    return "tf32" if tf32 and BY_NUMPY[array.dtype] == "f32" else BY_NUMPY[array.dtype]
+
+
+def bind(problem: Problem, arrays: Arrays, *, unbatched: bool = False) -> Binding:
+    """Check the arrays, which go by their operands' names. With `unbatched`, results have no batch axis."""
+    operands, mislaid = [], set()
+    for operand in problem.operands():
+        array = arrays.get(operand.name)
+        if array is None and operand.role != "out":
+            raise BadInput(f"this call needs {_argument(operand, problem)}")
+        if array is None and unbatched:
+            operand = operand._replace(shape=operand.shape[1:], strides=operand.strides[1:])
+        elif array is not None:
+            operand = _fitted(operand, array, problem)
+            if not operand.laid_out_as(strided(array).strides):
+                mislaid.add(operand.name)
+        operands.append(operand)
+    if unused := arrays.keys() - {operand.name for operand in operands}:
+        raise BadInput(f"{min(unused)} was given, but this call has no use for it; check the epilogue and the dtype")
+    return Binding(problem, tuple(operands), frozenset(mislaid))
+
+
+def launch(ladder: Ladder, policy: Policy, binding: Binding, arrays: Arrays, memory: HostMemory) -> list[Any]:
+    """Run the call, and return its outputs."""
+    given = {name: (memory.address(array), array) for name, array in arrays.items()}
+    pointers, outputs, copies_back = [], [], []
+    for operand in binding.operands:
+        array = used = arrays.get(operand.name)
+        if array is None:
+            array = used = memory.new(operand)
+        elif operand.name in binding.mislaid or _unusable(operand, given):
+            used = memory.new(operand, temporary=True)
+            if operand.role != "out":
+                memory.copy(used, array)
+            if operand.role != "in":
+                copies_back.append((array, used))
+        if operand.role != "in":
+            outputs.append(array)
+        pointers.append(memory.address(used))
+    alignment = pointer_alignment(*pointers)
+    problem = binding.problem if alignment == 16 else replace(binding.problem, alignment=alignment)
+    policy = replace(policy, capturable=True) if memory.capturing else policy
+    ladder.run(problem, policy, pointers, memory.workspace, memory.stream)
+    for array, used in copies_back:
+        memory.copy(array, used)
+    return outputs
+
+
+def _fitted(operand: Operand, array: Any, problem: Problem) -> Operand:
+    """The operand with the array's axes: it may lack a batch axis, or have it once where the batch shares it."""
+    shape, strides, name = operand.shape, operand.strides, _argument(operand, problem)
+    if shape[0] == 1 or strides[0] == 0:
+        if array.ndim == len(shape) - 1 and hasattr(problem, "batch"):
+            shape, strides = shape[1:], strides[1:]
+        elif array.shape[:1] == (1,):
+            shape = (1, *shape[1:])
+    if array.shape != shape:
+        raise BadInput(f"{name} has shape {list(array.shape)}, and this call needs {list(shape)}")
+    if array.dtype != numpy_dtype(operand.dtype):
+        raise BadInput(f"{name} has dtype {array.dtype}, and this call needs {numpy_dtype(operand.dtype)}")
+    if operand.role != "in" and not getattr(array.flags, "writeable", True):
+        raise BadInput(f"{name} is read-only")
+    return operand._replace(shape=shape, strides=strides)
+
+
+def _unusable(operand: Operand, given: Mapping[str, tuple[int, Any]]) -> bool:
+    """Whether it is off its elements' alignment, or is an output that shares memory with another operand."""
+    start, array = given[operand.name]
+    if start % array.itemsize:
+        return True
+    for name, (address, other) in given.items() if operand.role != "in" else ():
+        reaches = [(extent - 1) * step for extent, step in zip(other.shape, other.strides, strict=True)]
+        low, high = (address + sum(pick(0, reach) for reach in reaches) for pick in (min, max))
+        if name != operand.name and low < start + operand.nbytes and start < high + other.itemsize:
+            return True
+    return False
+
+
+def _argument(operand: Operand, problem: Problem) -> str:
+    return "out" if operand.name == problem.operands()[2].name else operand.name
