@@ -10,7 +10,7 @@ Sample = tuple[str, str, float]  # what follows the metric's name, its labels af
 Read = Callable[[TargetState], Iterable[Sample]]
 
 # Any runtime may write a count under any name, so only these become labels.
-EVENTS = ("hits", "misses", "fallbacks", "timeouts")
+EVENTS = ("hits", "misses", "fallbacks", "timeouts", "damaged")
 
 
 def _one(value: Callable[[TargetState], float | None]) -> Read:

@@ -52,7 +52,7 @@ class LocalFleet:
             if report.detail and (kind := f"{device} {report.state}") not in self._told:
                 self._told.add(kind)
                 note(printable(news))
-        if any(report.state not in ("failing", "offline") for report in reports.values()):
+        if any(report.state not in ("failing", "offline", "stuck") for report in reports.values()):
             self._working_at = now
         elif now - self._working_at > FAILING_S:
             raise self._breakdown()

@@ -71,11 +71,15 @@ def main() -> None:
     except (PretuneError, OSError) as error:
         _fail(1, str(error))
     except Exception as error:
-        from redis import RedisError
+        from redis import OutOfMemoryError, RedisError, ResponseError
 
         if not isinstance(error, RedisError):
             raise
-        _fail(1, f"Redis is unreachable or refused the request: {error}")
+        if isinstance(error, OutOfMemoryError):
+            _fail(1, "Redis is full. Raise its maxmemory, or free some with `pretune forget` or `pretune cancel`")
+        _fail(
+            1, f"{'Redis refused the request' if isinstance(error, ResponseError) else 'cannot reach Redis'}: {error}"
+        )
     except KeyboardInterrupt:
         sys.exit(130)
 

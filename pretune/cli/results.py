@@ -1,5 +1,6 @@
 """What `pretune tune` found, as a table or as JSON."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -62,6 +63,7 @@ def _tflops(record: Record) -> float:
 def print_table(results: Sequence[Result]) -> None:
     """One target's results, then a summary and the failures."""
     target_id = results[0].target_id
+    names = Counter(result.item.name for result in results)
     tuned = [(result.item, result.outcome) for result in results if isinstance(result.outcome, Record)]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("problem", overflow="fold")
@@ -72,7 +74,7 @@ def print_table(results: Sequence[Result]) -> None:
         speedup = Text(f"{record.speedup:.2f}x", style="bold green" if record.speedup >= 1.05 else "")
         times = f"{record.heuristic_us:.1f}", f"{record.best.time_us:.1f}"
         rate = f"{_tflops(record):.{1 if _tflops(record) >= 10 else 3}f}"
-        table.add_row(_label(item), *times, speedup, rate, describe_plan(record.best.plan, brief=True))
+        table.add_row(_label(item, names), *times, speedup, rate, describe_plan(record.best.plan, brief=True))
     print(f"Target {target_id}")
     if tuned:
         out.print(table)
@@ -84,10 +86,13 @@ def print_table(results: Sequence[Result]) -> None:
     print(f"{len(tuned) - cached} tuned, {cached} already tuned, {len(results) - len(tuned)} failed.")
     for result in results:
         if isinstance(result.outcome, Failure):
-            print(f"failed: {_label(result.item)}: {printable(result.outcome.summary)}")
+            print(f"failed: {_label(result.item, names)}: {printable(result.outcome.summary)}")
     if target_id == "cpu":
         print(CPU_NOTICE)
 
 
-def _label(item: Item) -> str:
-    return printable(item.name) or describe_problem(item.problem)
+def _label(item: Item, names: Counter[str]) -> str:
+    """The name alone only where it tells the problem from the others."""
+    if item.name and names[item.name] == 1:
+        return printable(item.name)
+    return (f"{printable(item.name)}: " if item.name else "") + describe_problem(item.problem)

@@ -172,9 +172,11 @@ function actions.fail(worker, key, reason, detail, seconds, final)
   if final == '1' then fail(key, reason, detail) else spend_attempt(key, reason, detail) end
 end
 
+-- To the back, since the job may itself be what makes a GPU throttle or fail, and must not block the others.
 function actions.release(worker, key)
   despite_full_memory()
-  if let_go(worker, key) then back_in_line(key) end
+  if not let_go(worker, key) then return end
+  line_up(key, last_place(math.floor((redis.call('HGET', job(key), 'place') or 0) / CLASS)))
 end
 
 -- Renews the worker's lease, and takes back the jobs of workers whose leases ran out.

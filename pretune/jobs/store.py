@@ -130,7 +130,7 @@ class JobStore:
         self._do("fail", worker, key, failure.reason, detail.encode(errors="replace"), seconds, int(final))
 
     def release(self, worker: str, key: str) -> None:
-        """Put the job back in its place in line, at no cost to it."""
+        """Put the job behind the others of its priority. It keeps its tries."""
         self._do("release", worker, key)
 
     def beat(self, worker: str, lease_s: float, *, ready: bool) -> int:

@@ -23,12 +23,17 @@ def check_message(message: Any) -> None:
     """Raise unless this is a wake-up that we can read. Celery trusts a message's shape, and obeys its callbacks."""
     if len(message.body) > MAX_MESSAGE_BYTES:
         raise DamagedData(f"it has {len(message.body)} bytes; the limit is {MAX_MESSAGE_BYTES}")
-    match message.headers.get("task"), message.decode():
-        case (task, [[bytes(packed)], dict(keywords), dict(extras)]) if task == TASK:
-            if not keywords and not any(extras.values()):
+    match message.headers, message.decode():
+        case {"task": task, **headers}, [[bytes(packed)], dict(keywords), dict(extras)] if task == TASK:
+            # A task with an `eta` would run on the timer's thread, beside another job.
+            if not (keywords or any(extras.values()) or headers.get("eta")):
                 unpack(packed, Wake, "message")
                 return
     raise DamagedData(f"it is not a plain call of {TASK}")
+
+
+def _log_dropped(error: Exception) -> None:
+    log.warning("dropped a message: %s: %.300s", type(error).__name__, error)
 
 
 class GuardedConsumer(Consumer):  # type: ignore[misc]
@@ -40,7 +45,7 @@ class GuardedConsumer(Consumer):  # type: ignore[misc]
                 check_message(message)
                 handle(message)
             except Exception as error:
-                log.warning("dropped a message: %.300s", error)
+                _log_dropped(error)
                 if not message.acknowledged:
                     message.ack()
 
@@ -54,7 +59,7 @@ class GuardedConsumer(Consumer):  # type: ignore[misc]
             except self.connection_errors + self.channel_errors:
                 raise  # Celery reconnects
             except Exception as error:  # kombu could not open the envelope
-                log.warning("dropped a message: %s: %.300s", type(error).__name__, error)
+                _log_dropped(error)
 
 
 def consume(app: Celery, target_id: str, name: str, run_next_job: Callable[[], None]) -> None:

@@ -14,7 +14,7 @@ from pretune.schema.errors import PretuneError
 from pretune.worker import search
 from pretune.worker.ceilings import target_info
 from pretune.worker.contract import DeviceBusy, DeviceLost, Untunable, Watch
-from pretune.worker.protocol import Answer, Check, Device, Measure, Raised, Recheck, Reply, Request, Stepped, Tune
+from pretune.worker.protocol import Answer, Check, Device, Measure, Raised, Reply, Request, Stepped, Tune
 from pretune.worker.rig import Rig, open_rig
 
 
@@ -25,10 +25,18 @@ def carry_out(request: Request, rig: Rig, watch: Watch) -> object:
             return Device(rig.backend.target, rig.backend.uuid, rig.backend.driver)
         case Measure():
             return target_info(rig)
-        case Tune():
+    try:
+        if isinstance(request, Tune):
             return search.tune(request.problem, rig, request.options, watch)
-        case Recheck():
-            return search.recheck(request.tuned, rig, watch, request.barred)
+        return search.recheck(request.tuned, rig, watch, request.barred)
+    except (Untunable, DeviceBusy, DeviceLost):
+        raise
+    except Exception as error:
+        try:
+            rig.backend.check()
+        except Exception:  # a broken context makes any later call fail, with that library's own exception
+            raise DeviceLost(f"{type(error).__name__}: {error}") from error
+        raise
 
 
 def describe(error: Exception) -> Raised:

@@ -1,0 +1,51 @@
+import json
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from pretune.cli.main import main
+from pretune.jobs.fleet import Fleet
+from tests.support.fleet import Lab
+
+
+@pytest.fixture
+def fleet(redis_url, monkeypatch):
+    monkeypatch.setenv("PRETUNE_URL", redis_url)
+    with Fleet(redis_url) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def jobs(fleet):
+    return fleet.jobs("cpu")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+class Ended(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def targets(self):
+        return {row["target"]: row for row in json.loads(self.out)["targets"]}
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["pretune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Ended(ended.value.code, *capsys.readouterr())
+
+    return run

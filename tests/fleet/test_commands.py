@@ -1,0 +1,225 @@
+"""submit, status, cancel, target and metrics."""
+
+import json
+import subprocess
+import time
+
+import pytest
+
+from pretune.cache import keys, misses, targets
+from pretune.cli.fleet_options import parse_size
+from pretune.cli.metrics import answer
+from pretune.jobs.job import Failure
+from pretune.jobs.pools import join_pool
+from pretune.schema.problem import problem_key
+from pretune.schema.target import Target, TargetInfo
+from tests.support.fleet import get, queue, write_workload
+from tests.support.programs import need_program
+from tests.support.records import H200, H200_UPGRADED, gemm, tuned
+from tests.support.redis_server import eventually, free_port
+
+
+def register(fleet, target_id, days_ago=0):
+    targets.register(fleet.cache, TargetInfo(Target.parse(target_id)))
+    fleet.cache.zadd(keys.WORKERS_SEEN, {target_id: time.time() - days_ago * 86400})
+
+
+def in_line(jobs):
+    return [spec.problem.m for spec in jobs.specs(jobs.keys("queued")[::-1])]
+
+
+@pytest.fixture
+def workload(tmp_path):
+    return write_workload(tmp_path / "w.jsonl", [gemm(1), gemm(2)])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("submit", "give one of"),
+        ("submit demo --misses", "give one of"),
+        ("submit demo --follow", "go with --misses"),
+        ("submit --misses --follow --wait", "never ends"),
+        ("submit --misses --gpu-hours nan", "--gpu-hours"),
+        ("submit demo --target h200", "not a target id"),
+        ("submit demo --pool a/b", "not a pool name"),
+        ("submit demo --effort hard", "exhaustive"),
+        ("submit demo --workspace-limit lots", "such as 0, 256MiB"),
+        ("submit demo", "PRETUNE_URL"),
+        ("submit demo --url http://x", "is not of the form"),
+        ("cancel", "--all"),
+        ("worker --device first", "--device"),
+        ("worker --device cpu --listen 99999", "--listen"),
+        ("tune demo --device -1", "--device"),
+        ("target --pool a", "--register"),
+    ],
+)
+def test_bad_input_is_named(cli, arguments, words):
+    ended = cli(*arguments.split())
+    assert (ended.status, ended.out) == (2, "")
+    assert words in ended.err
+
+
+def test_sizes_are_read_as_people_type_them():
+    sizes = {"0": 0, "512": 512, "256MiB": 256 << 20, " 1.5 gib": 3 << 29, "64M": 64 << 20, "2MB": 2_000_000}
+    assert {text: parse_size(text) for text in sizes} == sizes
+
+
+@pytest.mark.parametrize("arguments", ["status", "submit demo", "cancel --all"])
+def test_an_unreachable_redis_is_status_1(cli, tmp_path, arguments):
+    ended = cli(*arguments.split(), "--url", f"unix://{tmp_path}/absent.sock")
+    assert ended.status == 1 and "cannot reach Redis at unix://" in ended.err
+
+
+def test_a_bad_line_queues_nothing(jobs, cli, tmp_path):
+    (tmp_path / "w").write_text('{"op":"gemm","dtype":"f32","m":1,"n":1,"k":1}\n{"op":"gemm","dtype":"f32","m":0}\n')
+    assert cli("submit", tmp_path / "w", "--target", "cpu").status == 2
+    assert jobs.counts().queued == 0
+
+
+def test_default_submits_pass_over_stale_targets(fleet, cli, workload):
+    nobody = cli("submit", workload)
+    assert nobody.status == 1 and "pretune worker" in nobody.err
+    register(fleet, "cpu", days_ago=6)
+    register(fleet, H200, days_ago=8)
+    default = cli("submit", workload)
+    assert default.out == "cpu: 2 queued\n" and f"{H200} is left out" in default.err
+    assert cli("submit", workload, "--target", H200).out == f"{H200}: 2 queued\n"
+
+
+def test_from_target_retunes_for_the_same_gpus_other_versions_behind_other_work(fleet, cli, workload):
+    for target_id in ("cpu", H200, H200_UPGRADED):
+        register(fleet, target_id)
+    assert cli("submit", "--from-target", H200).status == 2
+    fleet.plans.publish(tuned(gemm(9), H200))
+    assert cli("submit", "--from-target", H200).out == f"{H200_UPGRADED}: 1 queued\n"
+    cli("submit", workload, "--target", H200_UPGRADED)
+    assert in_line(fleet.jobs(H200_UPGRADED)) == [1, 2, 9]
+
+
+def test_misses_go_most_called_first_within_the_minimum_and_the_budget(fleet, jobs, cli):
+    register(fleet, "cpu")
+    fleet.plans.publish(tuned(gemm(9)))
+    misses.note(fleet.cache, "cpu", {gemm(1): 1, gemm(2): 20, gemm(3): 300, gemm(4): 4, gemm(9): 99})
+    first = cli("submit", "--misses", "--min-calls", 2, "--gpu-hours", 11 / 3600)
+    assert first.out == "cpu: 2 queued, 1 already tuned, 1 over today's budget\n"
+    assert (in_line(jobs), misses.count_misses(fleet.cache, "cpu")) == ([3, 2], 4)
+    cli("submit", "--misses")
+    assert in_line(jobs) == [3, 2, 4, 1]
+
+
+def test_the_follower_and_a_watcher_outlast_a_restart(fleet, jobs, lab, redis_server):
+    follower, watcher = lab.start("submit", "--misses", "--follow", "--json"), lab.start("status", "--watch", "--json")
+    register(fleet, "cpu")
+    misses.note(fleet.cache, "cpu", {gemm(1): 1})
+    eventually(lambda: '"queued":1' in watcher.output, 60)
+    redis_server.stop()
+    eventually(lambda: "trying again" in follower.output and "trying again" in watcher.output)
+    redis_server.start()
+    misses.note(fleet.cache, "cpu", {gemm(2): 1})
+    eventually(lambda: '"queued":2' in watcher.output, 60)
+    follower.terminate()
+    assert follower.wait(30) == 0
+
+
+def test_status_says_which_versions_differ(fleet, cli):
+    fleet.plans.publish(tuned(gemm(1), H200))
+    misses.note(fleet.cache, H200_UPGRADED, {gemm(1): 5}, {"misses": 1})
+    rows = cli("status", "--json").targets
+    assert (rows[H200]["mismatch"], rows[H200_UPGRADED]["misses"]) == (None, 1)
+    assert f"{H200} (cuDNN 9.19.0, not 9.20.0)" in cli("status").out
+    assert "cuDNN 9.19.0, not 9.20.0" in cli("submit", "--misses").err
+    register(fleet, H200_UPGRADED)
+    assert cli("status", "--json").targets[H200_UPGRADED]["mismatch"] is None
+
+
+def test_submit_status_and_metrics_never_scan(fleet, cli, workload):
+    register(fleet, "cpu")
+    fleet.cache.config_resetstat()
+    assert (cli("submit", workload).status, cli("status").status, answer(fleet, "/metrics").status) == (0, 0, 200)
+    used = {name.removeprefix("cmdstat_") for name in fleet.cache.info("commandstats")}
+    assert "zcard" in used and not used & {"keys", "scan", "hscan", "zscan", "sscan", "hkeys"}
+
+
+def test_cancel_leaves_running_jobs(fleet, jobs, cli, workload):
+    register(fleet, "cpu")
+    queue(fleet, 9, 1, 2, 3, 4)
+    jobs.fail("worker", jobs.claim("worker", 60).key, Failure("untunable", "no"), 0)
+    jobs.claim("worker", 60)
+    assert cli("cancel", workload).out == "cpu: 1 cancelled, 1 still running\n"
+    assert cli("cancel", "--all", "--json").targets["cpu"]["cancelled"] == 2
+    assert jobs.counts().failed == {"untunable": 1}
+    cli("cancel", "--failed")
+    assert (jobs.counts().failed, jobs.states([problem_key(gemm(1))])) == ({}, ["running"])
+
+
+def test_waiting_on_a_failed_job_gives_its_reason_and_status_1(fleet, jobs, cli, tmp_path):
+    register(fleet, "cpu")
+    queue(fleet, 1)
+    jobs.fail("worker", jobs.claim("worker", 60).key, Failure("untunable", "no plan\x1b[2J"), 0)
+    ended = cli("submit", write_workload(tmp_path / "w", [gemm(1)]), "--wait")
+    assert ended.status == 1 and "gemm f32 m=1 n=16 k=32: untunable: no plan\\x1b[2J" in ended.out
+
+
+def test_a_pool_starts_from_an_empty_redis_and_no_worker(fleet, jobs, lab, workload):
+    port = free_port()
+    server = lab.start("metrics", "--listen", port, "--json")
+    producer = lab.start("submit", workload, "--pool", "small", "--wait-for-target", 120)
+
+    def demand():
+        return json.loads(get(port, "/pools/small")[1])["demand"]
+
+    eventually(lambda: get(port, "/live")[0] == 200, 60)
+    assert demand() == 1
+    assert lab.run("target", "--device", "cpu", "--register", "--pool", "small").output.endswith("\ncpu\n")
+    assert producer.wait(60) == 0
+    assert fleet.plans.targets()[0].info.ceilings
+    claim = jobs.claim("worker", 60)
+    assert demand() == 2
+    jobs.finish("worker", claim, None, 0)
+    jobs.cancel(jobs.keys("queued"))
+    assert demand() == 0
+    register(fleet, "cpu", days_ago=4)
+    assert demand() == 1
+    server.terminate()
+    assert server.wait(30) == 0
+    assert json.loads(server.output)["level"] == "info"
+
+
+@pytest.fixture
+def metrics(fleet, jobs):
+    register(fleet, "cpu")
+    queue(fleet, 1, 2, 3, 4, 5)
+    for time_us, seconds in ((10, 0.7), (2.5, 3)):
+        jobs.finish("worker", jobs.claim("worker", 60), tuned(gemm(1), time_us=time_us).record, seconds)
+    jobs.fail("worker", jobs.claim("worker", 60).key, Failure("error", 'a "quoted" detail'), 0)
+    misses.note(fleet.cache, "cpu", {}, {"hits": 3, "misses": 1, "made_up": 1})
+    return answer(fleet, "/metrics").body
+
+
+def test_metrics_hold_the_fleets_figures(metrics):
+    samples = dict(line.replace('target="cpu"', "").split() for line in metrics.splitlines() if line[0] != "#")
+    expected = {
+        "jobs_queued{}": 2,
+        "workers{}": 1,
+        'job_failures_total{,reason="error"}': 1,
+        'job_duration_seconds_bucket{,le="0.5"}': 0,
+        'job_duration_seconds_bucket{,le="2"}': 1,
+        'job_duration_seconds_bucket{,le="+Inf"}': 2,
+        "job_duration_seconds_sum{}": 3.7,
+        "speedup_ratio{}": 4,
+        "runtime_hit_ratio{}": 0.75,
+    }
+    assert {name: float(samples[f"pretune_{name}"]) for name in expected} == pytest.approx(expected)
+    assert "made_up" not in metrics and "quoted" not in metrics
+
+
+def test_promtool_accepts_the_metrics(metrics):
+    subprocess.run([need_program("promtool"), "check", "metrics"], input=metrics, text=True, check=True)
+
+
+def test_an_outage_is_not_reported_as_no_demand(fleet, redis_server):
+    join_pool(fleet.queue, "small", "cpu", replace=True)
+    redis_server.stop()
+    assert answer(fleet, "/pools/small").status == 503
+    assert "pretune_redis_up 0" in answer(fleet, "/metrics").body
