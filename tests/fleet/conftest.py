@@ -26,6 +26,8 @@ def lab(tmp_path):
     lab = Lab(tmp_path)
     yield lab
     lab.close()
+    for command in lab.commands:
+        print(f"--- {' '.join(command.args[2:])}\n{command.output}")
 
 
 class Ended(NamedTuple):

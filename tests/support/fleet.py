@@ -126,7 +126,6 @@ class Lab:
                 command.wait(30)
             command.kill()
             command.wait()
-            print(f"--- {' '.join(command.args[2:])}\n{command.output}")
 
 
 def queue(fleet, *sizes, **order):

@@ -1,0 +1,136 @@
+"""Push jobs through cpu workers while processes are killed and Redis restarts, then check every problem.
+
+    python -m benchmarks.soak [--jobs 2000] [--workers 4] [--lease 45] [--seed 0]
+
+Nothing is submitted twice. The exit status is 1 unless no job is lost, stuck, failed or wrong.
+"""
+
+import argparse
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from pretune import Gemm, Runtime
+from pretune.jobs.fleet import Fleet
+from pretune.jobs.job import Failure
+from pretune.producer.submit import Order, submit
+from pretune.schema.problem import problem_key
+from tests.support.fleet import descendants
+from tests.support.redis_server import RedisServer
+
+FAULTS = ("kill machine", "kill worker", "kill device", "stop worker", "restart Redis", "kill Redis")
+SUBMITS = 10  # the later ones arrive among the faults
+STUCK_S = 180
+
+
+class Soak:
+    def __init__(self, server, log, options):
+        self.server, self.log, self.lease = server, log, options.lease
+        self.random = random.Random(options.seed)
+        self.workers = [self.start_worker() for _ in range(options.workers)]
+        self.faults = Counter()
+
+    def start_worker(self):
+        env = {name: value for name, value in os.environ.items() if not name.startswith("PRETUNE_")}
+        env |= {"PRETUNE_URL": self.server.url, "OPENBLAS_NUM_THREADS": "1"}
+        command = [sys.executable, "-m", "pretune", "worker", "--device", "cpu", "--lease", str(self.lease)]
+        return subprocess.Popen(command, env=env, stdout=self.log, stderr=self.log)
+
+    def strike(self):
+        fault, launcher = self.random.choice(FAULTS), self.random.choice(self.workers)
+        family = descendants(launcher.pid)  # the worker, then its device process
+        if fault.endswith("Redis"):
+            self.server.kill() if fault == "kill Redis" else self.server.stop()
+            time.sleep(self.random.uniform(0, 3))
+            self.server.start()
+        elif len(family) < 2:
+            return
+        elif fault == "stop worker":
+            launcher.terminate()
+            launcher.wait()
+        else:
+            victims = {"kill machine": [family[0], launcher.pid], "kill worker": family[:1], "kill device": family[1:2]}
+            for pid in victims[fault]:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        self.faults[fault] += 1
+
+    def replace_the_dead(self):
+        self.workers = [worker if worker.poll() is None else self.start_worker() for worker in self.workers]
+
+    def run(self, fleet, problems):
+        """Returns when nothing is queued or running, or when nothing has changed for STUCK_S."""
+        unsent = [problems[start::SUBMITS] for start in range(SUBMITS)]
+        last, changed_at, strike_at = None, time.monotonic(), time.monotonic() + 5
+        while time.monotonic() - changed_at < STUCK_S:
+            counts = fleet.jobs("cpu").counts()
+            if unsent and counts.queued < len(unsent[-1]):
+                submit(fleet, "cpu", unsent.pop(), Order("quick"))
+            elif not unsent and not counts.queued + counts.running:
+                return
+            if (left := (len(unsent), counts.queued + counts.running)) != last:
+                last, changed_at = left, time.monotonic()
+            if counts.queued and time.monotonic() > strike_at:
+                self.strike()
+                strike_at = time.monotonic() + self.random.uniform(1, 7)
+            time.sleep(0.5)
+            self.replace_the_dead()
+
+    def close(self):
+        for worker in self.workers:
+            worker.terminate()
+        for worker in self.workers:
+            worker.wait()
+
+
+def judge(fleet, problems):
+    """Each problem is run from the cache as a user would run it, and compared with a product in float64."""
+    runtime, generator = Runtime(url=fleet.url), np.random.default_rng(0)
+    verdicts = Counter(dict.fromkeys(("tuned", "lost", "stuck", "failed", "wrong"), 0))
+    for problem, state in zip(problems, fleet.jobs("cpu").states([*map(problem_key, problems)]), strict=True):
+        if state is not None:
+            verdicts["failed" if isinstance(state, Failure) else "stuck"] += 1
+        elif runtime.plan(problem, "cpu").source != "cache":
+            verdicts["lost"] += 1
+        else:
+            a, b = (generator.standard_normal(s, np.float32) for s in ((problem.m, problem.k), (problem.k, problem.n)))
+            verdicts["tuned" if np.allclose(runtime.matmul(a, b), a.astype(float) @ b, atol=1e-4) else "wrong"] += 1
+    return verdicts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name, default in (("jobs", 2000), ("workers", 4), ("lease", 45), ("seed", 0)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    problems = [Gemm(dtype="f32", m=2 + index % 50, n=2 + index // 50, k=24) for index in range(options.jobs)]
+    started = time.monotonic()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.NamedTemporaryFile(prefix="pretune-soak-", suffix=".log", delete=False) as log,
+        RedisServer(Path(folder)) as server,
+        Fleet(server.url) as fleet,
+    ):
+        print(f"The workers' log is {log.name}", flush=True)
+        soak = Soak(server, log, options)
+        try:
+            soak.run(fleet, problems)
+        finally:
+            soak.close()
+        verdicts = judge(fleet, problems)
+    print(f"{soak.faults.total()} faults in {time.monotonic() - started:.0f} s: {dict(soak.faults)}")
+    print(", ".join(f"{n} {verdict}" for verdict, n in verdicts.items()))
+    sys.exit(verdicts["tuned"] != options.jobs)
+
+
+if __name__ == "__main__":
+    main()
