@@ -15,7 +15,7 @@ __all__ = ["broker_settings", "connect", "redact"]
 def connect(url: str, timeout_s: float = 5.0) -> redis.Redis:
     """A client that connects on first use, returns bytes, and raises `redis.RedisError` without retrying."""
     address = parse_url(url)
-    common = {"socket_timeout": timeout_s, "protocol": 2, "retry": Retry(NoBackoff(), 0)}
+    common = {"socket_timeout": timeout_s, "protocol": 2, "retry": Retry(NoBackoff(), 0), "driver_info": None}
     login: dict[str, Any] = {"db": address.db, "username": address.username, "password": address.password, **common}
     if address.socket_path:
         return redis.Redis(unix_socket_path=address.socket_path, **login)

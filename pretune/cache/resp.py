@@ -6,11 +6,13 @@ restart with every byte, so a server that trickles could hold a caller for ever.
 
 from __future__ import annotations
 
+import os
 import queue
 import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import hiredis
@@ -27,24 +29,33 @@ Command = tuple[str | bytes | int, ...]
 OPEN_TIMEOUT_S = 5.0
 _BRISK_BYTES_PER_S = 20e6
 _MAX_REPLY_BYTES = 128 << 20
+_SWAMPED_TASKS_PER_CORE = 8
+_MAX_SWAMPED_S = 3.0
+_NOTICEABLE_S = 0.002
 
 
 class Patience:
     """A time limit that is spent only by waiting for Redis.
 
-    It is paid out in slices, and oversleeping one costs nothing more: when hundreds of processes start together, the
-    time that this one spends waiting for a core is not the server's fault.
+    When hundreds of processes start together, the time that this one spends waiting for a core is not the server's
+    fault. So it is paid out in slices: oversleeping one costs nothing more, and one that ends with the machine swamped
+    is free, within a bound. Processes that wait on a silent server are asleep, and swamp nothing.
     """
 
     def __init__(self, seconds: float) -> None:
         self._whole = self._left = seconds
+        self._free_s = _MAX_SWAMPED_S
 
     def wait(self, attempt: Callable[[float], T | None]) -> T:
         """Call `attempt` with a timeout until it returns something true, or raise TimeoutError."""
         while self._left > 0:
             step, start = min(self._left, self._whole / 4), time.monotonic()
             result = attempt(step)
-            self._left -= min(step, time.monotonic() - start)
+            elapsed = time.monotonic() - start
+            if elapsed > _NOTICEABLE_S and self._free_s > 0 and _swamped():
+                self._free_s -= elapsed
+            else:
+                self._left -= min(step, elapsed)
             if result:
                 return result
         raise TimeoutError
@@ -52,6 +63,15 @@ class Patience:
     def received(self, size: int) -> None:
         """A large reply that flows briskly is not a stall."""
         self._left = min(self._whole, self._left + size / _BRISK_BYTES_PER_S)
+
+
+def _swamped() -> bool:
+    """Whether far more tasks want to run, this instant, than the machine has cores."""
+    try:
+        runnable = int(Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0])
+    except OSError:
+        return False
+    return runnable > _SWAMPED_TASKS_PER_CORE * (os.cpu_count() or 1)
 
 
 class Wire:

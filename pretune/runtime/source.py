@@ -22,7 +22,7 @@ from pretune.settings import Settings
 
 __all__ = ["Miss", "PlanSource"]
 
-DEFAULT_TIMEOUT_MS = 80  # with the work around it, an outage then costs under 100
+DEFAULT_TIMEOUT_MS = 75  # with the work around it, an outage then costs under 100
 _MAX_TIMEOUT_MS = 600_000
 
 _warned: dict[tuple[str, str], object] = {}

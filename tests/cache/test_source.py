@@ -112,7 +112,7 @@ def test_a_restart_between_lookups_goes_unnoticed(filled, redis_server):
 
 def assert_one_timeout(url):
     """However many sources ask, and however often, only the first lookup waits."""
-    with pytest.warns(CacheWarning, match="no answer within 80 ms") as caught:
+    with pytest.warns(CacheWarning, match="no answer within 75 ms") as caught:
         sources = [source(url, timeout_ms="") for _ in range(3)]
         for _ in range(20):
             assert {reason(plans) for plans in sources} == {"unreachable"}
@@ -287,3 +287,8 @@ assert not {"redis", "celery", "kombu", "ssl"} & set(sys.modules)
 def test_forks_share_nothing_and_notes_are_flushed_at_exit(filled, redis_client, python):
     python("-c", FORKS, PRETUNE_URL=filled, PRETUNE_TIMEOUT_MS=PATIENT)
     assert misses.most_called(redis_client, "cpu") == [(gemm(3), 400), (gemm(2), 100), (gemm(1), 5)]
+
+
+def test_a_crowd_gets_its_plans_while_records_are_published(python):
+    done = python("-m", "benchmarks.cache_scale", "crowd", "--runtimes", 32, PRETUNE_TIMEOUT_MS=PATIENT)
+    assert done.stdout.count("32 of 32 runtimes got all 200 plans") == 2

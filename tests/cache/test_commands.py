@@ -1,0 +1,136 @@
+"""lookup, export, import, ban and forget, on Redis and on PRETUNE_HOME."""
+
+import json
+
+import pytest
+
+from pretune import settings
+from pretune.cache.library import open_library, open_store
+from pretune.jobs.job import Failure
+from pretune.jobs.store import JobStore
+from pretune.schema.plan import CublasLtPlan, NumpyPlan, plan_id
+from pretune.schema.problem import problem_fields, problem_key
+from tests.support.records import H200, H200_UPGRADED, gemm, tuned
+
+FAST, SLOW = (plan_id(NumpyPlan(name)) for name in ("fast", "slow"))
+
+
+def lines(*sizes, **extra):
+    return "".join(json.dumps(problem_fields(gemm(m)) | extra) + "\n" for m in sizes)
+
+
+def publish(*results):
+    with open_store(settings.load()) as store:
+        store.publish_many(results, replace=True)
+
+
+def stored(target="cpu"):
+    with open_library(settings.load()) as library:
+        return {record.problem.m: record.best.plan.algorithm for record in library.records(target)}
+
+
+@pytest.fixture(params=["redis", "home"])
+def filled(request, monkeypatch):
+    if request.param == "redis":
+        monkeypatch.setenv("PRETUNE_URL", request.getfixturevalue("redis_url"))
+    publish(tuned(gemm(1), attachment=b"code"), tuned(gemm(2)))
+
+
+def test_lookup(filled, pretune):
+    hit, miss = map(json.loads, pretune("lookup", "-", "--json", input=lines(1, 3)).stdout.splitlines())
+    assert hit["problem"] == problem_fields(gemm(1))
+    assert (hit["hit"], hit["best_us"], hit["heuristic_us"], hit["plan_id"]) == (True, 10.0, 20.0, FAST)
+    assert (miss["hit"], miss["best_us"], miss["heuristic_us"], miss["reason"]) == (False, None, None, "absent")
+    table = pretune("lookup", "-", input=lines(1, 3, name="[/b]\x1b[2J")).stdout
+    assert all(text in table for text in ("[/b]", "2.00x", FAST, "not tuned", "1 of 2 tuned for cpu"))
+    assert "\x1b" not in table
+
+
+def test_lookup_in_an_empty_cache_misses(pretune):
+    assert json.loads(pretune("lookup", "-", "--json", input=lines(1)).stdout)["hit"] is False
+
+
+def test_lookup_says_how_a_known_target_differs(pretune):
+    publish(tuned(gemm(1), H200))
+    assert "cuDNN 9.19.0, not 9.20.0" in pretune("lookup", "-", "--target", H200_UPGRADED, input=lines(1)).stderr
+
+
+def test_export_then_lookup_and_import(filled, pretune, tmp_path):
+    file = tmp_path / "plans"
+    written = json.loads(pretune("export", "-o", file, "-", "--json", input=lines(1, 3)).stdout)
+    assert (written["records"], written["attachments"], written["left_out"]) == (1, 1, {"absent": 1})
+    assert "1 of 2" in pretune("lookup", "-", input=lines(1, 2), PRETUNE_URL="", PRETUNE_SNAPSHOT=file).stdout
+    publish(tuned(gemm(1), plans=["later"]))
+    assert "Kept 1" in pretune("import", file).stdout
+    assert stored()[1] == "later"
+    imported = json.loads(pretune("import", file, "--replace", "--json").stdout)
+    assert (imported["stored"], imported["digest"], stored()[1]) == (1, written["digest"], "fast")
+
+
+def test_importing_a_damaged_snapshot_changes_nothing(pretune, tmp_path, redis_url, redis_client):
+    publish(*(tuned(gemm(m), attachment=b"code") for m in range(1, 300)))
+    pretune("export", "-o", file := tmp_path / "plans")
+    file.write_bytes(file.read_bytes().replace(b"code", b"coda"))
+    assert "damaged" in pretune("import", file, "--url", redis_url, status=2).stderr
+    assert "damaged" in pretune("import", file, PRETUNE_HOME=tmp_path / "new", status=2).stderr
+    assert redis_client.dbsize() == 0 and not (tmp_path / "new").exists()
+
+
+def test_an_export_that_fails_keeps_the_old_file(pretune, tmp_path, redis_server):
+    (file := tmp_path / "plans").write_text("old")
+    assert "no plans" in pretune("export", "-o", file, status=1).stderr
+    redis_server.stop()
+    assert "unreachable" in pretune("export", "-o", file, "--url", redis_server.url, status=1).stderr
+    assert file.read_text() == "old"
+
+
+def test_a_tunableop_file_is_for_one_target(pretune, tmp_path):
+    publish(*(tuned(gemm(), target, plans=[CublasLtPlan(66)]) for target in (H200, H200_UPGRADED)))
+    export = "export", "-o", tmp_path / "plans.csv", "--format", "tunableop", "--target", H200
+    assert "--target once" in pretune(*export, "--target", H200_UPGRADED, status=2).stderr
+    pretune(*export)
+    assert "Gemm_Cublaslt_id_66_" in (tmp_path / "plans.csv").read_text()
+
+
+def test_a_ban_holds_through_an_import(filled, pretune, tmp_path):
+    pretune("export", "-o", tmp_path / "plans")
+    for _ in range(2):
+        pretune("ban", "-", "--plan", FAST.upper(), input=lines(1))
+    pretune("import", tmp_path / "plans", "--replace")
+    assert stored() == {1: "slow", 2: "fast"}
+    assert json.loads(pretune("ban", "--plan", SLOW, "--json").stdout)["without_plans"] == 1
+    assert stored() == {2: "fast"}
+
+
+def test_ban_refuses_to_guess(pretune):
+    publish(tuned(gemm(1)))
+    assert f"{FAST}  NumPy fast" in pretune("ban", "--key", problem_key(gemm(1)), status=2).stderr
+    assert "no record" in pretune("ban", "--plan", "0" * 12, status=2).stderr
+    assert "12 hex digits" in pretune("ban", "--plan", "fast", status=2).stderr
+    assert stored() == {1: "fast"}
+
+
+def test_forget_asks_first(filled, pretune):
+    forget = "forget", "--key", problem_key(gemm(1))
+    assert "--yes" in pretune(*forget, status=2).stderr
+    assert "Remove 1 record(s) of cpu" in pretune(*forget, input="\n", status=1).stderr
+    assert sorted(stored()) == [1, 2]
+    pretune(*forget, input="Y\n")
+    assert list(stored()) == [2]
+    assert "say what to forget" in pretune("forget", "--yes", status=2).stderr
+    assert json.loads(pretune("forget", "--target", "cpu", "--yes", "--json").stdout)["removed"] == 1
+    with open_library(settings.load()) as library:
+        assert library.targets() == []
+
+
+def test_what_is_forgotten_can_be_submitted_again(pretune, redis_url, redis_client, monkeypatch):
+    monkeypatch.setenv("PRETUNE_URL", redis_url)
+    publish(tuned(gemm(1)))
+    jobs, submit = JobStore(redis_client, "cpu"), ("submit", "-", "--target", "cpu")
+    pretune(*submit, input=lines(1, 2))
+    jobs.fail("worker", jobs.claim("worker", 60).key, Failure("error", "it broke"), 1.0)
+    pretune("forget", "-", "--yes", input=lines(1, 2))
+    pretune(*submit, input=lines(1, 2))
+    assert (jobs.counts().queued, jobs.counts().failed) == (2, {})
+    pretune("forget", "--target", "cpu", "--yes")
+    assert jobs.counts().queued == 0

@@ -1,0 +1,62 @@
+"""pretune as users install it: from a wheel and from a git URL, run outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.programs import need_program
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd, status=0, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A repository of the files that git does not ignore."""
+    git, copy = need_program("git"), tmp_path / "repository"
+    shutil.copytree(ROOT / "pretune", copy / "pretune")
+    for path in ROOT.iterdir():
+        if path.name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+            shutil.copy(path, copy)
+    identity = "-c user.name=test -c user.email=test@example.invalid -c commit.gpgsign=false"
+    for command in ("init", "add .", f"{identity} commit -m pretune"):
+        run(git, *command.split(), cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("way", ["wheel", "git URL"])
+def test_an_installed_copy_tunes_and_serves(way, repository, tmp_path):
+    pip, offline = (sys.executable, "-m", "pip"), ("--no-deps", "--no-index", "--no-build-isolation")
+    source = f"git+{repository.as_uri()}"
+    if way == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, repository, cwd=tmp_path)
+        [source] = tmp_path.glob("*.whl")
+    # The dependencies are this environment's. Its .pth files are not read, so an editable pretune stays out of sight.
+    venv.create(tmp_path / "env", symlinks=True)
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    run(*pip, "--python", tmp_path / "env/bin/python", "install", "--ignore-installed", *offline, source, cwd=tmp_path)
+    shutil.rmtree(repository)
+
+    def files(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*.*") if "__pycache__" not in path.parts}
+
+    assert files(packages / "pretune") == files(ROOT / "pretune")
+    (tmp_path / "one.jsonl").write_text('{"op": "gemm", "dtype": "f32", "m": 8, "n": 8, "k": 8}')
+    pretune, tune = tmp_path / "env/bin/pretune", ("tune", "one.jsonl", "--device", "cpu", "--effort", "quick")
+    assert "install redis-server" in run(pretune, *tune, cwd=tmp_path, status=1, PATH=str(tmp_path)).stderr
+    run(pretune, *tune, cwd=tmp_path)
+    assert json.loads(run(pretune, "lookup", "one.jsonl", "--json", cwd=tmp_path).stdout)["hit"]
