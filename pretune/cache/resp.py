@@ -49,7 +49,8 @@ class Patience:
     def wait(self, attempt: Callable[[float], T | None]) -> T:
         """Call `attempt` with a timeout until it returns something true, or raise TimeoutError."""
         while self._left > 0:
-            step, start = min(self._left, self._whole / 4), time.monotonic()
+            # No slice is too short to be paid for: a trickle would live for ever on what its bytes earn back.
+            step, start = max(min(self._left, self._whole / 4), _NOTICEABLE_S), time.monotonic()
             result = attempt(step)
             elapsed = time.monotonic() - start
             if elapsed > _NOTICEABLE_S and self._free_s > 0 and _swamped():

@@ -128,7 +128,7 @@ def test_a_silent_redis_costs_one_timeout_which_the_fleet_hears_of(filled, redis
     eventually(lambda: plans.flush() or misses.event_counts(redis_client, "cpu").get("timeouts"))
 
 
-@pytest.mark.parametrize("drip", [(1, 0.02), (16, 0.02)], ids=["every reply", "all but a ping"])
+@pytest.mark.parametrize("drip", [(1, 0.02), (16, 0.02), (1, 0.0005)], ids=["slow", "all but a ping", "unbroken"])
 def test_a_trickling_redis_costs_one_timeout(relay, drip):
     relay.drip = drip
     plans = assert_one_timeout(relay.url)
