@@ -144,7 +144,7 @@ def problems_of(op: str, recorded: bytes, tally: Tally, tf32: bool | None) -> li
     """`recorded` is the call's arguments as a JSON object."""
     try:
         return OPS[op](Call(msgspec.json.decode(recorded, type=Arguments, strict=False), tally, tf32))
-    except msgspec.ValidationError as error:
+    except msgspec.DecodeError as error:
         raise BadInput(f"{op}: {error}") from error
     except IndexError as error:
         raise BadInput(f"{op}: it has too few arguments or axes") from error

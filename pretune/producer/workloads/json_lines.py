@@ -10,7 +10,7 @@ from pretune.schema.errors import BadInput
 
 TITLE = "JSON Lines"
 
-_AFTER = re.compile(r"\s*,?\s*((#|//).*)?")  # a line may end in a comma or a comment
+_AFTER = re.compile(r"[\s,]*((#|//).*)?")  # a line may end in a comma or a comment
 
 
 def recognises(source: Source) -> bool:

@@ -13,7 +13,7 @@ _LOOKAHEAD = 1 << 16
 _CHUNK = 1 << 20
 _GAP = re.compile(r"(?:[\s\x1a]+|(?://|#|```)[^\n]*)*")
 _SEPARATOR = re.compile(r"(?:[\s,\x1a]+|(?://|#|```)[^\n]*)*")
-_NEXT_OBJECT = re.compile(r"\}\s*,?\s*(?=\{)")
+_NEXT_OBJECT = re.compile(r"\}[\s,]*+(?=\{)")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

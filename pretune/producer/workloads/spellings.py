@@ -21,7 +21,7 @@ def _table(canonical: Any, **others: str) -> dict[str, str]:
     return table | {_bare(other): word for word, listed in others.items() for other in listed.split()}
 
 
-FIELDS = _table(
+_FIELDS = _table(
     ("op", "name", "count", *Conv.__struct_fields__, *Gemm.__struct_fields__),
     op="operation",
     name="label",
@@ -40,6 +40,7 @@ FIELDS = _table(
     stride_d="stride_c",
     out_dtype="output_dtype",
 )
+KNOWN = frozenset(_FIELDS.values())
 _DTYPES = _table(
     FLOATS + FP8,
     f16="float16 fp16 half",
@@ -79,13 +80,13 @@ _PREFIX = re.compile(r"^(torch|numpy|np|c10|(cublaslt)?epilogue)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,. '_\u2019\xa0\u202f])\d{3}(\1\d{3})*")
 _NUMBER = re.compile(r"[+-]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})(e[+-]?\d{1,3})?", re.IGNORECASE)
 _TOKEN = re.compile(r"[\[\]()]|[^\[\]()\s,;|\u00d7]+")
-_BY = re.compile(r"(?<=\d)\s*[xX]\s*(?=\d)")
+_BY = re.compile(r"(?<=\d)\s*+[xX]\s*(?=\d)")
 
 
 @lru_cache(maxsize=1024)
 def field_name(written: str) -> str:
     """Our name for a field. One that is not ours comes back as it was, for the schema to refuse."""
-    return FIELDS.get(_bare(written), written)
+    return _FIELDS.get(_bare(written), written)
 
 
 @lru_cache(maxsize=1024)

@@ -5,14 +5,12 @@ import re
 from collections.abc import Iterator
 
 from pretune.producer.workloads.source import Source, is_remark
-from pretune.producer.workloads.spellings import FIELDS, field_name
+from pretune.producer.workloads.spellings import KNOWN, field_name
 from pretune.producer.workloads.tally import Tally
 from pretune.producer.workloads.written import add_written
 from pretune.schema.errors import BadInput
 
 TITLE = "CSV with a header of field names"
-
-_KNOWN = frozenset(FIELDS.values())
 
 
 def recognises(source: Source) -> bool:
@@ -46,7 +44,7 @@ def read(source: Source, tally: Tally) -> None:
 
 def _delimiter(line: str) -> str | None:
     """What separates this line's cells, if it is a header."""
-    known = {mark: len(_KNOWN & set(map(field_name, _cells(line[:5000], mark)))) for mark in ",;\t|"}
+    known = {mark: len(KNOWN & set(map(field_name, _cells(line[:5000], mark)))) for mark in ",;\t|"}
     best = max(known, key=known.__getitem__)
     return best if known[best] >= 2 else None
 

@@ -7,13 +7,14 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from pretune.producer.workloads.spellings import PER_AXIS
+from pretune.producer.workloads.spellings import KNOWN, PER_AXIS
 from pretune.schema import fields
 from pretune.schema.errors import ProblemError
 
 MAX_SWEPT = 100_000  # problems from all the sweeps of one file
 
-_RANGE = re.compile(r"(\d{1,15})\.\.(\d{1,15})(?:([:*])(\d{1,15}))?")
+_SWEEPABLE = KNOWN - PER_AXIS - {"op"}
+_RANGE = re.compile(r"(\d{1,15}) ?\.\. ?(\d{1,15})(?: ?([:*]) ?(\d{1,15}))?")
 _FORMS = 'a range is "1..64", "8..64:8" or "1..64*2", or {"from": 8, "to": 64} with "step" or "factor"'
 
 Place = tuple[str, int | None]  # a field, and for a shape the axis
@@ -24,11 +25,11 @@ class Sweep:
         self._entry = entry
         self._choices: dict[Place, list[Sequence[Any]]] = {}
         for name, value in entry.items():
-            if name in ("input", "weight") and isinstance(value, list):
+            if name in ("input", "weight") and isinstance(value, list) and len(value) <= 5:
                 for axis, size in enumerate(value):
                     if type(size) is not int:
                         self._consider((name, axis), size)
-            elif type(value) is not int and name not in PER_AXIS and name != "op":
+            elif type(value) is not int and name in _SWEEPABLE:
                 self._consider((name, None), value)
 
     @property

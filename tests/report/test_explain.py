@@ -1,0 +1,38 @@
+import json
+
+from pretune.schema.plan import plan_id
+from pretune.schema.problem import problem_fields
+from tests.support.records import H200
+from tests.support.reports import FUSED, HOSTILE, UNFUSED
+from tests.support.workloads import run
+
+
+def test_it_tells_plans_rejections_routes_and_roofline_in_words(fleet, workload):
+    _, square, thin, fused, failed = run("explain", workload, "--target", H200).stdout.split("\n\n")
+    assert "10.0 µs, 2.00x the heuristic's 20.0 µs, 200 TFLOP/s" in square
+    assert "at 60%: the floor is 6.00 µs, bound by memory" in square
+    assert "cuBLASLt algorithm 66 (tile 20" in square and "rejected: 1 slow" in square and "fusion" not in square
+    assert thin.startswith(HOSTILE)
+    assert f"1. {plan_id(UNFUSED)}  unfuse around cuDNN engine 5" in fused
+    assert "CUTLASS: no (needs compute capability" in fused and "won: epilogue kernel" in fused
+    assert "untunable: it needs <b>90</b> GiB" in failed
+
+
+def test_ban_takes_the_ids_that_it_prints(home):
+    line = json.dumps(problem_fields(FUSED))
+
+    def explained():
+        return json.loads(run("explain", "-", "--target", H200, "--json", stdin=line).stdout)
+
+    before = explained()
+    assert (before["hit"], before["best_us"], before["fusion"]["winner"]) == (True, 5.0, "epilogue_kernel")
+    run("ban", "--plan", before["plans"][0]["id"], "--target", H200)
+    assert explained()["fusion"]["winner"] == "cudnn"
+
+
+def test_the_teller_answers_for_a_target_that_nobody_has_tuned():
+    target = "a100-sm80x108-cu12-cudnn9.19.0-lt12.9.0"
+    lines = [json.loads(line) for line in run("explain", "demo", "--target", target, "--json").stdout.splitlines()]
+    assert [line["hit"] for line in lines] == [False] * 8
+    [fused] = (line["fusion"] for line in lines if line["name"] == "fused 3x3")
+    assert fused["cutlass"]["admits"] and fused["winner"] is None

@@ -1,0 +1,92 @@
+import sys
+
+import numpy as np
+import pytest
+
+from pretune.schema.conv import Conv
+from pretune.schema.errors import BadInput
+from pretune.schema.gemm import Gemm
+from tests.support.programs import need_module
+from tests.support.workloads import noted, read
+
+
+def model(op, *shapes, dtype=np.float16, **attributes):
+    """Relu, so that the op's input has to be inferred, then the op, whose other inputs are weights."""
+    onnx = need_module("onnx")
+    make, kind = onnx.helper, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    weights = [onnx.numpy_helper.from_array(np.zeros(shape, dtype), f"w{i}") for i, shape in enumerate(shapes[1:])]
+    nodes = [
+        make.make_node("Relu", ["x"], ["r"]),
+        make.make_node(op, ["r", *(weight.name for weight in weights)], ["y"], name="layer", **attributes),
+    ]
+    ends = [make.make_tensor_value_info("x", kind, shapes[0])], [make.make_tensor_value_info("y", kind, None)]
+    return make.make_model(make.make_graph(nodes, "graph", *ends, weights)).SerializeToString()
+
+
+X, W = (2, 16, 10, 10), (16, 16, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "attributes", "fields"),
+    [
+        ("Conv", (X, W, (16,)), {"pads": [1, 2, 3, 4]}, {"bias": True, "padding": ((1, 3), (2, 4))}),
+        ("Conv", (X, (16, 4, 3, 3)), {"group": 4, "dilations": [2, 1]}, {"groups": 4, "dilation": (2, 1)}),
+        ("Conv", (X, W), {"auto_pad": "SAME_UPPER", "strides": [2, 2]}, {"stride": 2, "padding": ((0, 1),) * 2}),
+        ("Conv", (X, W), {"auto_pad": "SAME_LOWER", "strides": [2, 2]}, {"stride": 2, "padding": ((1, 0),) * 2}),
+        (
+            "ConvTranspose",
+            (X, W),
+            {"strides": [2, 2], "pads": [1] * 4, "output_padding": [1, 1]},
+            {"direction": "backward_data", "input": (2, 16, 20, 20), "stride": 2, "padding": 1},
+        ),
+        (
+            "ConvTranspose",
+            (X, W),
+            {"strides": [2, 2], "auto_pad": "SAME_UPPER"},
+            {"direction": "backward_data", "input": (2, 16, 20, 20), "stride": 2, "padding": ((0, 1),) * 2},
+        ),
+    ],
+)
+def test_convolutions(op, shapes, attributes, fields):
+    expected = Conv(**{"dtype": "f16", "input": shapes[0], "weight": shapes[1]} | fields)
+    assert read(model(op, *shapes, **attributes)).problems == [expected]
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "attributes", "fields"),
+    [
+        ("Gemm", ((6, 14), (10, 14), (10,)), {"transB": 1}, {"trans_b": True, "epilogue": "bias"}),
+        ("Gemm", ((14, 6), (14, 10), (6, 10)), {"transA": 1}, {"trans_a": True, "accumulate": True}),
+        ("MatMul", ((2, 3, 14), (14, 10)), {}, {}),
+        ("MatMul", ((2, 4, 6, 14), (2, 4, 14, 10)), {}, {"batch": 8}),
+        ("MatMul", ((6, 14), (4, 14, 10)), {}, {"batch": 4, "stride_a": 0}),
+    ],
+)
+def test_products(op, shapes, attributes, fields):
+    assert read(model(op, *shapes, **attributes)).problems == [Gemm(dtype="f16", m=6, n=10, k=14, **fields)]
+
+
+def test_symbolic_sizes_come_from_options():
+    data = model("MatMul", ("batch", "tokens", 14), (14, 10), dtype=np.float32)
+    with pytest.raises(BadInput, match="add --dim batch=N --dim tokens=N"):
+        read(data)
+    workload = read(data, batch=2, dim={"tokens": 3}, dtype="bf16", assume={"trans_b": True})
+    assert [(item.name, item.problem) for item in workload.items] == [
+        ("layer", Gemm(dtype="bf16", m=6, n=10, k=14, trans_b=True))
+    ]
+    assert noted(workload).endswith("skipped other ops: 1 (Relu 1)")
+
+
+def test_faults_name_their_cause():
+    with pytest.raises(BadInput, match="not a sound ONNX model"):
+        read(model("Conv", X, W)[:-100])
+    with pytest.raises(BadInput, match=r"node layer \(Conv\): field 'weight'"):
+        read(model("Conv", X, (16, 5, 3, 3)))
+    with pytest.raises(BadInput, match=r"unsupported dtype: 1 \(INT32 1\)"):
+        read(model("MatMul", (6, 14), (14, 10), dtype=np.int32))
+
+
+def test_without_onnx_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(BadInput, match="pip install onnx"):
+        read(b"\x08\x09\x12\x07pytorch")

@@ -1,0 +1,169 @@
+import json
+
+import pytest
+
+from pretune.schema.conv import Conv
+from pretune.schema.errors import BadInput
+from pretune.schema.gemm import Gemm
+from tests.support.workloads import counts, noted, read
+
+X, W = ([2, 4, 9, 9], [324, 1, 36, 4]), ([8, 4, 3, 3], [36, 1, 12, 4])
+WINDOW = ("[2, 2]", "[1, 1]", "[1, 1]", "False", "[0, 0]", "1")
+LAYER = {"input": X[0], "weight": W[0], "stride": 2, "padding": 1, "layout": "channels_last"}
+A, B, BIAS = ([6, 14], [14, 1]), ([14, 10], [1, 14]), ([10], [1])
+LINEAR = {"m": 6, "n": 10, "k": 14, "trans_b": True}
+
+
+def op(name, *arguments, dtype="c10::Half", ts=None, dur=5, tid=1, **more):
+    """An argument is a tensor's (sizes, strides), a scalar's text, or None."""
+    tensors = [each if isinstance(each, tuple) else ([], []) for each in arguments]
+    args = {
+        "Input Dims": [sizes for sizes, _ in tensors],
+        "Input Strides": [strides for _, strides in tensors],
+        "Input type": [dtype if isinstance(each, tuple) else "Scalar" if each else "" for each in arguments],
+        "Concrete Inputs": [each if isinstance(each, str) else "" for each in arguments],
+    }
+    event = {"ph": "X", "cat": "cpu_op", "name": f"aten::{name}", "tid": tid, "dur": dur, "args": args | more}
+    return event if ts is None else event | {"ts": ts}
+
+
+def trace(*events, without=()):
+    for event in events:
+        for key in without:
+            del event["args"][key]
+    lines = (json.dumps({"ts": 10 * place} | event) for place, event in enumerate(events))
+    return '{"schemaVersion": 1, "deviceProperties": [{"id": 0}],\n"traceEvents": [\n' + ",\n".join(lines) + "\n]}"
+
+
+@pytest.mark.parametrize(
+    ("event", "problems"),
+    [
+        (op("convolution", X, W, ([8], [1]), *WINDOW), [Conv(dtype="f16", bias=True, **LAYER)]),
+        (
+            op("convolution_backward", ([2, 8, 5, 5], [200, 25, 5, 1]), X, W, "[8]", *WINDOW, "[False, True, True]"),
+            [Conv(dtype="f16", direction="backward_filter", **LAYER)],
+        ),
+        (op("mm", A, B, dtype="c10::BFloat16"), [Gemm(dtype="bf16", **LINEAR)]),
+        (op("addmm", BIAS, A, B, "1", "1"), [Gemm(dtype="f16", epilogue="bias", **LINEAR)]),
+        (op("addmm", ([6, 10], [10, 1]), A, B, "1", "1."), [Gemm(dtype="f16", accumulate=True, **LINEAR)]),
+        (op("addmm", ([10], [2]), A, B, "1", "1"), [Gemm(dtype="f16", accumulate=True, **LINEAR)]),
+        (op("_addmm_activation", BIAS, A, B, "1", "1", "True"), [Gemm(dtype="f16", epilogue="gelu_bias", **LINEAR)]),
+        (op("_addmm_activation", BIAS, A, B, "1", "1", "False"), [Gemm(dtype="f16", epilogue="relu_bias", **LINEAR)]),
+        (
+            op("bmm", ([3, 6, 14], [14, 42, 1]), ([3, 14, 10], [0, 1, 14])),
+            [Gemm(dtype="f16", batch=3, lda=42, stride_a=14, stride_b=0, **LINEAR)],
+        ),
+        (
+            op("_scaled_mm", A, B, ([], []), ([], []), None, None, "5", "False", dtype="c10::Float8_e4m3fn"),
+            [Gemm(dtype="e4m3", out_dtype="f16", **LINEAR)],
+        ),
+    ],
+)
+def test_each_op(event, problems):
+    assert read(trace(event)).problems == problems
+
+
+def test_nested_ops_count_once_in_any_order():
+    events = [
+        op("conv2d", X, W, None, ts=0, dur=100),
+        op("convolution", X, W, None, *WINDOW, ts=1, dur=90),
+        op("_convolution", X, W, None, *WINDOW, "False", "False", "True", "True", ts=2, dur=80),
+        op("mm", A, B, ts=3),
+        op("mm", A, B, ts=3, tid=2),
+        op("mm", A, B, ts=91),
+    ]
+    expected = {Conv(dtype="f16", **LAYER): 1, Gemm(dtype="f16", **LINEAR): 2}
+    assert counts(read(trace(*events))) == counts(read(trace(*reversed(events)))) == expected
+
+
+def test_counts_are_per_step():
+    steps = [{"ph": "X", "cat": "user_annotation", "name": f"ProfilerStep#{step}"} for step in (4, 5, 5)]
+    text = trace(*steps, *[op("mm", A, B)] * 6)
+    assert [item.count for item in read(text).items] == [3]
+    assert [item.count for item in read(text, steps=1).items] == [6]
+
+
+def test_tf32_is_read_or_assumed_or_set():
+    conv, mm = (
+        op("convolution", X, W, None, *WINDOW, dtype="float"),
+        op("mm", A, B, dtype="float", **{"External id": 7}),
+    )
+
+    def dtypes(*events, **options):
+        workload = read(trace(*events), **options)
+        return [problem.dtype for problem in workload.problems], noted(workload).count("assumed")
+
+    assert dtypes(conv, mm) == (["tf32", "f32"], 2)
+    assert dtypes(conv, mm, tf32=True) == (["tf32", "tf32"], 0)
+    assert dtypes(conv, mm, tf32=False) == (["f32", "f32"], 0)
+    inner = op("_convolution", X, W, None, *WINDOW, "False", "False", "True", "False", dtype="float", ts=1, dur=1)
+    kernel = {"ph": "X", "cat": "kernel", "name": "sm90_xmma_gemm_f32f32_tf32f32_f32", "args": {"External id": 7}}
+    assert dtypes(conv, mm, inner, kernel) == (["f32", "tf32"], 0)
+
+
+def test_an_old_trace_has_no_strides():
+    text = trace(op("convolution", X, W, None, *WINDOW), op("addmm", BIAS, A, B, "1", "1"), without=["Input Strides"])
+    conv, gemm = (workload := read(text)).problems
+    assert (conv.layout, gemm.trans_b, noted(workload).count("no strides")) == ("channels_first", True, 2)
+    conv, gemm = read(text, layout="channels_last", assume={"trans_b": False}).problems
+    assert (conv.layout, gemm.trans_b) == ("channels_last", False)
+
+
+def test_all_that_is_skipped_is_counted():
+    skipped = [op("relu", A), op("relu", A), op("_int_mm", A, B), op("addmm", BIAS, A, B, "0.5", "1")]
+    skipped += [op("mm", A, B, dtype="long int")] * 3 + [op("mm", ([0, 14], [14, 1]), B)]
+    notes = noted(read(trace(op("mm", A, B), *skipped)))
+    for words in ("other ops: 2 (aten::relu 2)", "aten::_int_mm 1", "not 1: 1", "dtype: 3 (long int 3)", "tensors: 1"):
+        assert words in notes
+
+
+def test_a_trace_without_shapes_says_how_to_record_them():
+    with pytest.raises(BadInput, match="record_shapes=True"):
+        read(trace(op("mm", A, B), without=["Input Dims"]))
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        op("mm", A, A),
+        op("mm", A),
+        op("mm", A, ([14, float("nan")], [1, 14])),
+        op("mm", A, ([14, "x"], [1, 14])),
+        op("mm", A, B, ts="soon"),
+        op("convolution", X, W, None, "[2 2]", *WINDOW[1:]),
+    ],
+)
+def test_a_malformed_event_is_blamed_on_its_line(event):
+    text = trace(op("mm", A, B), event, op("mm", A, B))
+    with pytest.raises(BadInput, match="file, line 4: "):
+        read(text)
+    assert [item.count for item in read(text, skip_bad=True).items] == [2]
+
+
+def test_a_cut_trace_is_an_error_whose_start_can_still_be_read():
+    text = trace(*[op("mm", A, B)] * 3)[:-40]
+    with pytest.raises(BadInput, match=r"line 5: .*cut short"):
+        read(text)
+    assert [item.count for item in read(text, skip_bad=True).items] == [2]
+
+
+def test_an_event_larger_than_the_buffer():
+    big = op("_foreach_add", A, **{"Call stack": "x" * 3_000_000})
+    assert [item.count for item in read(trace(op("mm", A, B), big, op("mm", A, B))).items] == [2]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_trace_that_pytorch_writes_now(tmp_path):
+    torch = pytest.importorskip("torch")
+    conv = torch.nn.Conv2d(4, 8, 3, stride=2, padding=1).bfloat16().to(memory_format=torch.channels_last)
+    linear = torch.nn.Linear(200, 10).bfloat16()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        linear(conv(torch.ones(X[0]).bfloat16()).flatten(1)).square().sum().backward()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert counts(read((tmp_path / "trace.json").read_bytes())) == {
+        Conv(dtype="bf16", bias=True, **LAYER): 1,
+        Conv(dtype="bf16", direction="backward_filter", **LAYER): 1,
+        Gemm(dtype="bf16", m=2, n=10, k=200, trans_b=True, epilogue="bias"): 1,
+        Gemm(dtype="bf16", m=2, n=200, k=10): 1,
+        Gemm(dtype="bf16", m=10, n=200, k=2, trans_a=True): 1,
+    }
