@@ -10,7 +10,8 @@ from pretune.cli.common import note, printable
 from pretune.jobs.fleet import Fleet
 from pretune.schema.errors import PretuneError
 from pretune.worker.bench import Bench
-from pretune.worker.device import DeviceName, DeviceProcess, SearchError
+from pretune.worker.device import DeviceFault, DeviceName, DeviceProcess, SearchError, without_traceback
+from pretune.worker.supervisor import DeviceFailing
 from pretune.worker.vitals import DEFAULT_LEASE_S, Report, Vitals
 
 
@@ -26,11 +27,10 @@ def open_bench(name: DeviceName, fleet: Fleet | None) -> Iterator[Bench]:
     with closing(DeviceProcess(name)) as device:
         try:
             bench = Bench(device, fleet, Vitals(_tell), DEFAULT_LEASE_S)
-        except SearchError as error:
-            raise PretuneError(error.headline) from error
-        threading.Thread(target=keep_lease, daemon=True).start()
-        try:
+            threading.Thread(target=keep_lease, daemon=True).start()
             yield bench
+        except (SearchError, DeviceFault, DeviceFailing) as error:
+            raise PretuneError(f"cannot use device {name}: {without_traceback(str(error))}") from error
         finally:
             done.set()
 

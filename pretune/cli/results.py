@@ -16,6 +16,7 @@ from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import describe_problem, problem_fields, problem_key
 from pretune.schema.record import Record
 
+PLANS_FROM_WIDTH = 110
 CPU_NOTICE = "These are NumPy's times on the cpu target. No GPU was tuned."
 
 
@@ -69,12 +70,15 @@ def print_table(results: Sequence[Result]) -> None:
     table.add_column("problem", overflow="fold")
     for heading in ("heuristic us", "tuned us", "speedup", "TFLOP/s"):
         table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("plan", overflow="fold")
+    with_plans = out.width >= PLANS_FROM_WIDTH
+    if with_plans:
+        table.add_column("plan", overflow="fold")
     for item, record in tuned:
         speedup = Text(f"{record.speedup:.2f}x", style="bold green" if record.speedup >= 1.05 else "")
         times = f"{record.heuristic_us:.1f}", f"{record.best.time_us:.1f}"
         rate = f"{_tflops(record):.{1 if _tflops(record) >= 10 else 3}f}"
-        table.add_row(_label(item, names), *times, speedup, rate, describe_plan(record.best.plan, brief=True))
+        plan = [describe_plan(record.best.plan, brief=True)] if with_plans else []
+        table.add_row(_label(item, names), *times, speedup, rate, *plan)
     print(f"Target {target_id}")
     if tuned:
         out.print(table)

@@ -119,7 +119,7 @@ def _remarks(row: Row) -> Iterator[str]:
         yield row["mismatch"]
     elif row["stale"]:
         yield f"{target_id}: no worker in the last 7 days, so it gets only jobs that name it with --target"
-    elif row["queued"] and not row["workers"]:
+    elif row["queued"] + row["running"] and not row["workers"]:
         yield f"{target_id}: jobs are waiting, and no worker is running"
     if row["unready"]:
         yield f"{target_id}: {row['unready']} of its workers are not ready; see their logs"

@@ -95,6 +95,7 @@ def submit(
         [Target.parse(each).id for each in target or ()], [*map(check_pool_name, pool or ())], old
     )
 
+    interrupt_on_sigterm()  # a container's first process ignores a signal that it has no handler for
     with open_fleet(settings.load(url)) as fleet:
         if follow:
             return _follow(fleet, destinations, order, min_calls, as_json)
@@ -135,6 +136,9 @@ def _conclude(fleet: Fleet, submissions: Sequence[Submission], wait: bool, as_js
             print(_line(submission), flush=True)
     summaries = [_summary(submission) for submission in submissions]
     progresses = [Progress(fleet, submission) for submission in submissions] if wait else []
+    for target_id in (progress.submission.target_id for progress in progresses if progress.pending):
+        if not fleet.jobs(target_id).counts().workers:
+            note(f"{target_id} has no worker at the moment; waiting for one")
     if wait:
         follow_visibly(progresses)
     for summary, progress in zip(summaries, progresses, strict=False):
@@ -187,7 +191,6 @@ def _tell_mismatches(fleet: Fleet, told: set[str]) -> None:
 
 def _follow(fleet: Fleet, destinations: Destinations, order: Order, min_calls: int, as_json: bool) -> None:
     """Print a line when something is queued or the budget runs out, and outlast any outage."""
-    interrupt_on_sigterm()
     told: set[str] = set()
     over_budget: dict[str, bool] = {}
     reachable = True

@@ -37,9 +37,9 @@ class DeviceFault(PretuneError):
 class SearchError(PretuneError):
     """An exception in the device process. The message ends with its traceback."""
 
-    @property
-    def headline(self) -> str:
-        return str(self).partition("\nTraceback")[0]
+
+def without_traceback(detail: str) -> str:
+    return detail.partition("\nTraceback")[0]
 
 
 class DeviceProcess:

@@ -18,7 +18,7 @@ from pretune.jobs.pools import join_pool
 from pretune.schema.errors import PretuneError
 from pretune.schema.target import TargetInfo
 from pretune.worker.bench import LONGEST_PAUSE_S, Bench
-from pretune.worker.device import DeviceProcess
+from pretune.worker.device import DeviceProcess, without_traceback
 from pretune.worker.logs import start_logging
 from pretune.worker.runner import Runner
 from pretune.worker.vitals import Report, Vitals, WorkerOptions
@@ -113,7 +113,7 @@ class Worker:
         elif self._outage and report.ready:
             report = Report("offline", self._outage, report.target)
         # Two threads write here, and only a short write to a pipe is never split.
-        report = Report(report.state, report.detail.partition("\nTraceback")[0][:600], report.target)
+        report = Report(report.state, without_traceback(report.detail)[:600], report.target)
         with suppress(BrokenPipeError):
             os.write(self._descriptor, msgspec.json.encode(report) + b"\n")
 

@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 from typing import NamedTuple
 
@@ -45,9 +46,12 @@ def cli(monkeypatch, capsys):
     """Runs a command in this process."""
 
     def run(*arguments):
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
         monkeypatch.setattr(sys, "argv", ["pretune", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
             main()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         return Ended(ended.value.code, *capsys.readouterr())
 
     return run

@@ -92,6 +92,10 @@ def test_a_device_that_does_not_start_ends_the_command(lab):
     lab.switch("sick")
     command = lab.run("tune", "demo", "--device", "cpu")
     assert command.returncode == 1 and "no worker can go on: the device has fallen off the bus" in command.output
+    assert (
+        lab.run("target", "--device", "cpu").output
+        == "pretune: cannot use device cpu: the device has fallen off the bus\n"
+    )
 
 
 def test_with_a_url_the_plans_go_to_that_redis(fleet, lab, tmp_path, pretune_home):

@@ -71,3 +71,12 @@ def test_a_stuck_worker_fails_its_liveness_probe_and_is_replaced(fleet, lab):
     lab.switch("hold", False)
     assert isinstance(outcome(fleet, HELD), Record)
     assert worker.probe("/live") == 200
+
+
+def test_a_worker_stops_even_if_redis_is_silent(fleet, lab, redis_server):
+    worker = holder_of_the_held_job(fleet, lab, [lab.worker()])
+    family = descendants(worker.pid)
+    with redis_server.paused():
+        worker.terminate()
+        assert worker.wait(30) == 0
+        eventually(lambda: not any(map(running, family)))
