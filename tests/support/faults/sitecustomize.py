@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 SEGFAULTS, HANGS, HELD, KILLS_WORKER, RAISES, CRASHES_SEARCH, ILLEGAL_ACCESS, WRONG = range(101, 109)
@@ -76,6 +77,8 @@ def write_to_an_unmapped_address():
 
     source = 'extern "C" __global__ void stray(long long address) { *(volatile int*)address = 1; }'
     cupy.RawKernel(source, "stray")((1,), (1,), (cupy.int64(0xDEAD0000),))
+    with suppress(cupy.cuda.runtime.CUDARuntimeError):  # the error is sticky, and the search must find it itself
+        cupy.cuda.runtime.deviceSynchronize()
 
 
 def plant_in_search():
