@@ -71,19 +71,22 @@ class Link:
             if not self.failure:
                 return self._in_turn(commands, Patience(timeout_s))
         except TimeoutError:
-            now = time.monotonic()
-            if not self.failure:
-                self._relapses = self._relapses + 1 if now - self._last_timeout < _RELAPSE_WINDOW_S else 0
-            self._last_timeout = now
-            self._probe = commands if repeatable else ()
-            self.failure = reason = f"no answer within {timeout_s * 1000:.0f} ms; PRETUNE_TIMEOUT_MS sets the wait"
-            self.connect_soon()
-            raise Unreachable(reason, timed_out=True) from None
+            raise Unreachable(self.give_up(timeout_s, commands if repeatable else ()), timed_out=True) from None
         except OSError as error:
             self.failure = describe(error)
         reason = self.failure or "it has only just come back"
         self.connect_soon()
         raise Unreachable(reason)
+
+    def give_up(self, waited_s: float, probe: Sequence[Command] = ()) -> str:
+        """A caller has waited in vain, so that no other needs to. Returns the reason in words."""
+        now = time.monotonic()
+        if not self.failure:
+            self._relapses = self._relapses + 1 if now - self._last_timeout < _RELAPSE_WINDOW_S else 0
+        self._last_timeout, self._probe = now, probe or self._probe
+        self.failure = reason = f"no answer within {waited_s * 1000:.0f} ms; PRETUNE_TIMEOUT_MS sets the wait"
+        self.connect_soon()
+        return reason
 
     def _in_turn(self, commands: Sequence[Command], patience: Patience) -> list[Any]:
         turn = self._turn

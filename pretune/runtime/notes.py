@@ -66,6 +66,8 @@ class Notes:
                 self._send(timeout_s)
             finally:
                 self._sending.release()
+        else:
+            self._link.give_up(timeout_s)
 
     def _send(self, timeout_s: float) -> None:
         with self._lock:
