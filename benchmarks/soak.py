@@ -41,7 +41,7 @@ class Soak:
 
     def start_worker(self):
         env = {name: value for name, value in os.environ.items() if not name.startswith("PRETUNE_")}
-        env |= {"PRETUNE_URL": self.server.url, "OPENBLAS_NUM_THREADS": "1"}
+        env |= {"PRETUNE_URL": self.server.url}
         command = [sys.executable, "-m", "pretune", "worker", "--device", "cpu", "--lease", str(self.lease)]
         return subprocess.Popen(command, env=env, stdout=self.log, stderr=self.log)
 

@@ -121,9 +121,9 @@ class DeviceProcess:
 
 
 def _pinned_to(name: DeviceName) -> dict[str, str]:
-    """The variable that hides every other GPU. An index counts those that this process can see."""
-    if name == "cpu":
-        return {}
+    """The variables that keep a process to one GPU or core. An index counts the GPUs that this process can see."""
+    if name == "cpu":  # BLAS threads spin while they wait for each other, which on a busy machine ruins every timing
+        return dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return {"CUDA_VISIBLE_DEVICES": visible.split(",")[name].strip() if visible else str(name)}
 

@@ -73,7 +73,6 @@ class Lab:
         env = {
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "FAULTS": str(self.folder),
-            "OPENBLAS_NUM_THREADS": "1",
         } | env
         log = self.folder / f"command-{len(self.commands)}.log"
         with log.open("w") as output:
