@@ -106,7 +106,8 @@ def _roofline(result: Result) -> list[str]:
     floor = f"the floor is {duration(result.roofline.floor_us)}, bound by {result.roofline.bound}"
     if not (fraction := result.roofline.fraction):
         return [floor]
-    return [f"at {fraction:.0%}: {floor}" + ("; data that stays in cache can pass it" if fraction > 1 else "")]
+    cached = fraction > 1 and result.roofline.bound == "memory"
+    return [f"at {fraction:.0%}: {floor}" + ("; data that stays in cache can pass it" if cached else "")]
 
 
 def _plan(rank: int, plan: PlanResult) -> list[str]:

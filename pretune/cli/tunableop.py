@@ -46,7 +46,7 @@ def write_tunableop(records: Iterable[Record], path: Path) -> list[str]:
         head = [f"Validator,{name},{value}" for name, value in validators.items()]
         file.write("".join(f"{line}\n" for line in (*head, *sorted(lines))).encode())
     return [
-        f"wrote {len(lines)} cuBLASLt algorithms for TunableOp to {path}",
+        f"cuBLASLt algorithms written: {len(lines)}",
         *notes,
         f"PyTorch ignores the file unless torch.cuda.tunable.get_validators() gives {', '.join(validators.values())}; "
         "correct the Validator lines if it spells the version or the GPU's name otherwise",

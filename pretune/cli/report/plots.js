@@ -6,7 +6,7 @@ const MOST_BARS = 16;
 const MOST_POINTS = 2000;
 const GRADIENTS = { backward_data: " dgrad", backward_filter: " wgrad" };
 
-const legend = () => [html("span", { class: "conv" }, "● convolution "), html("span", { class: "gemm" }, "● GEMM")];
+const legend = () => [html("span", { class: "conv" }, "● convolution"), " ", html("span", { class: "gemm" }, "● GEMM")];
 const label = (x, y, anchor, text, more = {}) => svg("text", { x, y, "text-anchor": anchor, ...more }, text);
 const rule = (x1, y1, x2, y2, kind = "grid") => svg("line", { x1, y1, x2, y2, class: kind });
 
@@ -18,9 +18,10 @@ function mark(row, open, ...shapes) {
 
 function shortName({ name, problem }) {
   const shape = problem.op === "gemm" ? [problem.m, problem.n, problem.k] : problem.weight;
-  const letters = [...(name || `${problem.op} ${shape.join("×")}`)];
+  const gradient = GRADIENTS[problem.direction] ?? "";
+  const letters = [...(name.replace(gradient, "") || `${problem.op} ${shape.join("×")}`)];
   const text = letters.length > 22 ? `${letters.slice(0, 21).join("")}…` : letters.join("");
-  return text + (GRADIENTS[problem.direction] ?? "");
+  return text + gradient;
 }
 
 function speedupPlot(rows, open) {
@@ -97,9 +98,9 @@ function rooflinePlot(rows, ceilings, open) {
     const trail = [svg("line", { x1: cx, x2: cx, y1: was, y2: cy }), svg("circle", { class: "before", cx, cy: was, r: 2.5 })];
     return mark(row, open, was - cy > 3 ? trail : [], svg("circle", { cx, cy, r }));
   });
-  const measured = ceilings ? `The slope is the measured ${figure(ceilings.bandwidth_gbs)} GB/s.` : "This target has no measured ceilings.";
+  const measured = ceilings ? `Memory: ${figure(ceilings.bandwidth_gbs)} GB/s.` : "This target has no measured ceilings.";
   return [
-    caption(`Rings are the heuristic; larger dots take more of the step. ${measured}`),
+    caption(`Rings are the heuristic; dots grow with their share of the step. ${measured}`),
     svg(
       "svg",
       { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": "Roofline: speed against arithmetic intensity" },

@@ -5,10 +5,12 @@ from typing import Any
 
 from pretune.producer.workloads.tally import Tally
 from pretune.schema.calls import Strided, conv_call, gemm_call
-from pretune.schema.conv import DIRECTIONS, Conv
+from pretune.schema.conv import Conv
 from pretune.schema.dtypes import FLOATS
 from pretune.schema.fields import choice
 from pretune.schema.gemm import Gemm
+
+_ENDINGS = {"forward": "", "backward_data": " dgrad", "backward_filter": " wgrad"}
 
 
 def demo(tally: Tally) -> None:
@@ -21,8 +23,8 @@ def demo(tally: Tally) -> None:
 
     conv("strided stem", (1, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3)
     conv("patch embedding", (2, 3, 224, 224), (384, 3, 16, 16), stride=16)
-    for direction in DIRECTIONS:
-        conv("3x3", (4, 64, 28, 28), (64, 64, 3, 3), padding=1, direction=direction)
+    for direction, ending in _ENDINGS.items():
+        conv(f"3x3{ending}", (4, 64, 28, 28), (64, 64, 3, 3), padding=1, direction=direction)
     conv("fused 3x3", (4, 32, 56, 56), (32, 32, 3, 3), padding=1, bias=True, activation="swish")
     dtype = _dtype(tally, "gemm", "f16")
     tally.add(Gemm(dtype=dtype, m=125, n=301, k=3999, trans_b=True), "unaligned")
@@ -37,7 +39,8 @@ def resnet50(tally: Tally) -> None:
         gradients = ["grad_weight"] if name == "conv1" else ["grad_input", "grad_weight"]  # images need no gradient
         shapes = (batch, channels, size, size), (filters, channels, taps, taps)
         for computes in ["output", *(gradients if tally.option("training") else [])]:
-            tally.add(conv_call(computes, *shapes, stride=stride, padding=taps // 2, **fields), name)
+            problem = conv_call(computes, *shapes, stride=stride, padding=taps // 2, **fields)
+            tally.add(problem, name + _ENDINGS[problem.direction])
 
     conv("conv1", 3, 224, 64, 7, 2)
     channels, size = 64, 56
