@@ -80,7 +80,7 @@ def test_an_export_that_fails_keeps_the_old_file(pretune, tmp_path, redis_server
     (file := tmp_path / "plans").write_text("old")
     assert "no plans" in pretune("export", "-o", file, status=1).stderr
     redis_server.stop()
-    assert "unreachable" in pretune("export", "-o", file, "--url", redis_server.url, status=1).stderr
+    assert "Connection refused" in pretune("export", "-o", file, "--url", redis_server.url, status=1).stderr
     assert file.read_text() == "old"
 
 
