@@ -1,7 +1,9 @@
 """What every test gets: a scratch PRETUNE_HOME, no other pretune setting, and a real Redis on request."""
 
 import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,3 +37,14 @@ def redis_url(redis_server):
 def redis_client(redis_server):
     with redis_server.client() as client:
         yield client
+
+
+def pytest_collection_modifyitems(items):
+    """Skip the tests marked gpu, visibly, where there is none. A child looks, so that this process can still fork."""
+    marked = [item for item in items if item.get_closest_marker("gpu")]
+    if marked:
+        probe = "from pretune.backends.devices import list_gpus; list_gpus()"
+        root = Path(__file__).parent.parent
+        looked = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, cwd=root, check=False)
+        for item in marked if looked.returncode else ():
+            item.add_marker(pytest.mark.skip(f"needs a GPU: {looked.stderr.splitlines()[-1].partition(': ')[2]}"))

@@ -43,7 +43,7 @@ def precompile(backend: Backend, problem: Problem, plan: Plan) -> Compiling:
     ]
 
 
-def defaults(backend: Backend, problem: Problem, policy: Policy, used: frozenset[str] = frozenset()) -> Iterator[Built]:
+def defaults(backend: Backend, problem: Problem, policy: Policy, inside: str | None = None) -> Iterator[Built]:
     """Untimed plans that meet the policy, but for capture: the library's own, then those in which rewrites help it."""
     for library in backend.libraries.values():
         for plan in library.heuristics(problem, policy):
@@ -53,14 +53,14 @@ def defaults(backend: Backend, problem: Problem, policy: Policy, used: frozenset
                 continue
             if meets(executable, policy):
                 yield Built(plan, executable)
-    for name, options in rewrites.rescues(problem, without=used):
+    for name, options in rewrites.rescues(problem, inside):
         recipe = rewrites.recipe(name, options, problem)
         room = policy.workspace_limit - scratch_bytes(recipe)
         if room < 0 or recipe.full_precision < policy.full_precision:
             continue
         inner_policy = msgspec.structs.replace(policy, workspace_limit=room)
         problems = recipe.inner_problems
-        for parts in zip(*(defaults(backend, inner, inner_policy, used | {name}) for inner in problems), strict=False):
+        for parts in zip(*(defaults(backend, inner, inner_policy, name) for inner in problems), strict=False):
             built = dict(zip(problems, parts, strict=True))
             plan = Composite(name, options, tuple(Inner(inner, part.plan) for inner, part in built.items()))
             executables = {inner: part.executable for inner, part in built.items()}

@@ -112,4 +112,4 @@ def _unusable(operand: Operand, given: Mapping[str, tuple[int, Any]]) -> bool:
 
 
 def _argument(operand: Operand, problem: Problem) -> str:
-    return "out" if operand.name == problem.operands()[2].name else operand.name
+    return "out" if operand.name == problem.operands()[2].name else "dy" if operand.name == "y" else operand.name

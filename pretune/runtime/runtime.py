@@ -198,6 +198,6 @@ def _bind_gemm(arrays: Arrays, tf32: bool, out_dtype: Any, **fields: Any) -> Bin
     elif out_dtype is not None and not isinstance(out_dtype, str):
         out_dtype = BY_NUMPY.get(np.dtype(out_dtype), str(np.dtype(out_dtype)))
     fields |= {"dtype": dtype, "out_dtype": out_dtype, "b_dtype": dtype_of("b", b) if dtype in FP8 else None}
-    fits = out is not None and out.ndim == max(a.ndim, b.ndim)
+    fits = out is not None and out.shape[-2:] == (*a.shape[-2:-1], *b.shape[-1:])
     problem = gemm_call(strided(a), strided(b), strided(out) if fits else None, **fields)
     return bind(problem, arrays, unbatched=a.ndim == b.ndim == 2)

@@ -135,7 +135,7 @@ class GpuRig(Rig):
 
     def run_captured(self, launch: Launch) -> bool:
         with driver.captured(self.stream, launch) as graph:
-            status, runnable = cu.cuGraphInstantiate(graph, 0) if graph else (True, None)
+            status, runnable = (True, None) if graph is None else cu.cuGraphInstantiate(graph, 0)
         if status:
             with suppress(PlanError):
                 launch()  # takes up the error that the library may still hold from the failed capture

@@ -43,7 +43,7 @@ def identity(index: int) -> tuple[str, str]:
 
 
 def attribute(index: int, name: str) -> int:
-    which = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+    which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(call(cu.cuDeviceGetAttribute(which, call(cu.cuDeviceGet(index)))))
 
 
@@ -63,7 +63,9 @@ def new_stream() -> int:
 @contextmanager
 def capture_mode(name: str) -> Iterator[None]:
     """How strictly this thread's calls are held to captures under way: RELAXED or THREAD_LOCAL."""
-    before = call(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode[f"CU_STREAM_CAPTURE_MODE_{name}"]))
+    before = call(
+        cu.cuThreadExchangeStreamCaptureMode(getattr(cu.CUstreamCaptureMode, f"CU_STREAM_CAPTURE_MODE_{name}"))
+    )
     try:
         yield
     finally:

@@ -31,10 +31,10 @@ from pretune.schema.errors import PlanError
 from pretune.schema.plan import Options, options
 from pretune.schema.problem import Problem, op_name
 
-# In the order in which they are tried as rescues.
+# A rescue may have inside it only those that are listed after it.
 _REWRITES: dict[str, list[ModuleType]] = {
-    "conv": [unfuse, realign, layout, pad_input, split_batch, space_to_depth, patches, pad_channels, flip],
-    "gemm": [pad, transpose, unfuse, ragged],
+    "conv": [split_batch, unfuse, realign, layout, pad_input, space_to_depth, patches, pad_channels, flip],
+    "gemm": [transpose, pad, unfuse, ragged],
 }
 _BY_NAME = {op: {module.__name__.rpartition(".")[2]: module for module in modules} for op, modules in _REWRITES.items()}
 
@@ -43,8 +43,11 @@ def variants(problem: Problem, without: Collection[str] = ()) -> Iterator[tuple[
     return _offered("variants", problem, without)
 
 
-def rescues(problem: Problem, without: Collection[str] = ()) -> Iterator[tuple[str, Options]]:
-    return _offered("rescues", problem, without)
+def rescues(problem: Problem, inside: str | None = None) -> list[tuple[str, Options]]:
+    """In the order to try them: splitting the batch is the last resort."""
+    names = list(_BY_NAME[op_name(problem)])
+    offered = _offered("rescues", problem, names[: names.index(inside) + 1] if inside else ())
+    return sorted(offered, key=lambda rescue: rescue[0] == "split_batch")
 
 
 @lru_cache(maxsize=256)

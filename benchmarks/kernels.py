@@ -1,0 +1,205 @@
+"""Kernel times of cached plans beside PyTorch's default, cudnn.benchmark, nvmath's autotuner and torch.compile.
+
+    pretune tune benchmarks/suites/everyday.jsonl
+    python benchmarks/kernels.py benchmarks/suites/everyday.jsonl [--compile] [--rows rows.jsonl]
+
+Contenders share their tensors and run in turn, queued behind a blocking kernel, so host time is left out. PyTorch's
+default runs twice: the two times' difference is the noise.
+"""
+
+import argparse
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import cupy
+import nvmath
+import torch
+
+import pretune
+from pretune.producer.workloads import read_workloads
+from pretune.schema.dtypes import numpy_dtype
+from pretune.schema.plan import describe_plan
+from pretune.schema.problem import describe_problem
+from pretune.worker.rig import open_rig
+
+DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
+ROUNDS = 11
+FLOOR = 0.97
+
+
+def random_tensors(problem):
+    terms = problem.flops // 2 // problem.operands()[2].size
+    tensors = {}
+    for place, operand in enumerate(problem.operands()):
+        values = torch.randn(operand.span, device="cuda") * (terms**-0.25 if place < 2 else 1)
+        tensors[operand.name] = values.to(DTYPES[operand.dtype]).as_strided(operand.shape, operand.strides)
+    if isinstance(problem, pretune.Gemm) and problem.batch == 1:
+        return {name: tensor.squeeze(0) for name, tensor in tensors.items()}
+    return tensors
+
+
+def in_pytorch(problem):
+    """The problem as a PyTorch user writes it."""
+    if isinstance(problem, pretune.Gemm):
+        return lambda t: t["a"] @ t["b"]
+    padding = [before for before, _ in problem.padding]
+    window = (list(problem.stride), padding, list(problem.dilation), False, [0] * len(padding), problem.groups)
+    if problem.direction != "forward":
+        wanted = int(problem.direction == "backward_filter")
+        mask = [wanted == 0, wanted == 1, False]
+        return lambda t: torch.ops.aten.convolution_backward(t["y"], t["x"], t["w"], None, *window, mask)[wanted]
+    activation = {
+        "identity": lambda y: y,
+        "relu": torch.relu,
+        "leaky_relu": partial(torch.nn.functional.leaky_relu, negative_slope=problem.negative_slope),
+        "sigmoid": torch.sigmoid,
+        "swish": torch.nn.functional.silu,
+    }[problem.activation]
+    before, after = (problem.residual == where for where in ("before_activation", "after_activation"))
+
+    def forward(t):
+        y = torch.convolution(t["x"], t["w"], t.get("bias"), *window)
+        y = activation(y + t["residual"] if before else y)
+        return y + t["residual"] if after else y
+
+    return forward
+
+
+def in_pretune(runtime, problem, tensors):
+    t = {}
+    for operand in problem.operands():
+        tensor = tensors[operand.name]
+        memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(tensor.data_ptr(), operand.nbytes, tensor), 0)
+        strides = [stride * tensor.itemsize for stride in tensor.stride()]
+        t[operand.name] = cupy.ndarray(tuple(tensor.shape), numpy_dtype(operand.dtype), memory, strides)
+    options = {"tf32": problem.dtype == "tf32"}
+    if isinstance(problem, pretune.Gemm):
+        return partial(runtime.matmul, t["a"], t["b"], out=t["d"], **options)
+    options |= {name: getattr(problem, name) for name in ("stride", "padding", "dilation", "groups")}
+    if problem.direction == "backward_data":
+        return partial(runtime.conv_backward_data, t["y"], t["w"], problem.input, out=t["x"], **options)
+    if problem.direction == "backward_filter":
+        return partial(runtime.conv_backward_filter, t["x"], t["y"], problem.weight, out=t["w"], **options)
+    options |= {"activation": problem.activation, "negative_slope": problem.negative_slope}
+    options |= {"bias": t.get("bias"), "residual": t.get("residual"), "residual_at": problem.residual}
+    return partial(runtime.conv, t["x"], t["w"], out=t["y"], **options)
+
+
+def in_nvmath(problem, tensors, stack):
+    kinds = nvmath.linalg.advanced.MatmulComputeType
+    compute = {"tf32": kinds.COMPUTE_32F_FAST_TF32, "f64": kinds.COMPUTE_64F}.get(problem.dtype, kinds.COMPUTE_32F)
+    stream = torch.cuda.current_stream()
+    options = {"compute_type": compute}
+    matmul = stack.enter_context(
+        nvmath.linalg.advanced.Matmul(tensors["a"], tensors["b"], options=options, stream=stream)
+    )
+    matmul.plan(stream=stream)
+    matmul.autotune(stream=stream)
+    return partial(matmul.execute, stream=stream)
+
+
+def measure(rig, runtime, problem, second_thread, with_compile):
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
+    tensors, function = random_tensors(problem), in_pytorch(problem)
+    launches = {"default": partial(function, tensors), "pretune": in_pretune(runtime, problem, tensors)}
+    launches["again"] = launches["default"]
+    right = launches["default"]().float()
+    launches["pretune"]()
+    error = ((tensors[problem.operands()[2].name].float() - right).norm() / right.norm()).item()
+    assert error < 2e-2, f"the result differs from PyTorch's by {error}"
+    with ExitStack() as stack:
+        if isinstance(problem, pretune.Gemm):
+            launches["tuner"] = in_nvmath(problem, tensors, stack)
+        else:  # PyTorch keeps its choices for each thread, so another thread can hold the benchmark's
+            torch.backends.cudnn.benchmark = True
+            launches["tuner"] = lambda: second_thread.submit(function, tensors).result()
+            launches["tuner"]()
+            torch.backends.cudnn.benchmark = False
+        if with_compile:
+            torch.compiler.reset()  # CUDA graphs would add copies of the inputs, and save only host time
+            launches["compile"] = partial(
+                torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False), tensors
+            )
+        for launch in launches.values():
+            launch()
+        repeats = max(1, min(12, round(500 / rig.time_us(launches["default"], 2)[-1])))
+        times = {name: ([], []) for name in launches}
+        for turn in range(ROUNDS):
+            names = list(launches)[turn % len(launches) :] + list(launches)[: turn % len(launches)]
+            for name in names[:: -1 if turn % 2 else 1]:
+                times[name][0].append(rig.time_us(launches[name], 2, repeats)[-1])
+                times[name][1].append(median(rig.time_us(launches[name], min(3, repeats), flush=True)))
+    return {name: [round(median(taken), 2) for taken in pair] for name, pair in times.items()}
+
+
+def summarise(suite, rows):
+    print(f"{suite}: geometric mean of PyTorch's default time over each contender's, warm / flushed")
+    for op in ("conv", "gemm", ""):
+        some = [row["us"] for row in rows if row["problem"].startswith(op)]
+        if some:
+            tuner = {"conv": "cudnn.benchmark", "gemm": "nvmath"}.get(op, "cudnn.benchmark or nvmath")
+            means = {
+                name: [geometric_mean(us["default"][state] / us[name][state] for us in some) for state in (0, 1)]
+                for name in list(some[0])[1:]
+            }
+            cells = (
+                f"{tuner if name == 'tuner' else name} {warm:.3f} / {cold:.3f}" for name, (warm, cold) in means.items()
+            )
+            print(f"  {op or 'all':4} {len(some):3}  {', '.join(cells)}")
+    worst = min(rows, key=speedup)
+    print(
+        f"  least {speedup(worst):.3f}: {worst['problem']}; below {FLOOR} on a rerun too: {sum(map(is_behind, rows))}"
+    )
+
+
+def speedup(row):
+    return row["us"]["default"][0] / row["us"]["pretune"][0]
+
+
+def is_behind(row):
+    spread = abs(row["us"]["default"][0] / row["us"]["again"][0] - 1)
+    return (
+        speedup(row) < min(FLOOR, 1 - spread) and is_behind(row["rerun"])
+        if "rerun" in row
+        else speedup(row) < min(FLOOR, 1 - spread)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="+")
+    parser.add_argument("--compile", action="store_true", help="add torch.compile's max-autotune, which takes minutes")
+    parser.add_argument("--rows", type=Path, help="append every problem's times to this file")
+    arguments = parser.parse_args()
+    rig, runtime, stream = open_rig(0), pretune.Runtime(), cupy.cuda.Stream(non_blocking=True)
+    rig.stream = stream.ptr
+    use_stream = partial(torch.cuda.set_stream, torch.cuda.ExternalStream(stream.ptr))
+    use_stream()
+    print(f"{runtime.target.id}, PyTorch {torch.__version__}")
+    with stream, ThreadPoolExecutor(1, initializer=use_stream) as second_thread:
+        for suite in arguments.suites:
+            rows = []
+            for problem in (item.problem for item in read_workloads([suite]).items):
+                choice = runtime.plan(problem)
+                if choice.source != "cache":
+                    sys.exit(f"{describe_problem(problem)} is not tuned: run `pretune tune {suite}` first")
+                run = partial(measure, rig, runtime, problem, second_thread, arguments.compile)
+                row = {"suite": Path(suite).stem, "problem": describe_problem(problem), "us": run()}
+                if is_behind(row):
+                    row["rerun"] = {"us": run()}
+                rows.append(row | {"plan": describe_plan(choice.plan, brief=True)})
+                print(f"{speedup(row):6.3f} {row['us']['pretune'][0]:9.1f} us  {row['problem']}", file=sys.stderr)
+                if arguments.rows:
+                    with arguments.rows.open("a") as file:
+                        print(json.dumps(rows[-1]), file=file)
+            assert runtime.stats()["misses"] == 0, "a call was not served from the cache"
+            summarise(suite, rows)
+
+
+if __name__ == "__main__":
+    main()

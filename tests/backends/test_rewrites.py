@@ -1,0 +1,119 @@
+"""Every rewrite that applies to a problem computes that problem, on both back ends."""
+
+from collections import Counter
+from functools import cache
+
+import pytest
+from msgspec.structs import replace
+
+from pretune.backends import planner, rewrites
+from pretune.backends.devices import open_backend
+from pretune.backends.rewrites import split_batch
+from pretune.backends.steps import Call, Copy
+from pretune.schema.conv import DIRECTIONS, Conv
+from pretune.schema.errors import PlanError
+from pretune.schema.gemm import Gemm
+from pretune.schema.plan import Composite, Inner, describe_plan, options
+from pretune.schema.problem import describe_problem
+from pretune.schema.record import Policy
+from tests.support import arrays, oracle
+from tests.support.cases import EVERY_KIND, MATRICES, PLAIN, STEM, random_problem
+
+backend_on = cache(open_backend)
+SEEDS = range(400)
+
+
+def offered(problem):
+    return list(dict.fromkeys((*rewrites.variants(problem), *rewrites.rescues(problem))))
+
+
+def around_defaults(backend, problem, name, chosen):
+    inner = rewrites.recipe(name, chosen, problem).inner_problems
+    return Composite(
+        name, chosen, tuple(Inner(each, next(planner.defaults(backend, each, Policy())).plan) for each in inner)
+    )
+
+
+def check_rewrites(device, problem):
+    backend, inputs = backend_on(device), oracle.random_inputs(problem)
+    backend.activate()
+    plans = [around_defaults(backend, problem, *variant) for variant in offered(problem)]
+    for plan in [next(planner.defaults(backend, problem, Policy())).plan, *plans]:
+        try:
+            oracle.check(problem, inputs, arrays.launch(device, problem, planner.build(backend, problem, plan), inputs))
+        except (AssertionError, PlanError) as error:
+            pytest.fail(f"{error}: {describe_plan(plan)} for {problem}", pytrace=False)
+
+
+@pytest.mark.parametrize("device", arrays.DEVICES)
+@pytest.mark.parametrize("problem", EVERY_KIND, ids=describe_problem)
+def test_every_kind_of_problem(device, problem):
+    check_rewrites(device, problem)
+
+
+@pytest.mark.parametrize("device", arrays.DEVICES)
+@pytest.mark.parametrize("first", SEEDS[::10])
+def test_random_problems(device, first):
+    for seed in range(first, first + (10 if device == "cpu" else 5)):
+        check_rewrites(device, random_problem(seed))
+
+
+def test_the_problems_above_reach_every_rewrite():
+    reached = Counter(name for problem in (*EVERY_KIND, *map(random_problem, SEEDS)) for name, _ in offered(problem))
+    assert set(reached) == {name for names in rewrites._BY_NAME.values() for name in names}
+
+
+def test_a_pointwise_convolution_becomes_a_gemm_with_no_copy():
+    for direction in DIRECTIONS:
+        problem = replace(PLAIN, weight=(24, 16, 1, 1), padding=0, direction=direction)
+        recipe = rewrites.recipe("patches", options(per_sample=0), problem)
+        assert [type(step) for step in recipe.steps] == [Call]
+        assert not recipe.scratch
+
+
+def test_padding_only_the_leading_dimension_leaves_the_factors_alone():
+    head = Gemm(dtype="bf16", m=1024, n=50257, k=768, trans_b=True)
+    recipe = rewrites.recipe("pad", options(sizes=0, row_bytes=16), head)
+    assert [step.target.buffer for step in recipe.steps if isinstance(step, Copy)] == ["d"]
+
+
+def test_an_aligned_gemm_is_not_padded():
+    assert "pad" not in dict(offered(MATRICES))
+
+
+def test_a_tensor_past_two_to_the_31_is_split_evenly():
+    huge = Conv(dtype="bf16", input=(33, 64, 1024, 1024), weight=(64, 64, 3, 3), padding=1, layout="channels_last")
+    assert list(split_batch.variants(huge)) == [{"samples": 17}]
+    calls = split_batch.recipe(huge, 17).steps
+    assert [call.problem.input[0] for call in calls] == [17, 16]
+    assert calls[1].offsets == (17 << 27, 0, 17 << 27)
+
+
+def test_splitting_a_16_bit_filter_gradient_is_not_full_precision():
+    gradient = replace(PLAIN, direction="backward_filter")
+    assert not split_batch.recipe(gradient, 1).full_precision
+    assert split_batch.recipe(replace(gradient, dtype="f32"), 1).full_precision
+
+
+def test_scratch_counts_as_workspace_and_a_small_limit_splits_the_batch():
+    problem, backend = replace(PLAIN, accumulate=True), backend_on("cpu")
+    whole = next(planner.defaults(backend, problem, Policy())).executable.workspace_bytes
+    assert whole >= problem.operands()[2].nbytes
+    plan, executable = next(planner.defaults(backend, problem, Policy(whole // 2)))
+    assert (plan.rewrite, executable.workspace_bytes <= whole // 2) == ("split_batch", True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rewrite": "unheard_of"},
+        {"options": options(fold=3, unroll=0, vectors=1)},
+        {"options": options(fold=2, unroll=0, vectors=1)},
+        {"inner": ()},
+    ],
+)
+def test_a_plan_that_does_not_match_its_rewrite_is_refused(change):
+    backend = backend_on("cpu")
+    plan = around_defaults(backend, STEM, "space_to_depth", options(fold=1, unroll=0, vectors=1))
+    with pytest.raises(PlanError):
+        planner.build(backend, STEM, replace(plan, **change))

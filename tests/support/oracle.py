@@ -1,0 +1,118 @@
+"""Every problem's outputs in float64, from first principles. It shares no code with the product's own reference."""
+
+import itertools
+
+import numpy as np
+
+from pretune.schema.conv import Conv
+from pretune.schema.dtypes import numpy_dtype
+
+TOLERANCE = {"f16": 4e-3, "bf16": 3e-2, "f32": 5e-5, "tf32": 4e-3, "f64": 1e-11}
+
+
+def random_inputs(problem, seed=0):
+    """Dense NumPy arrays for the operands that are read."""
+    rng, inputs = np.random.default_rng(seed), {}
+    for operand in problem.operands():
+        shape = tuple(extent if stride else 1 for extent, stride in zip(operand.shape, operand.strides, strict=True))
+        if operand.role == "out":
+            continue
+        if operand.dtype == "u8":
+            values = rng.integers(256, size=shape)
+        elif operand.name.startswith("scale"):
+            values = rng.uniform(0.2, 0.6, shape)
+        else:
+            values = rng.standard_normal(shape) * (0.25 if operand.name in ("w", "b") else 1)
+        inputs[operand.name] = values.astype(numpy_dtype(operand.dtype))
+    return inputs
+
+
+def expected(problem, inputs):
+    wide = {name: array if array.dtype == np.uint8 else array.astype(np.float64) for name, array in inputs.items()}
+    return _conv(problem, wide) if isinstance(problem, Conv) else _gemm(problem, wide)
+
+
+def check(problem, inputs, outputs):
+    """Assert that `outputs`, by name, are right to within the rounding of the problem's types."""
+    wanted = expected(problem, inputs)
+    assert outputs.keys() == wanted.keys()
+    for operand in problem.operands():
+        if operand.name not in wanted:
+            continue
+        found, right = outputs[operand.name], wanted[operand.name]
+        tolerance = max(TOLERANCE.get(problem.dtype, 4e-3), TOLERANCE.get(operand.dtype, 3e-2))
+        if "gelu" in getattr(problem, "epilogue", "") and problem.dtype != "f64":
+            tolerance = max(tolerance, 2e-3)  # the hardware's tanh
+        scale = np.abs(right) + np.sqrt(np.mean(right**2)) + 0.5
+        if operand.dtype == "u8":
+            bits = np.unpackbits(found.reshape(operand.shape), -1, problem.n, bitorder="little")
+            assert np.all((bits == (right > 0)) | (np.abs(right) < tolerance * scale)), "mask"
+        else:
+            error = np.abs(found.astype(np.float64).reshape(right.shape) - right) / scale
+            assert np.all(error <= tolerance), (
+                f"{operand.name} is off by {error.max():.3g} at {np.mean(~(error <= tolerance)):.1%}"
+            )
+
+
+def _conv(problem, given):
+    zeros = {"x": problem.input, "w": problem.weight, "y": problem.output}
+    name = problem.operands()[2].name
+    x, w, y = (np.zeros(zeros[each]) if each == name else given[each] for each in "xwy")
+    groups, batch = problem.groups, problem.input[0]
+    for tap in itertools.product(*map(range, problem.weight[2:])):
+        outs, ins = [], []
+        for axis, offset in enumerate(tap):
+            positions = np.arange(problem.output[2 + axis])
+            sources = positions * problem.stride[axis] + offset * problem.dilation[axis] - problem.padding[axis][0]
+            real = (sources >= 0) & (sources < problem.input[2 + axis])
+            outs.append(positions[real])
+            ins.append(sources[real])
+        at_y, at_x, at_w = (..., *np.ix_(*outs)), (..., *np.ix_(*ins)), (..., *tap)
+        pixels = y[at_y][0, 0].size
+        xs = x[at_x].reshape(batch, groups, problem.weight[1], pixels)
+        ys = y[at_y].reshape(batch, groups, problem.weight[0] // groups, pixels)
+        ws = w[at_w].reshape(groups, -1, problem.weight[1])
+        if name == "y":
+            y[at_y] += (ws @ xs).reshape(y[at_y].shape)
+        elif name == "x":
+            x[at_x] += (ws.mT @ ys).reshape(x[at_x].shape)
+        else:
+            w[at_w] = (ys @ xs.mT).sum(0).reshape(problem.weight[:2])
+    value = {"x": x, "w": w, "y": y}[name] + given.get(name, 0)
+    if problem.bias:
+        value = value + given["bias"].reshape(-1, *[1] * len(problem.stride))
+    if problem.residual == "before_activation":
+        value = value + given["residual"]
+    logistic = (1 + np.tanh(value / 2)) / 2
+    value = {
+        "identity": value,
+        "relu": value.clip(0),
+        "leaky_relu": value.clip(0) + problem.negative_slope * value.clip(None, 0),
+        "sigmoid": logistic,
+        "swish": value * logistic,
+    }[problem.activation]
+    return {name: value + (given["residual"] if problem.residual == "after_activation" else 0)}
+
+
+def _gelu(x):
+    return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+
+
+def _gemm(problem, given):
+    a, b = (np.broadcast_to(given[name], (problem.batch, *given[name].shape[1:])) for name in "ab")
+    value = a @ b * given.get("scale_a", 1) * given.get("scale_b", 1) + given.get("d", 0) + given.get("bias", 0)
+    words, outputs = problem.epilogue.split("_"), {}
+    if "aux" in words:
+        outputs["aux"] = value
+    if "relu" in words:
+        value = value.clip(0)
+    if "gelu" in words:
+        value = _gelu(value)
+    if "drelu" in words:
+        value = value * np.unpackbits(given["aux"], -1, problem.n, bitorder="little")
+    if "dgelu" in words:
+        value = value * _gelu(given["aux"] + 1e-30j).imag * 1e30  # the complex-step derivative
+    for word, total in (("bgrad", value.sum(1)), ("bgrada", a.sum(2)), ("bgradb", b.sum(1))):
+        if word in words:
+            outputs["bias_grad"] = total
+    return outputs | {"d": value}
