@@ -75,9 +75,11 @@ METRICS: list[tuple[str, str, str, Read]] = [
 ]
 
 
-def exposition(states: Sequence[TargetState] | None) -> str:
+def exposition(states: Sequence[TargetState] | None, memory_ratio: float | None = None) -> str:
     """None stands for a Redis that cannot be read. Target ids need no escaping: they have been parsed."""
     lines = [*_heading("redis_up", "gauge", "1 if Redis could be read."), f"pretune_redis_up {int(states is not None)}"]
+    lines += _heading("redis_memory_ratio", "gauge", "Redis's used memory over its maxmemory.")
+    lines += [] if memory_ratio is None else [f"pretune_redis_memory_ratio {memory_ratio:.15g}"]
     for name, kind, meaning, read in METRICS:
         lines += _heading(name, kind, meaning)
         for state in states or ():

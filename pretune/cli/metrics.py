@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
-from redis import RedisError
+from redis import RedisError, ResponseError
 
 from pretune import settings
 from pretune.cli.common import UrlOption
@@ -47,13 +47,24 @@ def metrics(
 def answer(fleet: Fleet, path: str) -> Page:
     try:
         if path == "/metrics":
-            return Page(200, exposition(overview(fleet)), PROMETHEUS)
+            return Page(200, exposition(overview(fleet), memory_ratio(fleet)), PROMETHEUS)
         if path.startswith("/pools/"):
             return Page(200, json.dumps(pool_demand(fleet, path.removeprefix("/pools/"))), "application/json")
     except RedisError as error:
         log.warning("cannot read Redis: %s", error)
         return Page(200, exposition(None), PROMETHEUS) if path == "/metrics" else Page(503, "cannot read Redis\n")
     return Page(200, "live\n") if path == "/live" else Page(404, "the pages are /metrics, /pools/NAME and /live\n")
+
+
+def memory_ratio(fleet: Fleet) -> float | None:
+    """How full the fuller Redis is, of those that have a maxmemory and let this user ask."""
+    ratios = []
+    for client in {fleet.cache, fleet.queue}:
+        with suppress(ResponseError):
+            memory: Any = client.info("memory")
+            if memory.get("maxmemory"):
+                ratios.append(memory["used_memory"] / memory["maxmemory"])
+    return max(ratios, default=None)
 
 
 def pool_demand(fleet: Fleet, pool: str) -> dict[str, Any]:

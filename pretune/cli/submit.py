@@ -1,9 +1,10 @@
 """`pretune submit`: queue problems for the fleet."""
 
+import logging
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Annotated, Any
@@ -36,6 +37,7 @@ from pretune.producer.workloads import Workload
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import describe_problem
 from pretune.schema.target import Target, TargetInfo
+from pretune.worker.logs import start_logging
 
 FOLLOW_EVERY_S = 2
 FOLLOW_MOST = 100  # misses looked at in a round: few are queued at a time, so a new favourite does not wait long
@@ -182,15 +184,17 @@ def _summary(submission: Submission) -> dict[str, Any]:
     }
 
 
-def _tell_mismatches(fleet: Fleet, told: set[str]) -> None:
+def _tell_mismatches(fleet: Fleet, told: set[str], warn: Callable[[str], None] = note) -> None:
     for state in overview(fleet):
         if state.mismatch and state.mismatch not in told:
             told.add(state.mismatch)
-            note(state.mismatch)
+            warn(state.mismatch)
 
 
 def _follow(fleet: Fleet, destinations: Destinations, order: Order, min_calls: int, as_json: bool) -> None:
     """Print a line when something is queued or the budget runs out, and outlast any outage."""
+    start_logging("follower", as_json=as_json)
+    warn = logging.getLogger(__name__).warning
     told: set[str] = set()
     over_budget: dict[str, bool] = {}
     reachable = True
@@ -204,10 +208,10 @@ def _follow(fleet: Fleet, destinations: Destinations, order: Order, min_calls: i
                         print_json({"targets": [_summary(submission)]}) if as_json else print(_line(submission))
                         sys.stdout.flush()
                     over_budget[target_id] = bool(counts["over_budget"])
-                _tell_mismatches(fleet, told)
+                _tell_mismatches(fleet, told, warn)
                 reachable = True
             except RedisError as error:
                 if reachable:
-                    note(f"Redis is unreachable or refused the request; trying again: {error}")
+                    warn("Redis is unreachable or refused the request; trying again: %s", error)
                 reachable = False
             time.sleep(FOLLOW_EVERY_S)

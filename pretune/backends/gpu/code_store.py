@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
 
 from pretune.backends.interface import Compiling
 
@@ -10,9 +12,14 @@ _KEPT = 512
 _MOST_CORES = 12
 
 
-def spare_cores() -> int:
+def spare_cores(cpu_max: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     """One core is left to the thread that times."""
-    return max(1, min(_MOST_CORES, len(os.sched_getaffinity(0)) - 1))
+    cores = len(os.sched_getaffinity(0))
+    # A container with a CPU limit sees all of the node's cores, and past its quota the timing thread is stopped too.
+    with suppress(OSError, ValueError):  # no limit
+        quota, period = map(int, cpu_max.read_text().split())
+        cores = min(cores, quota // period)
+    return max(1, min(_MOST_CORES, cores - 1))
 
 
 class CodeStore:
