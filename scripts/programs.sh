@@ -9,9 +9,10 @@ PATH=$venv/bin:$PATH
 # root and starts no service, but for those marked with !, which work only when installed.
 PROGRAMS='
 redis-server    redis-server       redis-server
+redis-cli       redis-server       redis-tools
 openssl         openssl            openssl
 helm            kubernetes-helm    -
-kubectl         kubernetes-client  kubernetes-client
+docker-compose  docker-compose     -
 kube-apiserver  kubernetes-server  -
 etcd            etcd               etcd-server
 promtool        -                  prometheus

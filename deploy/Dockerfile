@@ -1,0 +1,32 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t pretune:0.1.0 .
+#   docker build -f deploy/Dockerfile -t my-trainer-pretune:2.11.0 --build-arg BASE=my-trainer:2.11.0 .
+ARG BASE=python:3.12-slim
+FROM ${BASE}
+USER root
+
+# For `pretune tune`, which starts a Redis of its own. Leave it empty for a fleet's image or a base with no apt.
+ARG APT_PACKAGES=redis-server
+RUN if [ -n "$APT_PACKAGES" ]; then \
+        apt-get update \
+        && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $APT_PACKAGES \
+        && rm -rf /var/lib/apt/lists/*; \
+    fi
+
+# pretune's extras. `auto` takes the bindings that suit the base's PyTorch, or with no PyTorch cuda13,cuda13-libs.
+ARG EXTRAS=auto
+ARG PYTHON=python3
+COPY . /opt/pretune-source
+RUN "$PYTHON" /opt/pretune-source/deploy/docker/install.py /opt/pretune-source "$EXTRAS" \
+    && rm -r /opt/pretune-source \
+    && pretune --version
+
+# Celery warns of a user who has no name.
+RUN echo 'pretune:x:10001:10001::/home/pretune:/bin/sh' >>/etc/passwd \
+    && echo 'pretune:x:10001:' >>/etc/group \
+    && install -d -o 10001 -g 10001 /home/pretune
+USER 10001:10001
+ENV HOME=/home/pretune
+WORKDIR /home/pretune
+ENTRYPOINT ["pretune"]
+CMD ["worker"]
