@@ -1,7 +1,7 @@
 """Kernel times of cached plans beside PyTorch's default, cudnn.benchmark, nvmath's autotuner and torch.compile.
 
     pretune tune benchmarks/suites/everyday.jsonl
-    python benchmarks/kernels.py benchmarks/suites/everyday.jsonl [--compile] [--rows rows.jsonl]
+    python -m benchmarks.kernels benchmarks/suites/everyday.jsonl [--compile] [--rows rows.jsonl]
 
 Contenders share their tensors and run in turn, queued behind a blocking kernel, so host time is left out. PyTorch's
 default runs twice: the two times' difference is the noise.

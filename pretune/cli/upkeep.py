@@ -106,8 +106,8 @@ def forget(
             what = f"{stored} record(s) of {target_id}"
     if not yes:
         _confirm(f"Remove {what} from {describe_store(config)}?")
-    if config.url:
-        _forget_jobs(config.url, target_id, keys)
+    if config.url and config.broker_url:
+        _forget_jobs(config.broker_url, target_id, keys)
     with open_store(config) as store:
         removed = store.forget_target(target_id) if keys is None else store.forget(target_id, keys)
     if json:

@@ -8,13 +8,15 @@ from msgspec.structs import replace
 from pretune.runtime.ladder import Ladder
 from pretune.runtime.memory import HostMemory
 from pretune.schema.calls import Strided, pointer_alignment
-from pretune.schema.dtypes import BY_NUMPY, numpy_dtype
+from pretune.schema.dtypes import LONG_NAMES, numpy_dtype
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 from pretune.schema.tensor import Operand
 
 Arrays = Mapping[str, Any]
+
+BY_NUMPY = {numpy_dtype(name): name for name in LONG_NAMES}
 
 
 class Binding(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 from msgspec.structs import replace
 
 from pretune.backends import planner
+from pretune.backends.devices import Device, open_backend
 from pretune.backends.interface import Backend, Executable
 from pretune.runtime.source import Miss, PlanSource
 from pretune.runtime.switches import Disabled
@@ -24,7 +25,7 @@ V = TypeVar("V")
 
 MOST_LOOKUPS = 65536
 MOST_BUILT = 4096
-WORTH_TUNING = ("absent", "damaged", "unreachable")
+_WORTH_TUNING = ("absent", "damaged", "unreachable")
 _DISABLED = Miss("disabled", "PRETUNE_DISABLE covers it")
 
 _ladders: "weakref.WeakSet[Ladder]" = weakref.WeakSet()
@@ -61,6 +62,14 @@ class Ladder:
         self._disabled = Disabled(settings.disable)
         self._lookups: dict[Problem, _Lookup] = {}
         _ladders.add(self)
+
+    @classmethod
+    def on(cls, device: Device, settings: Settings) -> "Ladder":
+        return cls(open_backend(device), settings)
+
+    @staticmethod
+    def is_worth_tuning(miss: Miss) -> bool:
+        return miss.reason in _WORTH_TUNING
 
     def fetch(self, problems: Iterable[Problem], timeout_s: float | None = None) -> list[Record | Miss]:
         """What the cache holds for each. Those not in memory are asked for together."""
@@ -106,7 +115,7 @@ class Ladder:
                 if self._first(problem, policy, self._candidates) is None:
                     self.forget([problem])  # it may be the moment's fault, such as a full GPU
                     raise
-        if choice.reason in WORTH_TUNING:
+        if choice.reason in _WORTH_TUNING:
             self.source.note_miss(problem)
 
     def launch(self, choice: Choice, pointers: Sequence[int], workspace: int, stream: int, *, capturing: bool) -> bool:
@@ -144,7 +153,7 @@ class Ladder:
         (found,) = self.fetch([problem])  # outside the lock: other threads need not wait for Redis
         with self._choosing, self.backend.building():
             choice = self.choices.get((problem, policy)) or next(candidates(problem, policy, found), None)
-            if choice and choice.reason in WORTH_TUNING:
+            if choice and choice.reason in _WORTH_TUNING:
                 self.source.note_miss(problem)
             return choice and remember(self.choices, (problem, policy), choice, MOST_BUILT)
 

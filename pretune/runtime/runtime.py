@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from pretune import settings
-from pretune.backends.devices import Device, current_device, open_backend
-from pretune.runtime.binding import Arrays, Binding, bind, dtype_of, launch, strided
+from pretune.backends.devices import Device, current_device
+from pretune.runtime.binding import BY_NUMPY, Arrays, Binding, bind, dtype_of, launch, strided
 from pretune.runtime.ladder import MOST_BUILT, Choice, Ladder, remember
 from pretune.runtime.memory import device_of, memory_on
 from pretune.schema.calls import gemm_call, looks_channels_last
-from pretune.schema.dtypes import BY_NUMPY, FP8
+from pretune.schema.dtypes import FP8
 from pretune.schema.errors import BadInput
-from pretune.schema.problem import Problem, parse_problem
+from pretune.schema.problem import Problem, as_problem, parse_problem
 from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, Policy, Record
 from pretune.schema.target import Target
 
@@ -58,15 +58,15 @@ class Runtime:
                 return self._choices[problem, self._policy]  # type: ignore[index]
             except (KeyError, TypeError):
                 pass
-        return self._ladder(device).choose(_problem(problem), self._policy)
+        return self._ladder(device).choose(as_problem(problem), self._policy)
 
     def prefetch(self, problems: Iterable[ProblemLike], device: Device | None = None) -> int:
         """Bring these problems' records into memory in one round trip, and return how many the cache has."""
-        return sum(isinstance(found, Record) for found in self._ladder(device).fetch(map(_problem, problems)))
+        return sum(isinstance(found, Record) for found in self._ladder(device).fetch(map(as_problem, problems)))
 
     def refresh(self, problems: Iterable[ProblemLike] | None = None) -> None:
         """Ask the cache again for these problems, or for all, when they next come."""
-        chosen = None if problems is None else [_problem(problem) for problem in problems]
+        chosen = None if problems is None else [as_problem(problem) for problem in problems]
         for ladder in list(self._ladders.values()):
             ladder.forget(chosen)
 
@@ -162,17 +162,7 @@ class Runtime:
             ladder = self._ladder(self._device)
             self._choices = ladder.choices
             return ladder
-        return self._ladders.get(device) or self._ladders.setdefault(
-            device, Ladder(open_backend(device), self._settings)
-        )
-
-
-def _problem(problem: ProblemLike) -> Problem:
-    if isinstance(problem, Problem):
-        return problem
-    if isinstance(problem, Mapping):
-        return parse_problem(problem)
-    raise BadInput(f"a problem is a Conv, a Gemm or a dict of its fields, not {type(problem).__name__}")
+        return self._ladders.get(device) or self._ladders.setdefault(device, Ladder.on(device, self._settings))
 
 
 def _bind_conv(arrays: Arrays, tf32: bool = False, residual_at: str = "before_activation", **fields: Any) -> Binding:

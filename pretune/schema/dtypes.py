@@ -1,23 +1,25 @@
 """Element types by name."""
 
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np
 
 FLOATS = ("f16", "bf16", "f32", "tf32", "f64")
 FP8 = ("e4m3", "e5m2")
 
-_NUMPY: dict[str, np.dtype[Any]] = {
-    "f16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "f32": np.dtype(np.float32),
-    "f64": np.dtype(np.float64),
-    "e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "e5m2": np.dtype(ml_dtypes.float8_e5m2),
-    "u8": np.dtype(np.uint8),
+_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "tf32": 4, "f64": 8, "e4m3": 1, "e5m2": 1, "u8": 1}
+
+# As NumPy with ml_dtypes, and PyTorch, spell them.
+LONG_NAMES = {
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f32": "float32",
+    "f64": "float64",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
 }
-BY_NUMPY = {dtype: name for name, dtype in _NUMPY.items() if name != "u8"}
 
 
 def storage(dtype: str) -> str:
@@ -25,9 +27,14 @@ def storage(dtype: str) -> str:
     return "f32" if dtype == "tf32" else dtype
 
 
-def numpy_dtype(dtype: str) -> np.dtype[Any]:
-    return _NUMPY[storage(dtype)]
-
-
 def itemsize(dtype: str) -> int:
-    return numpy_dtype(dtype).itemsize
+    return _BYTES[dtype]
+
+
+@cache
+def numpy_dtype(dtype: str) -> "np.dtype[Any]":
+    """The imports are here because they take longer than most commands do."""
+    import ml_dtypes  # noqa: F401 - teaches NumPy the names
+    import numpy as np
+
+    return np.dtype("uint8" if dtype == "u8" else LONG_NAMES[storage(dtype)])

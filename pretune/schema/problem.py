@@ -10,7 +10,7 @@ import msgspec
 
 from pretune.schema import fields
 from pretune.schema.conv import Conv
-from pretune.schema.errors import ProblemError
+from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.gemm import Gemm
 
 Problem = Conv | Gemm
@@ -35,6 +35,18 @@ def parse_problem(data: Mapping[str, Any]) -> Problem:
         if default is msgspec.NODEFAULT and name not in given:
             raise ProblemError(name, f"missing; every {op} needs it")
     return _KINDS[op](**given)
+
+
+def as_problem(problem: Problem | Mapping[str, Any]) -> Problem:
+    if isinstance(problem, Problem):
+        return problem
+    if isinstance(problem, Mapping):
+        return parse_problem(problem)
+    raise BadInput(f"a problem is a Conv, a Gemm or a dict of its fields, not {type(problem).__name__}")
+
+
+def workload_line(problem: Problem, count: int) -> bytes:
+    return msgspec.json.encode(problem_fields(problem) | {"count": count}) + b"\n"
 
 
 def op_name(problem: Problem) -> str:

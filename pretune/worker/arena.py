@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pretune.backends.interface import Executable
-from pretune.schema.dtypes import FP8, numpy_dtype
+from pretune.schema.dtypes import FP8, itemsize, numpy_dtype
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import Operand, round_up
 from pretune.worker.contract import Untunable
@@ -58,7 +58,7 @@ class Arena(ExitStack):
         allocator gives them where the problem allows, since that is what real calls will see."""
         shift = self.problem.alignment if strict or self.problem.alignment < 16 else 0
         for name, block in self.blocks.items():
-            self.pointers[name] = block.start + GUARD_BYTES + shift
+            self.pointers[name] = block.start + GUARD_BYTES + round_up(shift, itemsize(self.operands[name].dtype))
             self.rig.poison(*block)
             if self.operands[name].role != "out":
                 self.rig.fill(self.pointers[name], self.operands[name], self._values[name])

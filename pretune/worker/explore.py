@@ -24,27 +24,31 @@ _LEAST_SHARE = 0.3  # of the effort's time is left for moves even after slow lis
 _MOST_BACKLOG = 24
 _HOPELESS = 2.0
 _MOVES_AT_ONCE = 6
+_PATIENCE, _PATIENT_FOR = 0.4, 200  # give up after this share of the time, and this many candidates, with no gain
 
 
-def explore(screen: Screen, space: Space, effort: Effort, started: float) -> None:
-    problem, scale = screen.arena.problem, screen.arena.rig.time_scale
-    moves_s, unlisted_s = (seconds * scale for seconds in BUDGETS[effort])
+def queue_starts(screen: Screen, space: Space, effort: Effort) -> list[Plan]:
+    """Queue the libraries' lists and, if the effort has time for them, the rewrites. Returns what must be timed."""
+    problem = screen.arena.problem
     screen.idle()
     listed = space.listed(problem)
-    rewritten = list(space.rewritten(problem)) if moves_s or not listed else []
+    rewritten = list(space.rewritten(problem)) if BUDGETS[effort].moves_s or not listed else []
     for plan in (*listed, *rewritten):
         screen.queue(plan)
-    screen.time_compiled(listed)
+    return listed or rewritten[:1]
+
+
+def explore(screen: Screen, space: Space, required: list[Plan], effort: Effort, started: float) -> None:
+    moves_s, unlisted_s = (seconds * screen.arena.rig.time_scale for seconds in BUDGETS[effort])
+    screen.time_compiled(required)
     screen.idle()
-    for plan in space.everything(problem) if unlisted_s else ():
+    for plan in space.everything(screen.arena.problem) if unlisted_s else ():
         if time.monotonic() > started + unlisted_s:
             break
         screen.offer(plan)
-    deadline = max(started + moves_s, time.monotonic() + _LEAST_SHARE * moves_s)
-    _climb(screen, space, deadline, moves_s)
-    required = listed or rewritten[:1]
-    while screen.wait_for(required, started + _LISTS_S):
-        screen.time_compiled(required)
+    _climb(screen, space, max(started + moves_s, time.monotonic() + _LEAST_SHARE * moves_s), moves_s)
+    while screen.time_when_compiled(required, started + _LISTS_S):
+        pass
     screen.abandon_backlog()
 
 
@@ -58,8 +62,10 @@ def _climb(screen: Screen, space: Space, deadline: float, budget_s: float) -> No
         screen.time_compiled(until=deadline)
         leaders = screen.leaders()
         hopeful = [c for c in leaders if c.plan not in exhausted and c.time_us < _HOPELESS * leaders[0].time_us]
-        if not hopeful or screen.backlog > _MOST_BACKLOG:
-            if not screen.wait_for(None, deadline):
+        gained_at, timed_by_then = screen.last_gain
+        stalled = time.monotonic() - gained_at > _PATIENCE * budget_s and len(leaders) - timed_by_then > _PATIENT_FOR
+        if stalled or not hopeful or screen.backlog > _MOST_BACKLOG:
+            if not screen.time_when_compiled(None, deadline):
                 return
             continue
         families |= {c.plan: family_of(c.plan) for c in hopeful if c.plan not in families}

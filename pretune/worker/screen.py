@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from statistics import median
 
 from pretune.backends import planner
@@ -14,6 +15,7 @@ from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, plan_id
 from pretune.worker.arena import Arena
 from pretune.worker.contract import SearchOptions, Step, Watch
+from pretune.worker.selection import LEAST_GAIN
 from pretune.worker.verify import Rejected
 
 _FAR_BEHIND = 1.25
@@ -37,6 +39,7 @@ class Screen:
         self.timed: dict[Plan, Candidate] = {}
         self.rejected: Counter[str] = Counter()
         self.last_rejection = "no library or rewrite proposes a plan"
+        self.last_gain = (time.monotonic(), 0)  # when the lead last changed clearly, and how many were timed by then
         self._seen: set[Plan] = set()
         self._compiling: dict[Plan, Compiling] = {}
         self._slowest_s = arena.problem.flops / _SLOWEST_FLOPS
@@ -78,18 +81,17 @@ class Screen:
                 del self._compiling[plan]
                 self._time(plan)
 
-    def wait_for(self, plans: Iterable[Plan] | None, until: float) -> bool:
-        """Sleep until more is compiled. Returns False if time is up, or none of these plans is left to wait for."""
-        waiting = [
-            self._compiling[plan] for plan in (self._compiling if plans is None else plans) if plan in self._compiling
-        ]
+    def time_when_compiled(self, plans: Iterable[Plan] | None, until: float) -> bool:
+        """Wait until more is compiled, and time it. Returns False if time is up, or none of these plans is waiting."""
+        waiting = [plan for plan in (self._compiling if plans is None else plans) if plan in self._compiling]
         left_s = until - time.monotonic()
         if not waiting or left_s <= 0:
             return False
-        self.idle(left_s)
-        if not any(all(future.done() for future in futures) for futures in self._compiling.values()):
-            running = [future for futures in self._compiling.values() for future in futures if not future.done()]
-            wait(running, left_s, FIRST_COMPLETED)
+        running = [[future for future in self._compiling[plan] if not future.done()] for plan in waiting]
+        if all(running):
+            self.idle(left_s)
+            wait(list(chain.from_iterable(running)), left_s, FIRST_COMPLETED)
+        self.time_compiled(waiting, until)
         return True
 
     def abandon_backlog(self) -> None:
@@ -145,3 +147,5 @@ class Screen:
                 if times[0] < _FAR_BEHIND * best_us:
                     times += rig.time_us(launch, 2)
             self.timed[plan] = Candidate(plan, executable, median(times))
+            if median(times) < (1 - LEAST_GAIN) * best_us:
+                self.last_gain = (time.monotonic(), len(self.timed))

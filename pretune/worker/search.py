@@ -18,7 +18,7 @@ from pretune.schema.wire import attachment_digest
 from pretune.worker import selection
 from pretune.worker.arena import Arena
 from pretune.worker.contract import SearchOptions, Untunable, Watch
-from pretune.worker.explore import explore
+from pretune.worker.explore import explore, queue_starts
 from pretune.worker.final import race, rounds_within
 from pretune.worker.rig import Rig
 from pretune.worker.screen import Candidate, Screen
@@ -38,8 +38,10 @@ def tune(problem: Problem, rig: Rig, options: SearchOptions, watch: Watch) -> Tu
     rig.require_quiet()
     with Arena(rig, problem) as arena:
         screen = Screen(arena, options, watch)
+        space = Space(rig.backend, options.workspace_limit)
+        required = queue_starts(screen, space, options.effort)  # they compile while the heuristic's plan is built
         heuristic = _time_heuristic(screen, options)
-        explore(screen, Space(rig.backend, options.workspace_limit), options.effort, started)
+        explore(screen, space, required, options.effort, started)
         _semifinal(screen)
         finalists = _verify_finalists(screen, heuristic, options)
         heuristic = heuristic or screen.timed[next(iter(finalists))]
@@ -113,9 +115,9 @@ def _time_heuristic(screen: Screen, options: SearchOptions) -> Candidate | None:
     for limit in dict.fromkeys((min(DEFAULT_WORKSPACE_LIMIT, options.workspace_limit), options.workspace_limit)):
         screen.idle()
         for plan, _ in islice(planner.defaults(screen.arena.rig.backend, screen.arena.problem, Policy(limit)), 16):
-            screen.offer(plan)
-            while screen.wait_for([plan], time.monotonic() + 60):
-                screen.time_compiled([plan])
+            screen.queue(plan)
+            while screen.time_when_compiled([plan], time.monotonic() + 60):
+                pass
             if plan in screen.timed:
                 return screen.timed[plan]
             screen.idle()

@@ -71,9 +71,9 @@ def test_a_pointwise_convolution_becomes_a_gemm_with_no_copy():
         assert not recipe.scratch
 
 
-def test_padding_only_the_leading_dimension_leaves_the_factors_alone():
+def test_splitting_off_a_ragged_edge_leaves_the_factors_alone():
     head = Gemm(dtype="bf16", m=1024, n=50257, k=768, trans_b=True)
-    recipe = rewrites.recipe("pad", options(sizes=0, row_bytes=16), head)
+    recipe = rewrites.recipe("ragged", (), head)
     assert [step.target.buffer for step in recipe.steps if isinstance(step, Copy)] == ["d"]
 
 

@@ -4,19 +4,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 
 from pretune.backends.gpu import driver, libraries
 from pretune.backends.gpu.compiler import Compiler
 from pretune.backends.gpu.cublaslt import CublasLt
 from pretune.backends.gpu.cudnn_library import Cudnn
 from pretune.backends.gpu.driver import call, cu
-from pretune.backends.gpu.kernels.copy import copy_kernel
-from pretune.backends.gpu.kernels.finish import finish_kernel, sum_kernel
-from pretune.backends.gpu.kernels.source import Kernel
+from pretune.backends.gpu.kernels.steps import kernel_for
 from pretune.backends.gpu.own_kernels import OwnKernels
 from pretune.backends.interface import Backend, Code, Compiling, Executable
-from pretune.backends.steps import Copy, Finish, KernelStep
+from pretune.backends.steps import KernelStep
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import CublasLtPlan, CudnnPlan, KernelPlan
 from pretune.schema.target import Target, model_slug
@@ -85,10 +82,3 @@ class GpuBackend(Backend):
         call(cu.cuMemsetD8(pointer, 0, 256))
         call(cu.cuCtxSynchronize())
         call(cu.cuMemFree(pointer))
-
-
-@lru_cache(maxsize=256)
-def kernel_for(step: KernelStep) -> Kernel:
-    if isinstance(step, Copy):
-        return copy_kernel(step)
-    return finish_kernel(step) if isinstance(step, Finish) else sum_kernel(step)

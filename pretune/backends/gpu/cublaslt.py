@@ -41,6 +41,7 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 96, 128)
 _HEURISTIC_WORKSPACE = 32 << 20  # what NVIDIA recommends, and PyTorch gives it
 _MOST_LISTED = 64
 _MOST_TILES = 96
+_MOST_WAVES = 6
 
 
 def _sizes(members: Any) -> dict[int, tuple[int, ...]]:
@@ -89,10 +90,12 @@ class CublasLt(Library):
         stages = _capability(algorithm, Cap.STAGES_IDS)
         clusters = _CLUSTERS if plan.cluster_shape else []
         schemes = (Reduction.COMPUTE_TYPE, Reduction.INPLACE, Reduction.OUTPUT_TYPE)
+        tiles_of_output = problem.batch * problem.m * problem.n / (128 * 128)  # splitting k pays only to fill the GPU
         splits = [
             replace(plan, split_k=split, reduction=int(scheme) if split > 1 else 0)
             for split, scheme in product(nearest_first(_SPLITS, plan.split_k), schemes[:2])
-            if split == 1 or problem.k >= 64 * split
+            if split == 1
+            or (problem.k >= 64 * split and split * tiles_of_output <= _MOST_WAVES * self._target.sm_count)
         ]
         knobs: list[Iterable[CublasLtPlan]] = [
             (replace(plan, cluster_shape=shape) for shape in clusters),
@@ -202,6 +205,8 @@ def _accepts(problem: Problem) -> TypeGuard[Gemm]:
     if not isinstance(problem, Gemm):
         return False
     epilogue = EPILOGUES[problem.epilogue]
+    if problem.dtype == "f64" and epilogue.activation.endswith("gelu"):
+        return False  # its GELU has f32 constants, and is off by 1e-9
     # cuBLASLt documents these outputs only for aligned operands of 16 bits or more, and gradients for one matrix.
     if epilogue.aux or epilogue.gradient_of:
         return problem.alignment == 16 and problem.dtype not in FP8 and not (epilogue.gradient_of and problem.batch > 1)

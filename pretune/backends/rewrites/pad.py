@@ -1,5 +1,4 @@
-"""Pad a GEMM's rows to whole vectors, which the fast kernels need: its sizes with zeros, or only its leading
-dimensions, which leaves more operands where they are."""
+"""Pad a GEMM's sizes with zeros, and its leading dimensions, to whole vectors: the fast kernels need both."""
 
 from typing import Any
 
@@ -15,30 +14,24 @@ _CACHE_LINE_BYTES = 128
 
 
 def variants(problem: Gemm) -> Variants:
-    if _inner(problem, 1, VECTOR_BYTES) == problem:
-        return
-    seen = {problem}
-    for row_bytes in (VECTOR_BYTES, _CACHE_LINE_BYTES):
-        for sizes in (1, 0):
-            inner = _inner(problem, sizes, row_bytes)
-            if inner not in seen:
-                seen.add(inner)
-                yield {"sizes": sizes, "row_bytes": row_bytes}
+    yield from rescues(problem)
+    if problem != _inner(problem, VECTOR_BYTES) != _inner(problem, _CACHE_LINE_BYTES):
+        yield {"row_bytes": _CACHE_LINE_BYTES}
 
 
 def rescues(problem: Gemm) -> Variants:
-    if _inner(problem, 1, VECTOR_BYTES) != problem:
-        yield {"sizes": 1, "row_bytes": VECTOR_BYTES}
+    if problem != _inner(problem, VECTOR_BYTES):
+        yield {"row_bytes": VECTOR_BYTES}
 
 
-def recipe(problem: Gemm, sizes: int, row_bytes: int) -> Recipe:
-    inner = _inner(problem, sizes, row_bytes)
+def recipe(problem: Gemm, row_bytes: int) -> Recipe:
+    inner = _inner(problem, row_bytes)
     outers, inners = by_name(problem), by_name(inner)
     moved = [name for name in "abd" if inners[name] != outers[name]]
-    return staged(problem, inner, {name: whole_rows(outers[name], inners[name]) for name in moved})
+    return staged(problem, inner, {name: _whole_rows(outers[name], inners[name]) for name in moved})
 
 
-def whole_rows(outer: Operand, inner: Operand) -> Link:
+def _whole_rows(outer: Operand, inner: Operand) -> Link:
     """Link up to the inner leading dimension: filling the gaps too keeps the stores wide."""
     (batch, rows, columns), (_, down, across) = inner.shape, inner.strides
     return same_indices(outer, inner._replace(shape=(batch, rows, down) if across == 1 else (batch, across, columns)))
@@ -49,11 +42,11 @@ def is_aligned(matrix: Operand) -> bool:
     return all(step * itemsize(matrix.dtype) % VECTOR_BYTES == 0 for step in steps)
 
 
-def _inner(problem: Gemm, sizes: int, row_bytes: int) -> Gemm:
+def _inner(problem: Gemm, row_bytes: int) -> Gemm:
     outers = by_name(problem)
     axes = {"a": "km" if problem.trans_a else "mk", "b": "nk" if problem.trans_b else "kn", "d": "mn"}  # as stored
     size = {axis: getattr(problem, axis) for axis in "mnk"}
-    for along in [stored[1] for stored in axes.values() if sizes]:
+    for along in [stored[1] for stored in axes.values()]:
         size[along] = round_up(size[along], VECTOR_BYTES // itemsize(problem.dtype))
     fields: dict[str, Any] = dict(size)
     for name, stored in axes.items():

@@ -1,0 +1,55 @@
+"""Six models with random bf16 weights, each with a batch that keeps a GPU busy."""
+
+import torch
+
+CASES = {  # the architecture and the batch
+    "resnet50": ("resnet50", 128),
+    "convnext_tiny": ("convnext_tiny", 128),
+    "r3d_18": ("r3d_18", 16),
+    "vit_b_16": ("vit_b_16", 64),
+    "gpt2": ("gpt2", 8),
+    "llama-8b-2-layers": ("llama", 2),
+    "resnet50-batch-8": ("resnet50", 8),
+}
+
+
+def build(case, device="cuda"):
+    """The model, with no randomness in its forward pass, and its input."""
+    name, batch = CASES[case]
+    torch.manual_seed(0)
+    with torch.device(device):
+        model, x = _language(name, batch) if name in ("gpt2", "llama") else _vision(name, batch)
+    return model.to(torch.bfloat16), x
+
+
+def _vision(name, batch):
+    import torchvision
+
+    model = torchvision.models.get_model(name, **({"stochastic_depth_prob": 0.0} if "convnext" in name else {}))
+    if name == "vit_b_16":
+        torch.nn.init.normal_(model.heads.head.weight, std=0.02)  # it starts at zero, and so would every gradient
+    x = torch.randn(batch, 3, *((16, 112, 112) if name == "r3d_18" else (224, 224)), dtype=torch.bfloat16)
+    if name in ("resnet50", "convnext_tiny"):
+        return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+    return model, x
+
+
+def _language(name, batch):
+    import transformers
+
+    if name == "gpt2":
+        config = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+        return transformers.GPT2LMHeadModel(config), torch.randint(config.vocab_size, (batch, 1024))
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes)
+    return transformers.LlamaModel(config), torch.randint(config.vocab_size, (batch, 2048))
+
+
+def forward_and_backward(model, x):
+    """Cross-entropy against fixed labels. Returns the model's output."""
+    output = model(x)
+    output = output if isinstance(output, torch.Tensor) else output[0]
+    rows = output.flatten(0, -2)
+    labels = torch.arange(len(rows), device=rows.device) % rows.shape[1]
+    torch.nn.functional.cross_entropy(rows, labels).backward()
+    return output

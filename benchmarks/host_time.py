@@ -1,0 +1,68 @@
+"""Host time: finding a plan that is in memory, and a served PyTorch call beside PyTorch's own.
+
+pretune tune benchmarks/suites/everyday.jsonl
+python -m benchmarks.host_time benchmarks/suites/everyday.jsonl
+"""
+
+import sys
+import time
+import timeit
+from collections import defaultdict
+from functools import partial
+from statistics import median
+
+import torch
+
+import pretune
+import pretune.torch
+from benchmarks.kernels import in_pytorch, random_tensors
+from pretune.producer.workloads import read_workloads
+from pretune.schema.plan import Composite
+from pretune.schema.problem import op_name, parse_problem, problem_fields
+from pretune.torch import control
+
+CALLS = 20  # few enough that the launch queue never fills
+
+
+def host_us(call):
+    call()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    return (time.perf_counter() - start) * 1e6 / CALLS
+
+
+def main(suite):
+    problems, runtime = [item.problem for item in read_workloads([suite]).items], pretune.Runtime()
+    runtime.plan(problems[0])
+    lookup = partial(runtime.plan, parse_problem(problem_fields(problems[0])))  # an equal problem, not the same object
+    print(f"a plan in memory: {min(timeit.repeat(lookup, number=100_000, repeat=5)) * 10:.2f} us")
+    pretune.torch.enable(hand_back=False)
+    taken = defaultdict(list)
+    for problem in (problem for problem in problems if problem.flops < 1e11):
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
+        call, times = partial(in_pytorch(problem), random_tensors(problem)), {True: [], False: []}
+        before = pretune.torch.stats()["served"]
+        for on in (True, False) * 5:
+            control.current.switch(on=on)
+            times[on].append(host_us(call))
+        rewritten = isinstance(runtime.plan(problem).plan, Composite)
+        way = (
+            "passed through"
+            if pretune.torch.stats()["served"] == before
+            else "served by a rewrite"
+            if rewritten
+            else "served"
+        )
+        taken[op_name(problem), way].append((median(times[False]), median(times[True])))
+    for (op, way), pairs in sorted(taken.items()):
+        ratios = [on / off for off, on in pairs]
+        off, on = map(median, zip(*pairs, strict=True))
+        print(
+            f"{op} {way}, {len(pairs)} problems: {off:.1f} -> {on:.1f} us; ratio {median(ratios):.2f}, at most {max(ratios):.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,209 @@
+"""Training steps of whole models: PyTorch's default, cudnn.benchmark and pretune, each in a fresh process.
+
+    python -m benchmarks.models record resnet50 gpt2 > models.jsonl
+    pretune tune models.jsonl
+    python -m benchmarks.models train resnet50 gpt2
+    python -m benchmarks.models serve
+
+The processes stay alive and take turns, so their steady steps are interleaved. Each has an empty CUDA JIT cache. The
+first step is timed from just before pretune is imported, with PyTorch, the model and the CUDA context ready.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from statistics import median, quantiles
+
+ROUNDS, STEPS, WARM_UP = 9, 4, 16
+
+
+class Trainer:
+    """Lives in a process of its own."""
+
+    def __init__(self, case, mode):
+        import torch
+
+        from benchmarks import architectures
+
+        self.torch, self.architectures, self.case, self.mode = torch, architectures, case, mode
+        architectures.build(case, "meta")  # the imports
+
+    def ready(self):
+        return True
+
+    def load(self):
+        self.torch.backends.cudnn.benchmark = self.mode == "benchmark"
+        self.model, self.x = self.architectures.build(self.case)
+        self.optimizer = self.torch.optim.SGD(self.model.parameters(), lr=1e-6)
+        self.torch.cuda.synchronize()
+
+    def first_step_s(self):
+        start = time.perf_counter()
+        self.enable()
+        self.step_ms(1)
+        return time.perf_counter() - start
+
+    def enable(self, **options):
+        if self.mode == "pretune":
+            import pretune.torch
+
+            pretune.torch.enable(**options)
+
+    def step_ms(self, steps):
+        self.torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            self.architectures.forward_and_backward(self.model, self.x)
+            self.optimizer.step()
+        self.torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3 / steps
+
+    def peak_mib(self):
+        return self.torch.cuda.max_memory_allocated() >> 20
+
+    def stats(self):
+        return sys.modules["pretune.torch"].stats()
+
+    def errors(self):
+        """The relative error of the output and of all gradients, against f32, with pretune and without."""
+        torch, found = self.torch, {}
+        torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "ieee"
+        for way in ("pretune", "default", "f32"):
+            self.enable(hand_back=False) if way == "pretune" else sys.modules["pretune.torch"].disable()
+            model = self.model.float() if way == "f32" else self.model
+            model.zero_grad()
+            x = self.x.float() if way == "f32" and self.x.is_floating_point() else self.x
+            output = self.architectures.forward_and_backward(model, x).detach().float()
+            found[way] = (output, torch.cat([each.grad.float().flatten() for each in model.parameters()]))
+        return {
+            way: [
+                round(((ours - right).norm() / right.norm()).item(), 5)
+                for ours, right in zip(found[way], found["f32"], strict=True)
+            ]
+            for way in ("pretune", "default")
+        }
+
+    def latencies_ms(self, batches):
+        self.model.eval()
+        times = []
+        with self.torch.inference_mode():
+            for batch in batches:
+                start = time.perf_counter()
+                self.model(self.x[:batch])
+                self.torch.cuda.synchronize()
+                times.append((time.perf_counter() - start) * 1e3)
+        return times
+
+
+def _obey(pipe, case, mode):
+    with tempfile.TemporaryDirectory() as os.environ["CUDA_CACHE_PATH"]:
+        trainer = Trainer(case, mode)
+        while request := pipe.recv():
+            pipe.send(getattr(trainer, request[0])(*request[1], **request[2]))
+
+
+class Remote:
+    def __init__(self, stack, case, mode):
+        self.pipe, theirs = multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("spawn").Process(target=_obey, args=(theirs, case, mode))
+        self.process.start()
+        theirs.close()
+        stack.callback(self.process.kill)
+
+    def __call__(self, method, *arguments, **options):
+        self.pipe.send((method, arguments, options))
+        return self.pipe.recv()
+
+    def end(self):
+        self.pipe.send(None)
+        self.process.join()
+
+
+def train(cases):
+    with ExitStack() as stack:
+        everyone = {
+            # cudnn.benchmark changes nothing in a model with no convolution.
+            case: {
+                mode: Remote(stack, case, mode)
+                for mode in ("default", "benchmark", "pretune")
+                if mode != "benchmark" or not case.startswith(("gpt", "llama"))
+            }
+            for case in cases
+        }
+        for remotes in everyone.values():
+            for remote in remotes.values():
+                remote("ready")  # so that no process is still importing while another is timed
+        for case, remotes in everyone.items():
+            row = {"model": case, "first_step_s": {}, "step_ms": {}, "speedup": {}, "peak_mib": {}}
+            for mode, remote in remotes.items():
+                remote("load")
+                row["first_step_s"][mode] = round(remote("first_step_s"), 2)
+                remote("step_ms", WARM_UP)
+            times = {mode: [] for mode in remotes}
+            for turn in range(ROUNDS):
+                for mode in list(remotes)[:: -1 if turn % 2 else 1]:
+                    remotes[mode]("step_ms", 1)
+                    times[mode].append(remotes[mode]("step_ms", STEPS))
+            for mode, remote in remotes.items():
+                row["step_ms"][mode] = round(median(times[mode]), 2)
+                row["speedup"][mode] = round(
+                    median(a / b for a, b in zip(times["default"], times[mode], strict=True)), 3
+                )
+                row["peak_mib"][mode] = remote("peak_mib")
+            row["default_spread"] = round(
+                median(abs(each / median(times["default"]) - 1) for each in times["default"]), 3
+            )
+            row |= {"calls": remotes["pretune"]("stats"), "errors": remotes["pretune"]("errors")}
+            print(json.dumps(row), flush=True)
+            for remote in remotes.values():
+                remote.end()
+
+
+def serve(requests=600, largest=128):
+    """ResNet-50 inference on random batch sizes, each new the first time it comes, with lookups that never wait."""
+    rng = random.Random(0)
+    batches = [rng.randint(1, largest) for _ in range(requests)]
+    with ExitStack() as stack:
+        remotes = {mode: Remote(stack, "resnet50", mode) for mode in ("default", "pretune")}
+        times = {mode: [] for mode in remotes}
+        for remote in remotes.values():
+            remote("load")
+            remote("enable", wait=False)
+            remote("latencies_ms", [largest] * 3)
+        for start in range(0, requests, 20):
+            for mode, remote in remotes.items():
+                times[mode] += remote("latencies_ms", batches[start : start + 20])
+        for mode, taken in times.items():
+            print(
+                json.dumps(
+                    {"mode": mode, "p50_ms": round(median(taken), 2), "p99_ms": round(quantiles(taken, n=100)[98], 2)}
+                )
+            )
+
+
+def record(cases):
+    from collections import Counter
+
+    import pretune.torch
+    from benchmarks import architectures
+    from pretune.schema.problem import workload_line
+
+    counts = Counter()
+    for case in cases:
+        counts.update(pretune.torch.problems(*architectures.build(case, "meta"), training=True))
+    sys.stdout.buffer.writelines(workload_line(*item) for item in counts.items())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("action", choices=["record", "train", "serve"])
+    parser.add_argument("cases", nargs="*", help="names from benchmarks/architectures.py")
+    arguments = parser.parse_args()
+    serve() if arguments.action == "serve" else {"record": record, "train": train}[arguments.action](arguments.cases)

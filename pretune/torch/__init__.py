@@ -1,0 +1,9 @@
+"""Give an unmodified PyTorch program the fleet's plans."""
+
+from pretune.torch.compare import Comparison, compare
+from pretune.torch.control import disable, enable, stats
+from pretune.torch.tracing import problems
+
+__all__ = ["Comparison", "compare", "disable", "enable", "problems", "stats"]
+
+globals().pop("_after_import", lambda: None)()  # see startup/sitecustomize.py

@@ -1,0 +1,74 @@
+"""Measure a step with the overrides on and off."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+
+from pretune.schema import fields
+from pretune.schema.errors import PretuneError
+from pretune.torch import control
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Medians over the rounds. `noise` is how far a round's speedup typically is from `speedup`."""
+
+    on_ms: float
+    off_ms: float
+    speedup: float
+    noise: float
+    on_peak_bytes: int
+    off_peak_bytes: int
+
+    def __str__(self) -> str:
+        on, off = (
+            f"{ms:.2f} ms, peak {peak >> 20} MiB"
+            for ms, peak in ((self.on_ms, self.on_peak_bytes), (self.off_ms, self.off_peak_bytes))
+        )
+        return f"with pretune {on}; without {off}; speedup {self.speedup:.3f} +- {self.noise:.3f}"
+
+
+def compare(step: Callable[[], object], *, rounds: int = 8, steps: int = 5, warmup: int = 20) -> Comparison:
+    """Time `steps` calls of `step` each way, in turn, `rounds` times. `warmup` calls come first, in which operators
+    that do not pay are handed back. It uses the options of `enable` if that was called, and resets PyTorch's peak
+    memory statistics."""
+    for name, value in (("rounds", rounds), ("steps", steps), ("warmup", warmup)):
+        fields.whole(name, value)
+    was_enabled = control.current is not None
+    if not was_enabled:
+        control.enable()
+    installation = control.current
+    if installation is None:
+        raise PretuneError("there is nothing to compare: PRETUNE_DISABLE is set, or this PyTorch is not supported")
+    taken: dict[bool, list[tuple[float, int]]] = {True: [], False: []}
+    try:
+        _measure(step, warmup)
+        for turn in range(rounds):
+            for on in (False, True) if turn % 2 == 0 else (True, False):
+                installation.switch(on=on)
+                step()
+                taken[on].append(_measure(step, steps))
+    finally:
+        installation.switch(on=True)
+        if not was_enabled:
+            control.disable()
+    (on_ms, on_peaks), (off_ms, off_peaks) = (zip(*taken[on], strict=True) for on in (True, False))
+    ratios = [off / on for off, on in zip(off_ms, on_ms, strict=True)]
+    noise = median(abs(ratio - median(ratios)) for ratio in ratios)
+    return Comparison(median(on_ms), median(off_ms), median(ratios), noise, max(on_peaks), max(off_peaks))
+
+
+def _measure(step: Callable[[], object], steps: int) -> tuple[float, int]:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    start, peak = time.perf_counter(), 0
+    for _ in range(steps):
+        step()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_allocated()
+    return (time.perf_counter() - start) * 1e3 / steps, peak

@@ -1,0 +1,58 @@
+"""What is done with the calls of one signature, and whether the cache has something better for them than PyTorch."""
+
+from pretune.runtime.ladder import Ladder
+from pretune.schema.conv import Conv
+from pretune.schema.record import Record
+from pretune.torch.sites import Site
+
+_LEAST_GAIN = 0.02
+_BIAS_BYTES_PER_US = 3e6  # PyTorch's broadcast add takes at least this much longer than the epilogue kernel
+
+
+class Route:
+    def __init__(self, sites: list[Site], index: int) -> None:
+        self.sites, self.index = sites, index
+        self.serving = self.pending = False
+        self.calls = self.served = 0  # not locked: a lost count harms nothing
+        self._reported = self._windowed = (0, 0)
+
+    @property
+    def saved_us(self) -> float:
+        return sum(site.saved_us for site in self.sites)
+
+    @property
+    def missed(self) -> bool:
+        return any(site.missed for site in self.sites)
+
+    @property
+    def must_stay(self) -> bool:
+        """Handing these calls back would stall the program to compile, or change results that must repeat."""
+        return any(site.policy.deterministic or site.saves_compiling for site in self.sites)
+
+    def take_window(self) -> tuple[int, int]:
+        """Calls, and those of them served, since this was last asked."""
+        before, self._windowed = self._windowed, (self.calls, self.served)
+        return self._windowed[0] - before[0], self._windowed[1] - before[1]
+
+    def take_unreported(self) -> tuple[int, int]:
+        before, self._reported = self._reported, (self.calls, self.served)
+        return self._reported[0] - before[0], self._reported[1] - before[1]
+
+    def resolve(self, ladder: Ladder, device: str, timeout_s: float | None = None) -> None:
+        """Look the problems up, and build their plans if one of them is better than PyTorch's."""
+        found = ladder.fetch([site.problem for site in self.sites], timeout_s)
+        better = False
+        for site, record in zip(self.sites, found, strict=True):
+            site.missed = not isinstance(record, Record) and ladder.is_worth_tuning(record)
+            if isinstance(record, Record) and (ranked := next(filter(site.policy.admits, record.plans), None)):
+                site.saved_us = record.heuristic_us - ranked.time_us
+                if isinstance(site.problem, Conv) and site.problem.bias:
+                    site.saved_us += site.problem.operands()[2].nbytes / _BIAS_BYTES_PER_US
+                site.saves_compiling = record.heuristic_compiled and site.saved_us > -_LEAST_GAIN * record.heuristic_us
+                better |= site.saves_compiling or site.saved_us > _LEAST_GAIN * record.heuristic_us
+        # Once a call is served, an equal plan for its other gradient is cheaper than a second trip through PyTorch.
+        for site, record in zip(self.sites, found, strict=True) if better else ():
+            no_worse = isinstance(record, Record) and site.saved_us > -_LEAST_GAIN * record.heuristic_us
+            if no_worse and (choice := ladder.choose_cached(site.problem, site.policy)):
+                site.serve_with(ladder, choice, device, self.index)
+        self.serving = any(site.choice for site in self.sites)

@@ -1,0 +1,116 @@
+"""Find the plans for new routes, on the calling thread or off it."""
+
+import queue
+import threading
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from pretune.runtime.ladder import Ladder
+from pretune.schema.errors import CacheWarning, PretuneError
+from pretune.schema.problem import Problem
+from pretune.schema.record import Policy
+from pretune.settings import Settings
+from pretune.torch import internals
+from pretune.torch.adapters import sites_of
+from pretune.torch.routes import Route
+from pretune.torch.sites import Adapter
+
+_MOST_PENDING = 1024
+_BACKGROUND_TIMEOUT_S = 5.0
+
+
+def warn(reason: str) -> None:
+    with suppress(CacheWarning):  # even where warnings are errors, the program must go on
+        warnings.warn(f"pretune: {reason}. PyTorch runs every call.", CacheWarning, stacklevel=2)
+
+
+class Server:
+    def __init__(
+        self, settings: Settings, device: str, workspace_limit: int, wait: bool, prefetch: Sequence[Problem]
+    ) -> None:
+        self._settings, self._device, self._limit, self.waits, self._prefetch = (
+            settings,
+            device,
+            workspace_limit,
+            wait,
+            prefetch,
+        )
+        self.ladders: dict[int, Ladder | None] = {}
+        self._opening = threading.Lock()
+        self._pending: queue.Queue[Route | None] = queue.Queue(_MOST_PENDING)
+        self._fetcher: threading.Thread | None = None
+
+    def route(self, adapter: Adapter, arguments: Any, named: dict[str, Any]) -> Route:
+        devices = {each.device for each in (*arguments, *named.values()) if isinstance(each, Tensor)}
+        sites = sites_of(adapter, arguments, named) if len(devices) == 1 else []
+        try:
+            sites = sites if sites and adapter.matches_pytorch(*arguments, **named) else []
+        except RuntimeError:
+            sites = []
+        for site in sites:
+            site.policy = replace(site.policy, workspace_limit=self._limit)
+        route = Route(sites, arguments[0].get_device())
+        if sites and not self.waits:
+            self.resolve_soon(route)
+        elif sites and (ladder := self._ladder(route.index)):
+            route.resolve(ladder, self._device)
+        return route
+
+    def resolve_soon(self, route: Route) -> None:
+        if self._fetcher is None:
+            self._fetcher = threading.Thread(target=self._fetch, name="pretune-fetch", daemon=True)
+            self._fetcher.start()
+        route.pending = True
+        try:
+            self._pending.put_nowait(route)
+        except queue.Full:
+            route.pending = False
+            for site in route.sites:
+                site.missed = True  # and so asked for again later, if it is still being called
+
+    def close(self) -> None:
+        if self._fetcher:
+            with suppress(queue.Empty):
+                while True:
+                    if route := self._pending.get_nowait():
+                        route.pending = False
+            self._pending.put(None)
+            self._fetcher.join(_BACKGROUND_TIMEOUT_S)
+
+    def flush(self) -> None:
+        for ladder in filter(None, self.ladders.values()):
+            ladder.source.flush()
+
+    def _fetch(self) -> None:
+        while route := self._pending.get():
+            try:
+                if ladder := self._ladder(route.index):
+                    ladder.forget([site.problem for site in route.sites if site.missed])
+                    route.resolve(ladder, self._device, _BACKGROUND_TIMEOUT_S)
+            finally:
+                route.pending = False
+
+    def _ladder(self, index: int) -> Ladder | None:
+        with self._opening:
+            if index not in self.ladders:
+                self.ladders[index] = None if None in self.ladders.values() else self._open(index)
+            return self.ladders[index]
+
+    def _open(self, index: int) -> Ladder | None:
+        try:
+            ladder = Ladder.on(index if self._device == "cuda" else "cpu", self._settings)
+            reason = internals.cudnn_mismatch(ladder.backend.target.cudnn) if self._device == "cuda" else None
+        except PretuneError as error:
+            reason = str(error)
+        if reason:
+            warn(reason)
+            return None
+        ladder.fetch(self._prefetch, _BACKGROUND_TIMEOUT_S if not self.waits else None)
+        for problem in self._prefetch:
+            ladder.choose_cached(problem, Policy(self._limit))
+        return ladder

@@ -1,0 +1,90 @@
+"""One problem as a call poses it, and its launch on that call's tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pretune.runtime.ladder import Choice, Ladder
+from pretune.schema.calls import Strided
+from pretune.schema.errors import PlanError
+from pretune.schema.problem import Problem
+from pretune.schema.record import Policy
+from pretune.torch.internals import TORCH_DTYPES, C, allocator
+
+
+def strided(tensor: Tensor) -> Strided:
+    return Strided(tuple(tensor.shape), tensor.stride())
+
+
+class Site:
+    """`inputs` are the call's tensors for the operands that are read, and `result` describes the tensor to return."""
+
+    def __init__(self, problem: Problem, policy: Policy, inputs: Sequence[Tensor], result: Strided) -> None:
+        self.problem, self.policy = problem, policy
+        operands = problem.operands()
+        self.result = (tuple(result.shape), tuple(result.strides), TORCH_DTYPES[operands[2].dtype])
+        self._relaid = {}  # inputs that must be copied first, as PyTorch would copy them, with the strides wanted
+        for place, (operand, tensor) in enumerate(zip((*operands[:2], *operands[3:]), inputs, strict=True)):
+            shape, strides = (values[len(values) - tensor.dim() :] for values in (operand.shape, operand.strides))
+            if tensor.numel() > 1 and not operand._replace(shape=shape, strides=strides).laid_out_as(tensor.stride()):
+                self._relaid[place] = strides
+        self.choice: Choice | None = None
+        self.missed = False
+        self.saved_us = 0.0
+        self.saves_compiling = False
+
+    def serve_with(self, ladder: Ladder, choice: Choice, device: str, index: int) -> None:
+        self._ladder, self._index, self._on_gpu, self.empty = ladder, index, device == "cuda", allocator(device)
+        self._workspace = ((choice.workspace_bytes + 256 * (not self._on_gpu),), (1,), torch.uint8)
+        self.choice = choice
+
+    def run(self, inputs: list[Tensor], out: Tensor | None = None) -> Tensor | None:
+        """The result, or None, with `out` untouched, if PyTorch has to make this call after all."""
+        choice = self.choice
+        if choice is None:
+            return None
+        for place in self._relaid:
+            inputs[place] = self.laid_out(place, inputs[place])
+        if out is None:
+            out = self.empty(*self.result)
+        pointers, bits = [tensor.data_ptr() for tensor in inputs], 0
+        pointers.insert(2, out.data_ptr())
+        for pointer in pointers:
+            bits |= pointer
+        if bits & 15:
+            return None
+        workspace = stream = capturing = 0
+        if self._on_gpu:
+            stream, capturing = C._cuda_getCurrentRawStream(self._index), C._cuda_isCurrentStreamCapturing()
+        try:
+            if choice.workspace_bytes:
+                scratch = self.empty(*self._workspace)
+                workspace = scratch.data_ptr() + 255 & ~255
+            return out if self._ladder.launch(choice, pointers, workspace, stream, capturing=bool(capturing)) else None
+        except torch.OutOfMemoryError:
+            return None
+        except PlanError:
+            self._ladder.give_up(choice)
+            self.choice = None
+            if following := self._ladder.choose_cached(self.problem, self.policy):
+                self.serve_with(self._ladder, following, "cuda" if self._on_gpu else "cpu", self._index)
+            return None
+
+    def laid_out(self, place: int, tensor: Tensor) -> Tensor:
+        """The input at this place, or a copy with the strides that the problem has."""
+        strides = self._relaid.get(place)
+        if strides is None or tensor.stride() == strides:
+            return tensor
+        once = tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
+        return once.new_empty_strided(once.shape, strides).copy_(once)
+
+
+class Adapter(NamedTuple):
+    """How one aten operator is served. Each function takes the operator's arguments."""
+
+    signature: Callable[..., Any]  # all that decides the sites; it runs at every call
+    sites: Callable[..., list[Site]]  # from shapes alone; none, or BadInput, for a call that is not ours
+    serve: Callable[..., Any]  # after (sites, original); None if PyTorch has to make the call
+    matches_pytorch: Callable[..., bool] = lambda *arguments, **named: True  # a last check, on real tensors

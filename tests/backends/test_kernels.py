@@ -1,0 +1,91 @@
+"""Generated CUDA: what can be shown with no GPU, and our own convolution kernel on one."""
+
+import pytest
+from msgspec.structs import replace
+
+from pretune.backends import planner, rewrites
+from pretune.backends.gpu.kernels import depthwise
+from pretune.backends.gpu.kernels.copy import copy_kernel
+from pretune.backends.gpu.kernels.loop_nest import Nest
+from pretune.backends.gpu.knobs import in_turn, nearest_first
+from pretune.backends.steps import Call, Copy
+from pretune.schema.conv import Conv
+from pretune.schema.gemm import Gemm
+from pretune.schema.plan import KernelPlan, options
+from pretune.schema.problem import describe_problem
+from pretune.worker.contraction import contraction_source
+from pretune.worker.reference import product_of
+from tests.support import arrays, oracle
+from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, STEM
+from tests.support.programs import need_module
+from tests.support.tuning import rig_on
+
+DEPTHWISE_KINDS = [
+    replace(DEPTHWISE, bias=True, activation="swish", residual="after_activation"),
+    replace(DEPTHWISE, dtype="bf16", weight=(16, 1, 7, 7), padding=3, bias=True, alignment=4),
+    replace(DEPTHWISE, dtype="f32", stride=(2, 3), dilation=(2, 1), padding=((0, 1), 2), residual="before_activation"),
+    replace(DEPTHWISE, layout="channels_first", activation="leaky_relu", negative_slope=-0.5),
+    Conv(dtype="bf16", input=(2, 6, 50), weight=(6, 1, 4), groups=6, padding=((3, 0),), layout="channels_last"),
+]
+
+
+def copies(problem, name, **chosen):
+    return [step for step in rewrites.recipe(name, options(**chosen), problem).steps if isinstance(step, Copy)]
+
+
+def test_a_patch_gather_moves_whole_vectors():
+    embedding = Conv(dtype="bf16", input=(64, 3, 224, 224), weight=(768, 3, 16, 16), stride=16, layout="channels_last")
+    nest = Nest.of(*copies(embedding, "patches", per_sample=0))
+    assert (nest.extents, nest.element_bytes, nest.source.bounds) == ((64 * 14, 14, 16, 6), 16, ())
+
+
+def test_a_crop_visits_only_what_it_keeps():
+    nest = Nest.of(copies(Gemm(dtype="bf16", m=100, n=35, k=64), "pad", row_bytes=128)[-1])
+    assert (nest.extents, nest.target.bounds) == ((100, 35), ())
+
+
+def test_a_change_of_layout_is_a_transposition():
+    wide = replace(PLAIN, input=(3, 64, 12, 16), weight=(64, 64, 3, 3))
+    assert {copy_kernel(step).name for step in copies(wide, "layout")[::2]} == {"pretune_transpose"}
+
+
+def test_knobs_are_tried_nearest_first_and_in_turn():
+    assert nearest_first(range(6), 4) == [3, 5, 2, 1, 0]
+    assert len(nearest_first(range(1, 1 << 20), 1)) <= 48
+    assert list(in_turn(["abc", "d", "ef"])) == list("adebfc")
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
+def test_every_template_compiles(capability):
+    need_module("cuda.bindings")
+    from pretune.backends.gpu.compiler import compile_source
+    from pretune.backends.gpu.kernels.source import assemble
+    from pretune.backends.gpu.kernels.steps import kernel_for
+
+    unfused = [replace(MATRICES, dtype="e4m3", epilogue=name) for name in ("relu_aux_bias", "dgelu_bgrad")]
+    recipes = [rewrites.recipe("unfuse", options(widen=1), problem) for problem in unfused]
+    recipes += [rewrites.recipe("layout", (), STEM)]
+    sources = {kernel_for(step).source for recipe in recipes for step in recipe.steps if not isinstance(step, Call)}
+    sources |= {depthwise.kernel(DEPTHWISE_KINDS[0], 2, 2, 2).source, contraction_source(product_of(STEM))}
+    sources |= {assemble("gpu_rig", {}, largest=0, package="pretune.worker")}
+    assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("problem", DEPTHWISE_KINDS, ids=describe_problem)
+def test_the_depthwise_kernel(problem):
+    inputs, variants = oracle.random_inputs(problem), depthwise.variants(problem)
+    for chosen in variants[:: len(variants) // 3]:
+        executable = planner.build(rig_on(0).backend, problem, KernelPlan("depthwise", options(**chosen)))
+        oracle.check(problem, inputs, arrays.launch(0, problem, executable, inputs))
+
+
+@pytest.mark.gpu
+def test_cudnns_heuristics_can_be_listed_with_no_device():
+    from pretune.backends import deviceless
+    from pretune.schema.record import Policy
+    from pretune.schema.target import TargetInfo
+
+    rig = rig_on(0)
+    listed = deviceless.heuristics(PLAIN, TargetInfo(rig.backend.target, None, rig.device_properties()))
+    assert listed[0] == next(planner.defaults(rig.backend, PLAIN, Policy())).plan

@@ -1,0 +1,65 @@
+"""Run PyTorch code with a plan really served for every problem that it poses."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import pretune.torch
+from pretune.backends import planner
+from pretune.backends.devices import open_backend
+from pretune.producer.workloads import read_workloads
+from pretune.schema.record import Policy
+from tests.support import records
+from tests.support.tuning import keep
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu, id="gpu")]
+_backend = cache(open_backend)
+
+
+def recorded(device, function):
+    """What the function returns under PyTorch's own kernels, and the problems that it poses, with counts."""
+    with tempfile.TemporaryDirectory() as folder:
+        pretune.torch.enable(device=device, _record_into=folder)
+        try:
+            result = function()
+        finally:
+            pretune.torch.disable()
+        parts = [str(part) for part in Path(folder).glob("*.jsonl")]
+        return result, {item.problem: item.count for item in read_workloads(parts).items} if parts else {}
+
+
+def winners(device, problems, time_us=10.0):
+    """Real plans with made-up times: the heuristic's is 20 us."""
+    backend, policy = _backend(0 if device == "cuda" else "cpu"), Policy(deterministic=True, full_precision=True)
+    with backend.building():
+        plans = {problem: next(planner.defaults(backend, problem, policy)).plan for problem in problems}
+    return [records.tuned(problem, backend.target.id, [plan], time_us) for problem, plan in plans.items()]
+
+
+def check_served(device, function, tolerance=1e-4, *, declined=0):
+    """Assert that served results are PyTorch's, in shape, strides, dtype and value. Returns the problems."""
+    theirs, problems = recorded(device, function)
+    keep(*winners(device, problems))
+    pretune.torch.enable(device=device, hand_back=False)
+    try:
+        ours = function()
+    finally:
+        pretune.torch.disable()
+    stats = pretune.torch.stats()
+    assert stats["served"] > 0 and stats["missed"] == 0, stats
+    assert declined is None or stats["passed"] == declined, stats
+    assert_same(ours, theirs, tolerance)
+    return problems
+
+
+def assert_same(ours, theirs, tolerance):
+    for mine, right in zip(pytree.tree_leaves(ours), pytree.tree_leaves(theirs), strict=True):
+        assert (mine is None) == (right is None)
+        if right is not None:
+            scale = float(right.detach().double().abs().mean().nan_to_num()) + 1e-3
+            torch.testing.assert_close(mine, right, rtol=tolerance, atol=4 * tolerance * scale, equal_nan=True)
+            assert all(n == 1 or a == b for n, a, b in zip(right.shape, mine.stride(), right.stride(), strict=True))
