@@ -167,3 +167,26 @@ def test_a_trace_that_pytorch_writes_now(tmp_path):
         Gemm(dtype="bf16", m=2, n=200, k=10): 1,
         Gemm(dtype="bf16", m=10, n=200, k=2, trans_a=True): 1,
     }
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_trace_gives_the_problems_that_the_pytorch_runtime_asks_for(tmp_path):
+    torch = pytest.importorskip("torch")
+    import pretune.torch
+
+    class Model(torch.nn.Module):
+        def forward(self, x, w, a, b):
+            torch.conv_transpose2d(torch.conv2d(x, w, stride=2), w, w.new_ones(4), output_padding=1, stride=2)
+            torch.mm(a, b.t(), out=a.new_ones(6, 16)[:, :10])
+            torch.addmm(a.new_ones(10), a, b.t(), out=a.new_ones(6, 24)[:, :10])
+            torch.addmm(a.new_ones(1, 10), a, b.t())
+            torch._addmm_activation(a.new_ones(6, 10), a, b.t())
+            return torch.bmm(a.view(2, 3, 14), b.t().expand(2, 14, 10))
+
+    inputs = [torch.ones(shape, dtype=torch.bfloat16) for shape in (X[0], W[0], (6, 14), (10, 14))]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        Model()(*inputs)
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    asked = pretune.torch.problems(Model(), *inputs)
+    assert len(asked) == 7
+    assert counts(read((tmp_path / "trace.json").read_bytes())) == asked

@@ -90,10 +90,12 @@ def _layer(call: Call, tensors_at: int, window_at: int) -> dict[str, Any]:
 
 
 def _product(call: Call, at: int, **fields: Any) -> list[Problem]:
-    problem = gemm_call(call.tensor(at), call.tensor(at + 1), dtype=call.dtype(at, "gemm"), **fields)
+    a, b, last = call.tensor(at), call.tensor(at + 1), len(call.arguments.dims) - 1
+    has_out = last > at + 1 and call.arguments.dims[last] == [*a.shape[:-1], b.shape[-1]]  # the out= form
+    problem = gemm_call(a, b, call.tensor(last) if has_out else None, dtype=call.dtype(at, "gemm"), **fields)
     if call.arguments.strides is None:
         note = "the trace has no strides: assumed packed matrices, and a linear layer's transposed B if there is a bias"
-        linear = "epilogue" in fields or problem.dtype in FP8
+        linear = problem.epilogue.endswith("bias") or problem.dtype in FP8
         problem = replace(problem, **call.tally.assume(note, trans_a=False, trans_b=linear))
     return [problem]
 
@@ -108,9 +110,7 @@ def _addmm(call: Call, activation: str = "") -> list[Problem]:
     addend, right = call.tensor(0), call.tensor(2)
     if len(right.shape) == 2 and list(addend.shape) == [right.shape[1]] and 1 in (addend.strides[0], addend.shape[0]):
         return _product(call, 1, epilogue=f"{activation}_bias".lstrip("_"))
-    if activation:
-        raise Unsupported("fused activations whose addend is not a bias")
-    return _product(call, 1, accumulate=True)
+    return _product(call, 1, accumulate=True, epilogue=activation or "none")
 
 
 def _addmm_activation(call: Call) -> list[Problem]:
