@@ -140,7 +140,7 @@ def test_the_probes_notice_a_stuck_worker(helm, host):
     eventually(lambda: worker.passes("liveness") and worker.passes("readiness"), 120)
 
 
-def test_redis_takes_given_passwords_and_loses_nothing(helm, host):
+def test_redis_takes_given_passwords_and_settings(helm, host):
     objects = helm.render({"redis": {"passwordSecret": "mine", "maxmemory": "64mb", "config": ["hz 20"]}})
     assert not objects.all("Secret")
     objects.append(secret("mine", {"admin": 'a\'b "c" $d \\e&', "fleet": "typed\r\n", "runtime": "echoed\n"}))
@@ -152,6 +152,19 @@ def test_redis_takes_given_passwords_and_loses_nothing(helm, host):
     assert Pod(host, objects, "Deployment", "metrics").run("pretune", "status").returncode == 0
     with log_in(host, "", "") as nobody, pytest.raises(AuthenticationError):
         nobody.ping()
+
+
+def test_queued_jobs_outlive_a_killed_redis(helm, host):
+    """Redis 7.0 replays a script's writes with the rights of the user `default`, even when that user is off."""
+    objects = helm.render({})
+    redis = start_redis(host, objects)
+    pod = Pod(host, objects, "Deployment", "metrics")
+    assert pod.run("pretune", "submit", "demo", "--target", "cpu").returncode == 0
+    before = json.loads(pod.run("pretune", "status", "--json").output)["targets"][0]["queued"]
+    redis.kill()
+    redis.wait()
+    start_redis(host, objects)
+    assert json.loads(pod.run("pretune", "status", "--json").output)["targets"][0]["queued"] == before > 0
 
 
 def test_redis_does_not_start_without_a_password(helm, host):
