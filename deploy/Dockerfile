@@ -21,7 +21,7 @@ RUN "$PYTHON" /opt/pretune-source/deploy/docker/install.py /opt/pretune-source "
     && rm -r /opt/pretune-source \
     && pretune --version
 
-# Celery warns of a user who has no name.
+# Numeric, so that Kubernetes can tell that it is not root, and named, for libraries that look the user up.
 RUN echo 'pretune:x:10001:10001::/home/pretune:/bin/sh' >>/etc/passwd \
     && echo 'pretune:x:10001:' >>/etc/group \
     && install -d -o 10001 -g 10001 /home/pretune
