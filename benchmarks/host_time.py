@@ -60,7 +60,8 @@ def main(suite):
         ratios = [on / off for off, on in pairs]
         off, on = map(median, zip(*pairs, strict=True))
         print(
-            f"{op} {way}, {len(pairs)} problems: {off:.1f} -> {on:.1f} us; ratio {median(ratios):.2f}, at most {max(ratios):.2f}"
+            f"{op} {way}, {len(pairs)} problems: {off:.1f} -> {on:.1f} us; "
+            f"ratio {median(ratios):.2f}, at most {max(ratios):.2f}"
         )
 
 

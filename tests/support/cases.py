@@ -30,6 +30,19 @@ _SHAPES = [
     replace(PLAIN, sm_count=32),
 ]
 CONVS = [replace(shape, direction=direction) for shape in _SHAPES for direction in DIRECTIONS]
+# cuDNN 9.19's first heuristic takes this one, and gets it wrong.
+CONVS += [
+    Conv(
+        dtype="bf16",
+        direction="backward_filter",
+        input=(1, 24, 12, 4, 2),
+        weight=(8, 3, 2, 2, 2),
+        stride=(3, 3, 1),
+        padding=(3, 2, (0, 1)),
+        groups=8,
+        layout="channels_last",
+    )
+]
 FUSED = [
     *(replace(PLAIN, bias=True, activation=activation) for activation in ACTIVATIONS),
     replace(PLAIN, bias=True, activation="relu", residual="before_activation"),

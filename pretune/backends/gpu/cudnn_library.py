@@ -49,7 +49,8 @@ class Cudnn(Library):
 
     def heuristics(self, problem: Problem, policy: Policy) -> Iterable[Plan]:
         # Untimed, a fused engine may compile for seconds and then be ten times slower than the unfused plan.
-        if not _accepts(problem) or problem.fused:
+        # With uneven padding, some engines give wrong results: unverified, they get the zeros written out instead.
+        if not _accepts(problem) or problem.fused or any(before != after for before, after in problem.padding):
             return ()
         return (plan for _, _, plan in self._proposed(problem, ("A", "FALLBACK")))
 
