@@ -52,6 +52,10 @@ class _Lookup:
     failed: frozenset[Plan] = frozenset()
 
 
+class _Thread(threading.local):
+    activated = False
+
+
 class Ladder:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend = backend
@@ -59,6 +63,7 @@ class Ladder:
         self.choices: dict[tuple[Problem, Policy], Choice] = {}
         self.launching = threading.Lock()
         self._choosing = threading.RLock()
+        self._thread = _Thread()
         self._disabled = Disabled(settings.disable)
         self._lookups: dict[Problem, _Lookup] = {}
         _ladders.add(self)
@@ -120,8 +125,10 @@ class Ladder:
 
     def launch(self, choice: Choice, pointers: Sequence[int], workspace: int, stream: int, *, capturing: bool) -> bool:
         """Returns False, having done nothing, if a capture is under way and this plan would spoil it."""
-        with self.launching:
+        if not self._thread.activated:  # after that, CuPy and PyTorch keep the thread's context with their device
             self.backend.activate()
+            self._thread.activated = True
+        with self.launching:
             if capturing:
                 if choice._capturable is None:
                     choice._capturable = self.backend.can_capture(choice._executable, pointers, workspace)

@@ -16,13 +16,24 @@ from pretune.torch.sites import Adapter, Site, strided
 # `window` stands for the operators' stride, padding, dilation, transposed, output_padding and groups.
 
 
-def _signature(x: Tensor, w: Tensor, other: Tensor | None, window: Sequence[Any]) -> Any:
-    stride, padding, dilation, transposed, output_padding, groups = window
+def _signature(
+    x: Tensor,
+    w: Tensor,
+    other: Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+    mask: Any = (),
+) -> Any:
     dtype = x.dtype
     return (
         x.shape, x.stride(), dtype, x.get_device(), w.shape, w.stride(), w.dtype, w.get_device(),
         None if other is None else (other.shape, other.stride(), other.dtype, other.get_device()),
-        (*stride, -1, *padding, -1, *dilation, -1, *output_padding), transposed, groups, conv_switches(dtype),
+        *stride, None, *padding, None, *dilation, None, transposed, *output_padding, None, groups, *mask,
+        conv_switches(dtype),
     )  # fmt: skip
 
 
@@ -75,7 +86,7 @@ def _backward_sites(grad: Tensor, x: Tensor, w: Tensor, bias_sizes: Any, *rest: 
 
 
 def _serve_backward(
-    sites: list[Site], original: Callable[..., Any], grad: Tensor, x: Tensor, w: Tensor, *rest: Any
+    sites: list[Site], original: Callable[..., Any], keys: Any, grad: Tensor, x: Tensor, w: Tensor, *rest: Any
 ) -> Any:
     *others, mask = rest
     transposed = others[4]
@@ -86,20 +97,20 @@ def _serve_backward(
         return None
     left = [mask[0] and data is None, mask[1] and weight is None, False]
     if any(left):
-        late = original(grad, x, w, *others, left)
+        late = original(keys, grad, x, w, *others, left)
         data, weight = late[0] if left[0] else data, late[1] if left[1] else weight
     return data, weight, grad.sum((0, *range(2, grad.dim()))) if mask[2] else None
 
 
 ADAPTERS = {
     "convolution": Adapter(
-        lambda x, w, bias, *window: _signature(x, w, bias, window),
+        _signature,
         lambda x, w, bias, *window: _site("output", x, w, _forward_inputs(x, w, bias), window),
-        lambda sites, original, x, w, bias, *window: sites[0].run(_forward_inputs(x, w, bias)),
+        lambda sites, original, keys, x, w, bias, *window: sites[0].run([x, w] if bias is None else [x, w, bias]),
         lambda x, w, bias, *window: _on_cudnn(x, w, bias, window),
     ),
     "convolution_backward": Adapter(
-        lambda grad, x, w, bias_sizes, *rest: (_signature(x, w, grad, rest[:6]), *rest[6]),
+        lambda grad, x, w, bias_sizes, *rest: _signature(x, w, grad, *rest),
         _backward_sites,
         _serve_backward,
         lambda grad, x, w, bias_sizes, *rest: _on_cudnn(x, w, None, rest[:6]),

@@ -132,4 +132,5 @@ class Installation:
             for override, until in list(self._resting.items()):
                 if time.monotonic() > until and has_one_caller():
                     del self._resting[override]
+                    override.watch()
                     _on_main_thread(self._refresh)

@@ -1,6 +1,5 @@
 """aten::mm, bmm, addmm, _addmm_activation and _scaled_mm, and their out= forms."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -77,7 +76,8 @@ def _addmm_sites(
 
 def _serve_addmm(
     sites: list[Site],
-    original: Callable[..., Any],
+    original: Any,
+    keys: Any,
     c: Tensor,
     a: Tensor,
     b: Tensor,
@@ -140,7 +140,9 @@ def _scaled_inputs(
     return [a, b, scale_a, scale_b] if bias is None else [a, b, bias, scale_a, scale_b]
 
 
-def _serve_product(sites: list[Site], original: Any, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor | None:
+def _serve_product(
+    sites: list[Site], original: Any, keys: Any, a: Tensor, b: Tensor, out: Tensor | None = None
+) -> Tensor | None:
     return sites[0].run([a, b], out)
 
 
@@ -152,7 +154,7 @@ _FUNCTIONS = {
     "_scaled_mm": Adapter(
         _scaled_signature,
         _scaled_sites,
-        lambda sites, original, *arguments, out=None: sites[0].run(_scaled_inputs(*arguments), out),
+        lambda sites, original, keys, *arguments, out=None: sites[0].run(_scaled_inputs(*arguments), out),
         lambda a, *_, **named: a.is_cuda,
     ),
 }

@@ -3,7 +3,6 @@
 import threading
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from pretune.torch.routes import Route
 MOST_ROUTES = 4096
 WINDOW_CALLS = 256
 _SAMPLE_EVERY = 16
+_CALLS_BETWEEN_WINDOWS = 4096  # once judged; asking whether the GPU is idle costs as much as a call
 _MOST_UNSETTLED_WINDOWS = 8
 _SERVED_COST_US, _PASSED_COST_US = 8.0, 16.0  # host time that the override adds to a call
 
@@ -48,7 +48,8 @@ class Override:
         self.routes: dict[Any, Route] = {}
         self._key, self._on_gpu = device.upper(), device == "cuda"
         self._learn, self._retire, self._unprofitable = learn, retire, unprofitable
-        self._original = torch.library.get_kernel(overload(name), self._key)
+        self._signature, self._serve = self.adapter.signature, self.adapter.serve
+        self._pytorchs = torch.library.get_kernel(overload(name), self._key).call_boxed
         self._library: Any = None
         self._ours: Any = None
         self._until_sample = _SAMPLE_EVERY
@@ -67,6 +68,10 @@ class Override:
                 self._library.impl(self.name, self.kernel, self._key, with_keyset=True)
             self._begin_window()
 
+    def watch(self) -> None:
+        """Start a window with the next calls."""
+        self._until_sample = _SAMPLE_EVERY
+
     def remove(self) -> None:
         if self._library is not None:
             # This may run inside a call of the kernel, which the dispatcher would free under it.
@@ -76,7 +81,7 @@ class Override:
 
     @hidden_from_dynamo
     def kernel(self, keyset: Any, *arguments: Any, **named: Any) -> Any:
-        signature = self.adapter.signature(*arguments, **named)
+        signature = self._signature(*arguments, **named)
         route = self.routes.get(signature) or self._add_route(signature, arguments, named)
         route.calls += 1
         self._until_sample -= 1
@@ -85,17 +90,13 @@ class Override:
         if route.serving:
             if self._on_gpu and C._cuda_getDevice() != route.index:
                 with torch.cuda.device(route.index):
-                    result = self.adapter.serve(
-                        route.sites, partial(self._original.call_boxed, keyset), *arguments, **named
-                    )
+                    result = self._serve(route.sites, self._pytorchs, keyset, *arguments, **named)
             else:
-                result = self.adapter.serve(
-                    route.sites, partial(self._original.call_boxed, keyset), *arguments, **named
-                )
+                result = self._serve(route.sites, self._pytorchs, keyset, *arguments, **named)
             if result is not None:
                 route.served += 1
                 return result
-        return self._original.call_boxed(keyset, *arguments, **named)
+        return self._pytorchs(keyset, *arguments, **named)
 
     def _add_route(self, signature: Any, arguments: Any, named: dict[str, Any]) -> Route:
         _callers.add(threading.get_ident())
@@ -128,6 +129,7 @@ class Override:
                 saved_us, served, passed, self._idle / self._samples
             ):
                 self._unprofitable(self)
+            self._until_sample = _CALLS_BETWEEN_WINDOWS
         self._begin_window()
 
     def _begin_window(self) -> None:

@@ -45,24 +45,24 @@ class Site:
         choice = self.choice
         if choice is None:
             return None
-        for place in self._relaid:
-            inputs[place] = self.laid_out(place, inputs[place])
+        if self._relaid:
+            inputs = [self.laid_out(place, tensor) for place, tensor in enumerate(inputs)]
         if out is None:
             out = self.empty(*self.result)
-        pointers, bits = [tensor.data_ptr() for tensor in inputs], 0
-        pointers.insert(2, out.data_ptr())
-        for pointer in pointers:
-            bits |= pointer
+        pointers = [inputs[0].data_ptr(), inputs[1].data_ptr(), out.data_ptr()]
+        bits = pointers[0] | pointers[1] | pointers[2]
+        for tensor in inputs[2:]:
+            pointers.append(tensor.data_ptr())
+            bits |= pointers[-1]
         if bits & 15:
             return None
-        workspace = stream = capturing = 0
-        if self._on_gpu:
-            stream, capturing = C._cuda_getCurrentRawStream(self._index), C._cuda_isCurrentStreamCapturing()
+        workspace, stream = 0, C._cuda_getCurrentRawStream(self._index) if self._on_gpu else 0
+        capturing = stream != 0 and C._cuda_isCurrentStreamCapturing()  # the default stream never is
         try:
             if choice.workspace_bytes:
                 scratch = self.empty(*self._workspace)
                 workspace = scratch.data_ptr() + 255 & ~255
-            return out if self._ladder.launch(choice, pointers, workspace, stream, capturing=bool(capturing)) else None
+            return out if self._ladder.launch(choice, pointers, workspace, stream, capturing=capturing) else None
         except torch.OutOfMemoryError:
             return None
         except PlanError:
@@ -86,5 +86,7 @@ class Adapter(NamedTuple):
 
     signature: Callable[..., Any]  # all that decides the sites; it runs at every call
     sites: Callable[..., list[Site]]  # from shapes alone; none, or BadInput, for a call that is not ours
-    serve: Callable[..., Any]  # after (sites, original); None if PyTorch has to make the call
+    serve: Callable[
+        ..., Any
+    ]  # after (sites, PyTorch's kernel, the dispatch keys); None if PyTorch has to make the call
     matches_pytorch: Callable[..., bool] = lambda *arguments, **named: True  # a last check, on real tensors

@@ -31,7 +31,7 @@ def displaces(challenger: Rounds, heuristic: Rounds) -> bool:
         typical = median(ratios)
         margin = max(LEAST_GAIN, median(abs(ratio - typical) for ratio in ratios))
         won |= typical < 1 - margin and sum(ratio < 1 for ratio in ratios) >= _WINNING_SHARE * len(ratios)
-        lost |= typical > 1 + margin
+        lost |= typical > 1 + LEAST_GAIN  # noise is no excuse here: a narrow win may not hold at other addresses
     return won and not lost
 
 

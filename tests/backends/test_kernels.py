@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.backends import planner, rewrites
-from pretune.backends.gpu.kernels import depthwise
+from pretune.backends.gpu.kernels import depthwise, depthwise_filter
 from pretune.backends.gpu.kernels.copy import copy_kernel
 from pretune.backends.gpu.kernels.loop_nest import Nest
 from pretune.backends.gpu.knobs import in_turn, nearest_first
@@ -26,6 +26,8 @@ DEPTHWISE_KINDS = [
     replace(DEPTHWISE, dtype="f32", stride=(2, 3), dilation=(2, 1), padding=((0, 1), 2), residual="before_activation"),
     replace(DEPTHWISE, layout="channels_first", activation="leaky_relu", negative_slope=-0.5),
     Conv(dtype="bf16", input=(2, 6, 50), weight=(6, 1, 4), groups=6, padding=((3, 0),), layout="channels_last"),
+    replace(DEPTHWISE, direction="backward_filter", input=(3, 80, 12, 14), weight=(80, 1, 7, 7), groups=80, padding=3),
+    replace(DEPTHWISE, direction="backward_filter", dtype="f32", stride=(2, 3), dilation=(2, 1), padding=((0, 1), 2)),
 ]
 
 
@@ -67,6 +69,7 @@ def test_every_template_compiles(capability):
     recipes += [rewrites.recipe("layout", (), STEM)]
     sources = {kernel_for(step).source for recipe in recipes for step in recipe.steps if not isinstance(step, Call)}
     sources |= {depthwise.kernel(DEPTHWISE_KINDS[0], 2, 2, 2).source, contraction_source(product_of(STEM))}
+    sources |= {depthwise_filter.kernel(DEPTHWISE_KINDS[-1], 256, 2, 2, 2).source}
     sources |= {assemble("gpu_rig", {}, largest=0, package="pretune.worker")}
     assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources)
 
@@ -74,9 +77,12 @@ def test_every_template_compiles(capability):
 @pytest.mark.gpu
 @pytest.mark.parametrize("problem", DEPTHWISE_KINDS, ids=describe_problem)
 def test_the_depthwise_kernel(problem):
-    inputs, variants = oracle.random_inputs(problem), depthwise.variants(problem)
+    name, module = (
+        ("depthwise", depthwise) if problem.direction == "forward" else ("depthwise_filter", depthwise_filter)
+    )
+    inputs, variants = oracle.random_inputs(problem), module.variants(problem)
     for chosen in variants[:: len(variants) // 3]:
-        executable = planner.build(rig_on(0).backend, problem, KernelPlan("depthwise", options(**chosen)))
+        executable = planner.build(rig_on(0).backend, problem, KernelPlan(name, options(**chosen)))
         oracle.check(problem, inputs, arrays.launch(0, problem, executable, inputs))
 
 

@@ -47,7 +47,7 @@ def train(tmp_path):
 
 
 def counts(command):
-    assert command.returncode == 0, command.output
+    assert command.returncode == 0 and "leaked" not in command.output, command.output
     lines = re.findall(r"pretune: (\d+) calls served, (\d+) passed through, (\d+) missed", command.output)
     return [tuple(map(int, line)) for line in lines]
 

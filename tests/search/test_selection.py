@@ -33,6 +33,10 @@ def test_a_win_with_a_loss_in_the_other_state_does_not():
     assert not displaces(scaled(1.05, 0.8), STEADY)
 
 
+def test_noise_does_not_excuse_a_loss():
+    assert not displaces(Rounds([97.0] * 9, [116, 128, 122, 127, 117, 122, 126, 118, 122]), STEADY)
+
+
 def test_a_win_within_the_noise_does_not():
     assert not displaces(Rounds([90, 104, 97, 88, 103, 96, 91, 105, 98], STEADY.flushed_us), STEADY)
 

@@ -52,7 +52,7 @@ class Matmul:
         weakref.finalize(self, _destroy, self.operation, layouts, os.getpid()).atexit = False
         self._scalars = np.array([1, problem.accumulate], np.float64 if scale == "f64" else np.float32)
         self.alpha, self.beta = self._scalars.ctypes.data, self._scalars[1:].ctypes.data
-        self.pointer_attributes = [int(_POINTERS[operand.name]) for operand in others]
+        self.pointer_attributes = [(place, int(_POINTERS[each.name])) for place, each in enumerate(others, 3)]
         self._set(Desc.TRANSA, ctypes.c_int32(problem.trans_b))
         self._set(Desc.TRANSB, ctypes.c_int32(problem.trans_a))
         self._set(
@@ -100,11 +100,11 @@ class MatmulExecutable(Executable):
         self.workspace_bytes = workspace_bytes
 
     def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        matmul, (a, b, d, *others) = self._matmul, pointers
+        matmul, a, b, d = self._matmul, pointers[0], pointers[1], pointers[2]
         operation, b_layout, a_layout, d_layout, _ = matmul.descriptors
         try:
-            for attribute, pointer in zip(matmul.pointer_attributes, others, strict=True):
-                self._pointer.value = pointer
+            for place, attribute in matmul.pointer_attributes:
+                self._pointer.value = pointers[place]
                 lt.matmul_desc_set_attribute(operation, attribute, self._pointer_address, 8)
             lt.matmul(
                 self._handle, operation, matmul.alpha, b, b_layout, a, a_layout, matmul.beta, d, d_layout, d, d_layout,

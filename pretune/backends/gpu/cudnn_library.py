@@ -1,7 +1,9 @@
 """List, build and launch cuDNN's convolution plans."""
 
+import atexit
 import ctypes
 import hashlib
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -28,7 +30,7 @@ _MODES = ("A", "B", "FALLBACK")
 class Cudnn(Library):
     def __init__(self, index: int, target: Target) -> None:
         self._index, self._target = index, target
-        self._stream = 0
+        self.stream = 0  # the one that the handle is set to
         self._store = CodeStore()
         self._engine_is_compiled = lru_cache(256)(self._engine_is_compiled)  # type: ignore[method-assign]
         self._knobs = lru_cache(256)(self._knobs)  # type: ignore[method-assign]
@@ -42,10 +44,9 @@ class Cudnn(Library):
         return str(bindings.create_device_properties(self._index).serialize())
 
     def use_stream(self, stream: int) -> None:
-        if stream != self._stream:
-            with refusals():
-                bindings._raw_set_stream(self.handle, stream)
-            self._stream = stream
+        with refusals():
+            bindings._raw_set_stream(self.handle, stream)
+        self.stream = stream
 
     def heuristics(self, problem: Problem, policy: Policy) -> Iterable[Plan]:
         # Untimed, a fused engine may compile for seconds and then be ten times slower than the unfused plan.
@@ -186,13 +187,15 @@ class _CudnnExecutable(Executable):
             code,
         )
         self._handle = library.handle
+        _alive.add(self)
         self._pointers: Any = (ctypes.c_uint64 * len(problem.operands()))()
         self._address = ctypes.addressof(self._pointers)
         self.workspace_bytes = graph.get_workspace_size_plan_at_index(index)
         self.compiled = self.library_compiled = bool(code)
 
     def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        self._library.use_stream(stream)
+        if stream != self._library.stream:
+            self._library.use_stream(stream)
         self._pointers[:] = pointers
         try:
             self._graph._execute_with_raw_ptrs(self._address, len(pointers), workspace, self._handle, self._index)
@@ -218,6 +221,21 @@ class _CudnnExecutable(Executable):
                 digest: ready or bytes(self._graph.serialize(as_bytes=True)) for digest, ready in self._code.items()
             }
         return {}
+
+
+_alive: weakref.WeakSet[_CudnnExecutable] = weakref.WeakSet()
+
+
+class _Released:
+    def __getattr__(self, name: str) -> Any:
+        raise RuntimeError("the process is exiting")
+
+
+@atexit.register
+def _release_graphs() -> None:
+    """The frontend prints a long leak report if a graph outlives the interpreter."""
+    for executable in list(_alive):
+        executable._graph = _Released()
 
 
 def _accepts(problem: Problem) -> TypeGuard[Conv]:

@@ -1,10 +1,11 @@
 """Our own convolution kernels, offered to the search beside the libraries' plans. They are never a default."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pretune.backends.gpu.compiler import Compiler
-from pretune.backends.gpu.kernels import depthwise
+from pretune.backends.gpu.kernels import depthwise, depthwise_filter
 from pretune.backends.gpu.kernels.source import Kernel
+from pretune.backends.gpu.kernels.steps import kernel_for
 from pretune.backends.interface import Code, Compiling, Executable, Library
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import KernelPlan, Plan, options
@@ -12,7 +13,8 @@ from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 
 # Each has variants(problem), the options that it takes with the likeliest first, and kernel(problem, **options).
-_KERNELS = {"depthwise": depthwise}
+# One that leaves partial sums also has reduction(problem, **options), the step that adds them up.
+_KERNELS = {"depthwise": depthwise, "depthwise_filter": depthwise_filter}
 _LISTED = 6
 
 
@@ -33,18 +35,39 @@ class OwnKernels(Library):
         return [plan for name in _KERNELS for plan in _plans(name, problem)]
 
     def precompile(self, problem: Problem, plan: KernelPlan) -> Compiling:
-        return self._compiler.precompile(_kernel(problem, plan))
+        kernels, _ = _passes(problem, plan)
+        return [future for kernel in kernels for future in self._compiler.precompile(kernel)]
 
     def build(self, problem: Problem, plan: KernelPlan, code: Code) -> Executable:
-        return self._compiler.build(_kernel(problem, plan), code)
+        kernels, scratch_bytes = _passes(problem, plan)
+        first, *rest = (self._compiler.build(kernel, code) for kernel in kernels)
+        return _TwoPasses(first, rest[0], scratch_bytes) if rest else first
+
+
+class _TwoPasses(Executable):
+    compiled = True
+
+    def __init__(self, partial: Executable, total: Executable, workspace_bytes: int) -> None:
+        self._partial, self._total, self.workspace_bytes = partial, total, workspace_bytes
+
+    def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
+        self._partial.launch((pointers[0], pointers[1], workspace), 0, stream)
+        self._total.launch((workspace, pointers[2]), 0, stream)
+
+    def code(self) -> Code:
+        return {**self._partial.code(), **self._total.code()}
 
 
 def _plans(name: str, problem: Problem) -> list[KernelPlan]:
     return [KernelPlan(name, options(**chosen)) for chosen in _KERNELS[name].variants(problem)]
 
 
-def _kernel(problem: Problem, plan: KernelPlan) -> Kernel:
+def _passes(problem: Problem, plan: KernelPlan) -> tuple[list[Kernel], int]:
+    """The kernels, and the bytes of scratch between them."""
     if plan.name not in _KERNELS or plan not in _plans(plan.name, problem):
         raise PlanError(f"this release has no {plan.name!r} kernel with {dict(plan.options)} for this problem")
-    kernel: Kernel = _KERNELS[plan.name].kernel(problem, **dict(plan.options))
-    return kernel
+    module, chosen = _KERNELS[plan.name], dict(plan.options)
+    if not hasattr(module, "reduction"):
+        return [module.kernel(problem, **chosen)], 0
+    reduction = module.reduction(problem, **chosen)
+    return [module.kernel(problem, **chosen), kernel_for(reduction)], reduction.source.nbytes

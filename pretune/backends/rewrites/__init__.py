@@ -15,6 +15,7 @@ from types import ModuleType
 from pretune.backends.rewrites import (
     flip,
     layout,
+    merge_groups,
     pad,
     pad_channels,
     pad_input,
@@ -33,7 +34,18 @@ from pretune.schema.problem import Problem, op_name
 
 # A rescue may have inside it only those that are listed after it.
 _REWRITES: dict[str, list[ModuleType]] = {
-    "conv": [split_batch, unfuse, realign, layout, pad_input, space_to_depth, patches, pad_channels, flip],
+    "conv": [
+        split_batch,
+        unfuse,
+        realign,
+        layout,
+        pad_input,
+        space_to_depth,
+        patches,
+        pad_channels,
+        flip,
+        merge_groups,
+    ],
     "gemm": [transpose, pad, unfuse, ragged],
 }
 _BY_NAME = {op: {module.__name__.rpartition(".")[2]: module for module in modules} for op, modules in _REWRITES.items()}
