@@ -1,12 +1,18 @@
 """The page, in a real browser with no network."""
 
+import json
+from itertools import pairwise
+
 import pytest
 
 from pretune import settings
 from pretune.cache.library import open_library
 from pretune.cli.report import page as page_module
 from pretune.cli.report.findings import gather
-from pretune.schema.plan import plan_id
+from pretune.schema.gemm import Gemm
+from pretune.schema.plan import CublasLtPlan, plan_id
+from pretune.schema.problem import problem_fields
+from pretune.schema.target import Ceilings
 from tests.support.programs import need_module, need_program
 from tests.support.records import H200, H200_UPGRADED, gemm
 from tests.support.reports import HOSTILE, UNFUSED, publish
@@ -107,3 +113,14 @@ def test_a_large_report_is_cut_and_paged_but_totals_everything(visit, tmp_path, 
     assert len(names(page)) == 100
     page.click(".more")
     assert len(names(page)) == 150
+
+
+def test_close_ceilings_and_shared_names_can_be_told_apart(visit, tmp_path):
+    ceilings = {"bf16": 825.0, "f16": 785.0, "tf32": 424.0, "f32": 40.0}
+    problems = [Gemm(dtype=dtype, m=m, n=500, k=500) for m, dtype in enumerate(ceilings, 1)]
+    publish(H200, [(problem, [CublasLtPlan(66)], 10.0) for problem in problems], Ceilings(4000.0, ceilings))
+    (tmp_path / "w").write_text("".join(json.dumps(problem_fields(p) | {"name": "layer"}) + "\n" for p in problems))
+    page = visit(tmp_path / "w")
+    boxes = [label.bounding_box() for label in page.locator("#roofline .ceiling").all()]
+    assert len(boxes) == 4 and all(above["y"] + above["height"] <= below["y"] + 1 for above, below in pairwise(boxes))
+    assert "gemm 3\u00d7500\u00d7500" in page.text_content("#speedups")

@@ -17,13 +17,14 @@ THIN = Gemm(dtype="f16", m=1, n=1000, k=1000)
 FUSED = Conv(dtype="f16", input=(8, 64, 28, 28), weight=(64, 64, 3, 3), layout="channels_last", bias=True)
 UNTUNED = Gemm(dtype="bf16", m=7, n=7, k=7)
 UNFUSED = Composite("unfuse", (), (Inner(FUSED.plain(), CudnnPlan(5)),))
+CEILINGS = Ceilings(1000.0, {"f16": 400.0})
 ENTRIES = [(SQUARE, "square", 10), (THIN, HOSTILE, 100), (FUSED, "fused", 1), (UNTUNED, "untuned", 1000)]
 
 
-def publish(target, results):
+def publish(target, results, ceilings=CEILINGS):
     """`results` holds each problem's plans and best time. Every heuristic takes 20 us."""
     with open_store(settings.load()) as store:
-        store.add_target(TargetInfo(Target.parse(target), Ceilings(1000.0, {"f16": 400.0})))
+        store.add_target(TargetInfo(Target.parse(target), ceilings))
         for problem, plans, time_us in results:
             store.publish(tuned(problem, target, plans, time_us))
 

@@ -2,6 +2,7 @@
 
 const WIDTH = 600;
 const HEIGHT = 380;
+const LINE_HEIGHT = 15;
 const MOST_BARS = 16;
 const MOST_POINTS = 2000;
 const GRADIENTS = { backward_data: " dgrad", backward_filter: " wgrad" };
@@ -16,10 +17,12 @@ function mark(row, open, ...shapes) {
   return svg("g", { class: `mark ${row.problem.op}`, click: () => open(row) }, svg("title", {}, tip), ...shapes);
 }
 
-function shortName({ name, problem }) {
+// A name that is missing, or that several of `rows` share, gives way to the shape.
+function shortName({ name, problem }, rows) {
   const shape = problem.op === "gemm" ? [problem.m, problem.n, problem.k] : problem.weight;
   const gradient = GRADIENTS[problem.direction] ?? "";
-  const letters = [...(name.replace(gradient, "") || `${problem.op} ${shape.join("×")}`)];
+  const shared = rows.filter((row) => row.name === name && row.problem.direction === problem.direction).length > 1;
+  const letters = [...((!shared && name.replace(gradient, "")) || `${problem.op} ${shape.join("×")}`)];
   const text = letters.length > 22 ? `${letters.slice(0, 21).join("")}…` : letters.join("");
   return text + gradient;
 }
@@ -41,7 +44,7 @@ function speedupPlot(rows, open) {
       row,
       open,
       svg("rect", { class: "reach", x: 0, y: middle - pitch / 2, width: WIDTH, height: pitch }),
-      label(left - 8, middle + 4, "end", shortName(row), { class: "strong" }),
+      label(left - 8, middle + 4, "end", shortName(row, shown), { class: "strong" }),
       svg("rect", { x: Math.min(end, x(1)), y: middle - height / 2, width, height, rx: 2 }),
       label(Math.max(end, x(1)) + 6, middle + 4, "start", times(speedups[i]), { class: "strong" }),
       label(WIDTH, middle + 4, "end", duration(saved(row))),
@@ -68,7 +71,8 @@ function logAxis(values, from, to) {
     for (const lead of high - low > 3 ? [1] : [1, 2, 5]) ticks.push(lead * 10 ** power);
   }
   const [least, most] = [10 ** low, 10 ** high];
-  return Object.assign(place, { least, most, ticks: ticks.filter((tick) => tick >= least && tick <= most) });
+  const valueAt = (position) => 10 ** (low + ((position - from) / (to - from)) * (high - low));
+  return Object.assign(place, { least, most, valueAt, ticks: ticks.filter((tick) => tick >= least && tick <= most) });
 }
 
 function rooflinePlot(rows, ceilings, open) {
@@ -81,15 +85,18 @@ function rooflinePlot(rows, ceilings, open) {
     .filter(([dtype]) => shown.some((row) => row.problem.dtype === dtype))
     .sort((a, b) => b[1] - a[1]);
   const [left, right, top, bottom] = [52, WIDTH - 6, 8, HEIGHT - 38];
-  const x = logAxis([...shown.map(intensity), ...roofs.flatMap(([, peak]) => [peak / slope / 2, (3 * peak) / slope])], left, right);
+  const x = logAxis([...shown.map(intensity), ...roofs.flatMap(([, peak]) => [peak / slope / 8, (2 * peak) / slope])], left, right);
   const y = logAxis([...shown.flatMap((row) => [row.results[0].tflops, before(row)]), ...roofs.map(([, peak]) => peak)], bottom, top);
   const start = Math.max(x.least, y.least / slope);
-  const lines = roofs.flatMap(([dtype, peak], i) => {
+  // Labels stand left of the slope, since the problems crowd under the roofs.
+  let baseline = -Infinity;
+  const lines = roofs.flatMap(([dtype, peak]) => {
     const corners = [[start, start * slope], [peak / slope, peak], [x.most, peak]];
-    const crowded = i > 0 && y(peak) - y(roofs[i - 1][1]) < 16;
+    baseline = Math.max(y(peak), baseline + LINE_HEIGHT);
+    const end = Math.max(x(y.valueAt(baseline) / slope) - 10, left + 115);
     return [
       svg("polyline", { class: "roof", points: corners.map(([across, up]) => `${x(across)},${y(up)}`).join(" ") }),
-      label(right - 2, y(peak) + (crowded ? 14 : -6), "end", `${dtype} ${figure(peak)} TFLOP/s`, { class: "strong" }),
+      label(end, baseline, "end", `${dtype} ${figure(peak)} TFLOP/s`, { class: "strong ceiling" }),
     ];
   });
   const points = shown.map((row) => {
