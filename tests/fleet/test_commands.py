@@ -9,6 +9,7 @@ import pytest
 from pretune.cache import keys, misses, targets
 from pretune.cli.fleet_options import parse_size
 from pretune.cli.metrics import answer
+from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Failure
 from pretune.jobs.pools import join_pool
 from pretune.schema.problem import problem_key
@@ -16,7 +17,7 @@ from pretune.schema.target import Target, TargetInfo
 from tests.support.fleet import get, queue, write_workload
 from tests.support.programs import need_program
 from tests.support.records import H200, H200_UPGRADED, gemm, tuned
-from tests.support.redis_server import eventually, free_port
+from tests.support.redis_server import RedisServer, eventually, free_port
 
 
 def register(fleet, target_id, days_ago=0):
@@ -223,3 +224,19 @@ def test_an_outage_is_not_reported_as_no_demand(fleet, redis_server):
     redis_server.stop()
     assert answer(fleet, "/pools/small").status == 503
     assert "pretune_redis_up 0" in answer(fleet, "/metrics").body
+
+
+def test_forget_clears_jobs_from_a_separate_broker(fleet, cli, tmp_path, monkeypatch):
+    with RedisServer(tmp_path) as broker, Fleet(fleet.url, broker.url) as split:
+        monkeypatch.setenv("PRETUNE_BROKER_URL", broker.url)
+        split.plans.publish(tuned(gemm(1)))
+        jobs = split.jobs("cpu")
+        queue(split, 8, 9, 10)
+        for _ in range(2):
+            jobs.fail("worker", jobs.claim("worker", 60).key, Failure("error", "a bug"), 1.0)
+        jobs.leave("worker", alive=True)
+
+        assert cli("forget", write_workload(tmp_path / "w", [gemm(8), gemm(10)]), "--yes").status == 0
+        assert (jobs.keys("failed"), jobs.keys("queued")) == ([problem_key(gemm(9))], [problem_key(gemm(10))])
+        assert cli("forget", "--target", "cpu", "--yes").status == 0
+        assert (jobs.counts().queued, jobs.counts().failed, split.queue.keys("pretune:jobs:cpu:job:*")) == (0, {}, [])
