@@ -18,7 +18,7 @@ from pretune.cache.library import open_library
 from pretune.cli.common import JsonOption, TargetsOption, UrlOption, note, out, print_json, printable
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.jobs.store import Counts
-from pretune.producer.overview import FailedJob, TargetState, failed_jobs, overview
+from pretune.producer.overview import FailedJob, Setback, TargetState, failed_jobs, overview, setback
 from pretune.producer.submit import is_stale
 from pretune.schema.errors import BadInput
 from pretune.schema.target import Target
@@ -63,7 +63,10 @@ def status(
 
 
 def fleet_rows(fleet: Fleet, failures: int) -> list[Row]:
-    return [_row(state, failed_jobs(fleet, state.known.id, failures)) for state in overview(fleet)]
+    return [
+        _row(state, failed_jobs(fleet, state.known.id, failures), setback(fleet, state.known.id))
+        for state in overview(fleet)
+    ]
 
 
 def _local_rows(config: settings.Settings) -> list[Row]:
@@ -72,7 +75,7 @@ def _local_rows(config: settings.Settings) -> list[Row]:
         return [_row(TargetState(known, idle, 0, {}, [], None), []) | {"stale": False} for known in library.targets()]
 
 
-def _row(state: TargetState, failures: list[FailedJob]) -> Row:
+def _row(state: TargetState, failures: list[FailedJob], put_back: Setback | None = None) -> Row:
     jobs = state.jobs
     return {
         "target": state.known.id,
@@ -85,6 +88,7 @@ def _row(state: TargetState, failures: list[FailedJob]) -> Row:
         "failed": sum(jobs.failed.values()),
         "failed_by_reason": jobs.failed,
         "failures": msgspec.to_builtins(failures),
+        "setback": msgspec.to_builtins(put_back),
         "misses": state.misses,
         "runtime": state.runtime,
         "budget_spent_s": jobs.spent_today_s,
@@ -123,6 +127,8 @@ def _remarks(row: Row) -> Iterator[str]:
         yield f"{target_id}: jobs are waiting, and no worker is running"
     if row["unready"]:
         yield f"{target_id}: {row['unready']} of its workers are not ready; see their logs"
+    if job := row["setback"]:
+        yield f"{target_id}: {job['problem']} was put back by " + job["detail"].partition("\n")[0]
     if row["runtime"]:
         yield f"{target_id}: runtimes counted " + ", ".join(f"{n} {event}" for event, n in row["runtime"].items())
     if row["failed"]:

@@ -1,7 +1,6 @@
 """`pretune worker`: serve the fleet."""
 
 import logging
-import time
 from contextlib import nullcontext, suppress
 from typing import Annotated
 
@@ -45,8 +44,7 @@ def worker(
         with serving(address, lambda path: probe(launcher, path)) if address else nullcontext(), launcher:
             log.info("started workers for devices %s", ", ".join(map(str, devices)))
             while True:
-                launcher.poll()
-                time.sleep(0.2)
+                launcher.poll(0.2)
 
 
 def probe(launcher: Launcher, path: str) -> Page:

@@ -7,6 +7,7 @@ local workers, unready, counts = prefix .. 'workers', prefix .. 'unready', prefi
 local now = tonumber(redis.call('TIME')[1])
 local today = prefix .. 'spent:' .. math.floor(now / 86400)
 local MAX_ATTEMPTS = 3
+local SETBACK_S = 300
 local CLASS = 1e13 -- a place in line is priority * CLASS + a serial number; Lua prints 14 digits exactly
 
 local function job(key) return prefix .. 'job:' .. key end
@@ -48,7 +49,7 @@ end
 local function clear_failure(key)
   if redis.call('ZREM', failed, key) == 0 then return end
   count('failed:' .. (redis.call('HGET', job(key), 'reason') or 'damaged'), -1)
-  redis.call('HDEL', job(key), 'attempts', 'reason', 'detail', 'barred')
+  redis.call('HDEL', job(key), 'attempts', 'reason', 'detail', 'barred', 'setback')
 end
 
 -- The worker lets go of its job. Returns the job's key, if it had one (and only `expected`, if that is given).
@@ -173,9 +174,11 @@ function actions.fail(worker, key, reason, detail, seconds, final)
 end
 
 -- To the back, since the job may itself be what makes a GPU throttle or fail, and must not block the others.
-function actions.release(worker, key)
+function actions.release(worker, key, why)
   despite_full_memory()
   if not let_go(worker, key) then return end
+  redis.call('HSET', job(key), 'setback', why)
+  redis.call('SET', prefix .. 'setback', key, 'EX', SETBACK_S)
   line_up(key, last_place(math.floor((redis.call('HGET', job(key), 'place') or 0) / CLASS)))
 end
 

@@ -129,9 +129,17 @@ class JobStore:
             detail = f"{detail[:half]}\n...\n{detail[-half:]}"
         self._do("fail", worker, key, failure.reason, detail.encode(errors="replace"), seconds, int(final))
 
-    def release(self, worker: str, key: str) -> None:
+    def release(self, worker: str, key: str, why: str) -> None:
         """Put the job behind the others of its priority. It keeps its tries."""
-        self._do("release", worker, key)
+        self._do("release", worker, key, why[:MAX_DETAIL_CHARACTERS].encode(errors="replace"))
+
+    def setback(self) -> tuple[str, str] | None:
+        """The key of the job that was last released, and why, if that was lately and the job has not ended."""
+        if key := self._client.get(self._prefix + "setback"):
+            [(state, why)] = self._fields([key.decode()], "state", "setback")
+            if why and state != b"failed":
+                return key.decode(), why.decode()
+        return None
 
     def beat(self, worker: str, lease_s: float, *, ready: bool) -> int:
         """Renew the worker's lease and requeue the jobs of silent workers. Returns how many jobs are queued."""

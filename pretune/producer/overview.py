@@ -5,7 +5,7 @@ import msgspec
 from pretune.cache import misses, targets
 from pretune.cache.reading import KnownTarget
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import Failure
+from pretune.jobs.job import Failure, Spec
 from pretune.jobs.pools import pool_targets
 from pretune.jobs.store import Counts
 from pretune.producer.submit import is_stale
@@ -17,6 +17,14 @@ class FailedJob(msgspec.Struct, frozen=True):
     key: str
     problem: str
     reason: str
+    detail: str
+
+
+class Setback(msgspec.Struct, frozen=True):
+    """A job that a busy or failing device put back in line."""
+
+    key: str
+    problem: str
     detail: str
 
 
@@ -62,7 +70,19 @@ def failed_jobs(fleet: Fleet, target_id: str, most: int) -> list[FailedJob]:
     jobs = fleet.jobs(target_id)
     keys = jobs.keys("failed", most) if most else []
     return [
-        FailedJob(key, describe_problem(spec.problem) if spec else f"job {key}", *state)
+        FailedJob(key, _describe(key, spec), *state)
         for key, spec, state in zip(keys, jobs.specs(keys), jobs.states(keys), strict=True)
         if isinstance(state, Failure)
     ]
+
+
+def setback(fleet: Fleet, target_id: str) -> Setback | None:
+    jobs = fleet.jobs(target_id)
+    if (latest := jobs.setback()) is None:
+        return None
+    key, why = latest
+    return Setback(key, _describe(key, jobs.specs([key])[0]), why)
+
+
+def _describe(key: str, spec: Spec | None) -> str:
+    return describe_problem(spec.problem) if spec else f"job {key}"

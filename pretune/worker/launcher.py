@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import select
 import signal
 import socket
 import subprocess
@@ -37,6 +38,9 @@ class Slot:
         os.set_blocking(self._reader, False)
         self._unread = b""
         self._well_at = self._start_at = self._polled_at = time.monotonic()
+
+    def fileno(self) -> int:
+        return self._reader
 
     def poll(self) -> None:
         now = time.monotonic()
@@ -120,7 +124,9 @@ class Launcher:
         for slot in self.slots:
             slot.close(deadline)
 
-    def poll(self) -> None:
+    def poll(self, wait_s: float = 0) -> None:
+        """A worker's report cuts the wait short, so that the probes do not lag behind it."""
+        select.select(self.slots, (), (), wait_s)
         for slot in self.slots:
             slot.poll()
 

@@ -12,7 +12,7 @@ from pretune.schema.record import Record, Tuned
 from pretune.schema.wire import unpack
 from pretune.worker.bench import LONGEST_PAUSE_S, Bench
 from pretune.worker.contract import DeviceBusy, SearchOptions, Untunable
-from pretune.worker.device import DeviceFault, SearchError
+from pretune.worker.device import DeviceFault, SearchError, without_traceback
 from pretune.worker.protocol import Tune
 from pretune.worker.supervisor import DeviceFailing, examine, supervise
 from pretune.worker.vitals import Vitals, WorkerOptions
@@ -73,9 +73,10 @@ class Runner:
             self._fleet.wake(self._target)
         try:
             self._see_through(claim)
-        except (DeviceBusy, DeviceFailing):
+        except (DeviceBusy, DeviceFailing) as setback:
             self._save_bars(claim, claim.barred)  # what crashed on a sick device is not to blame
-            self._patiently(lambda: self._jobs.release(self._name, claim.key))
+            why = f"{self._name}: {without_traceback(str(setback))}"
+            self._patiently(lambda: self._jobs.release(self._name, claim.key, why))
             raise
         finally:
             if not claim.waiting:  # it may be back in line

@@ -1,6 +1,7 @@
 """What goes wrong inside a device process."""
 
 import json
+import re
 import time
 import uuid
 
@@ -67,7 +68,7 @@ def test_a_job_that_cannot_be_tuned_fails_with_its_reason_and_the_worker_goes_on
     assert "m=105 n=16 k=32: error: ValueError: a bug [bold]in the search" in cli("status").out
 
 
-def test_a_busy_device_publishes_nothing_and_costs_the_job_nothing(fleet, jobs, lab):
+def test_a_busy_device_publishes_nothing_and_costs_the_job_nothing(fleet, jobs, lab, cli):
     worker = lab.worker()
     lab.switch("busy")
     queue(fleet, 8)
@@ -75,8 +76,13 @@ def test_a_busy_device_publishes_nothing_and_costs_the_job_nothing(fleet, jobs, 
     assert (fleet.plans.count("cpu"), jobs.counts().failed) == (0, {})
     assert "waiting: another process is using the device" in worker.output
     assert worker.probe("/ready") == 200
+    assert re.search(
+        r"m=8 n=16 k=32 was put back by \S+ another process is using the device", " ".join(cli("status").out.split())
+    )
+    assert cli("status", "--json").targets["cpu"]["setback"]["key"] == problem_key(gemm(8))
     lab.switch("busy", False)
     assert isinstance(outcome(fleet, 8), Record)
+    assert cli("status", "--json").targets["cpu"]["setback"] is None
 
 
 @pytest.mark.parametrize("sickness", ["sick", "sick_under_load"])
@@ -93,7 +99,7 @@ def test_a_failing_device_makes_its_worker_unready_and_fails_no_job(fleet, jobs,
     lab.switch(sickness, False)
     assert "crashed" not in outcome(fleet, 8).evidence.rejected
     assert isinstance(outcome(fleet, 9), Record)
-    assert worker.probe("/ready") == 200
+    eventually(lambda: worker.probe("/ready") == 200)  # the launcher is another process, which hears of it later
 
 
 def test_two_private_fleets_take_turns_on_one_gpu(lab, tmp_path):

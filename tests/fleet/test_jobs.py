@@ -70,7 +70,7 @@ def test_a_silent_workers_job_keeps_its_bars_and_is_no_longer_its_to_change(flee
     eventually(lambda: jobs.beat("other", 60, ready=True))
     assert jobs.claim("other", 60).barred == {"0123456789ab": "crashed"}
     jobs.fail("silent", claim.key, Failure("error", "late"), 1)
-    jobs.release("silent", claim.key)
+    jobs.release("silent", claim.key, "busy")
     jobs.finish("silent", claim, None, 1)
     assert (jobs.states([claim.key]), jobs.counts().running, jobs.counts().workers) == (["running"], 1, 1)
 
@@ -89,14 +89,14 @@ def test_stopping_cleanly_never_uses_up_a_jobs_tries(fleet, jobs):
     for _ in range(5):
         jobs.claim("worker", 60)
         jobs.leave("worker", alive=True)
-        jobs.release("worker", jobs.claim("worker", 60).key)
+        jobs.release("worker", jobs.claim("worker", 60).key, "busy")
     assert (jobs.counts().queued, jobs.counts().failed) == (1, {})
 
 
 def test_a_job_that_meets_a_busy_device_lets_the_others_of_its_priority_by(fleet, jobs):
     queue(fleet, 1, 2)
     queue(fleet, 3, priority="bulk")
-    jobs.release("worker", jobs.claim("worker", 60).key)
+    jobs.release("worker", jobs.claim("worker", 60).key, "busy")
     assert drain(jobs) == [2, 1, 3]
 
 
