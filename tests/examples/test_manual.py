@@ -1,0 +1,64 @@
+"""What the README and the docs show must run, and what they link to must be there."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pretune.cli.main import COMMANDS
+from tests.support.programs import need_module
+from tests.support.workloads import read
+
+ROOT = Path(__file__).parents[2]
+PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+
+
+def blocks(page, languages):
+    return re.findall(rf"```(?:{languages})\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(("page", "sizes"), [("docs/problems.md", [2]), ("docs/workloads.md", [7 + 1, 35 * 2 + 6 * 2])])
+def test_the_example_workloads_read(page, sizes):
+    assert [len(read(text).items) for text in blocks(page, "json|csv")] == sizes
+
+
+def test_the_tellers_example_prints_what_it_says(capsys):
+    [example] = blocks("docs/problems.md", "python")
+    exec(example, {})
+    reasons, winner = capsys.readouterr().out.splitlines()
+    assert f"# {reasons}" in example and winner == "None "
+
+
+@pytest.mark.parametrize("code", [pytest.param(code, id=page) for page in PAGES for code in blocks(page, "python")])
+def test_each_python_block_is_a_program_that_runs(code):
+    if "import torch" in code:
+        need_module("torch")
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_resolve(page):
+    source, broken = ROOT / page, []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(source)):
+        name, _, anchor = link.partition("#")
+        path = source.parent / name if name else source
+        if not path.exists() or (anchor and anchor not in anchors(path)):
+            broken.append(link)
+    assert not broken
+
+
+def test_every_command_is_listed():
+    table = (ROOT / "docs/commands.md").read_text().partition("A WORKLOAD")[0]
+    assert set(re.findall(r"^\| `(\w+)", table, re.MULTILINE)) == set(COMMANDS)
