@@ -20,7 +20,7 @@ import time
 from contextlib import ExitStack
 from statistics import median, quantiles
 
-ROUNDS, STEPS, WARM_UP = 9, 4, 16
+ROUNDS, STEPS, WARM_UP = 7, 3, 16
 
 
 class Trainer:
