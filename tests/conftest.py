@@ -1,12 +1,14 @@
 """What every test gets: a scratch PRETUNE_HOME, no other pretune setting, and a real Redis on request."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.fleet import Lab
 from tests.support.redis_server import RedisServer
 
 
@@ -37,6 +39,20 @@ def redis_url(redis_server):
 def redis_client(redis_server):
     with redis_server.client() as client:
         yield client
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+    for command in lab.commands:
+        print(f"--- {' '.join(command.args[2:])}\n{command.output}")
+
+
+def pytest_configure():
+    """A shell starts background jobs with SIGINT ignored, and the commands that tests interrupt would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -7,7 +7,6 @@ import pytest
 
 from pretune.cli.main import main
 from pretune.jobs.fleet import Fleet
-from tests.support.fleet import Lab
 
 
 @pytest.fixture
@@ -20,15 +19,6 @@ def fleet(redis_url, monkeypatch):
 @pytest.fixture
 def jobs(fleet):
     return fleet.jobs("cpu")
-
-
-@pytest.fixture
-def lab(tmp_path):
-    lab = Lab(tmp_path)
-    yield lab
-    lab.close()
-    for command in lab.commands:
-        print(f"--- {' '.join(command.args[2:])}\n{command.output}")
 
 
 class Ended(NamedTuple):

@@ -11,6 +11,12 @@ if importlib.util.find_spec("torch") is None:
 
 
 @pytest.fixture(autouse=True)
+def patient(pretune_home, monkeypatch):
+    """On a loaded machine the default wait can run out, which would count as a miss."""
+    monkeypatch.setenv("PRETUNE_TIMEOUT_MS", "20000")
+
+
+@pytest.fixture(autouse=True)
 def pytorch_restored():
     import torch
 

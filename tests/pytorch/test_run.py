@@ -10,7 +10,6 @@ import pytest
 
 from pretune.cache.plans import PlanStore
 from pretune.producer.workloads import read_workloads
-from tests.support.fleet import Lab
 from tests.support.pytorch import DEVICES, winners
 from tests.support.redis_server import eventually, free_port
 from tests.support.tuning import keep
@@ -31,13 +30,6 @@ if __name__ == "__main__":
         loss.backward()
     print(f"loss {loss.item():.2f}")
 """
-
-
-@pytest.fixture
-def lab(tmp_path):
-    lab = Lab(tmp_path)
-    yield lab
-    lab.close()
 
 
 @pytest.fixture
