@@ -57,7 +57,7 @@ if [[ $cuda == 12 ]]; then # the pins of these two are CUDA 13's
     pins=.venv/constraints.txt
     grep -vE '^cuda-(bindings|toolkit)==' constraints.txt >$pins
 fi
-echo "Installing pretune${extras:+[$extras]} ${others[*]} into .venv"
+echo Installing "pretune${extras:+[$extras]}" "${others[@]}" into .venv
 .venv/bin/pip install --quiet --constraint $pins --editable ".${extras:+[$extras]}" "${others[@]}"
 .venv/bin/python -m compileall -q pretune # pip does this for all but an editable package
 echo "$wanted" >"$stamp"

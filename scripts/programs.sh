@@ -17,7 +17,6 @@ kube-apiserver  kubernetes-server  -
 etcd            etcd               etcd-server
 promtool        -                  prometheus
 chromium        -                  !chromium
-chromedriver    -                  !chromium-driver
 '
 
 present() {

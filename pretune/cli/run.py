@@ -1,6 +1,7 @@
 """`pretune run`."""
 
 import os
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -49,7 +50,7 @@ def run(
             command, {"PYTHONPATH": search, "PRETUNE_RUN": str(handover)} | ({"PRETUNE_URL": url} if url else {})
         )
         if record:
-            _merge(sorted(Path(folder).glob("*.jsonl")), record)
+            _merge(sorted(Path(folder).glob("*.jsonl")), record, device)
     raise typer.Exit(status if status >= 0 else 128 - status)
 
 
@@ -64,11 +65,12 @@ def _wait_for(command: list[str], variables: dict[str, str]) -> int:
     return child.wait()
 
 
-def _merge(parts: list[Path], record: Path) -> None:
+def _merge(parts: list[Path], record: Path, device: str) -> None:
     if not parts:
-        note(f"pretune: the command made no convolution or matrix product on that device; {record} was not written")
+        note(f"pretune: the command made no convolution or matrix product on {device}; {record} was not written")
         return
     items = read_workloads([str(part) for part in parts]).items
     with replacing(record) as file:
         file.writelines(workload_line(item.problem, item.count) for item in items)
-    note(f"pretune: {len(items)} problems recorded; tune them with `pretune tune {record}`")
+    tune = shlex.join(["pretune", "tune", str(record), *(["--device", "cpu"] if device == "cpu" else [])])
+    note(f"pretune: {len(items)} problems recorded; tune them with `{tune}`")

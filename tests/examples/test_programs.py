@@ -1,6 +1,7 @@
 """The programs in examples/, used as their docstrings say. They take the GPU if there is one."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -52,7 +53,7 @@ def test_train_is_recorded_tuned_served_and_reported(device, tmp_path):
     seen, report = tmp_path / "seen.jsonl", tmp_path / "report.html"
     program = ("--", sys.executable, EXAMPLES / "train.py", "--steps", "3")
     before = pretune("run", *device, "--record", seen, *program)
-    pretune("tune", seen, "--effort", "quick", *device)
+    pretune(*shlex.split(re.search(r"`pretune (tune .*)`", before)[1]), "--effort", "quick")
     after = pretune("run", *device, *program)
     assert number("N missed", before) > 0 == number("N missed", after)
     assert number("loss N", after) == pytest.approx(number("loss N", before), rel=0.01)
