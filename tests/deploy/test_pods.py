@@ -106,6 +106,8 @@ def test_an_installed_fleet_starts_from_nothing_and_outlives_an_upgrade(cluster,
     assert scaler() == 0
 
     # After the upgrade a Redis that was killed has its plans and its passwords, and the new image has no target yet.
+    with log_in(host, "admin", passwords["admin"].decode()) as admin:
+        eventually(lambda: not admin.info("persistence")["aof_buffer_length"])  # a busy disk holds writes back
     redis.kill()
     redis.wait()
     eventually(lambda: not worker.passes("readiness") and "trying again" in follower.output, 60)
