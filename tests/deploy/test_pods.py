@@ -57,6 +57,14 @@ def log_in(host, role, password):
     return connect(f"redis://{role}:{password}@127.0.0.1:{host.ports[6379]}")
 
 
+def kill_redis(host, objects, process):
+    """Once it has written its log: it holds the last second or two back while the disk is busy."""
+    with log_in(host, "admin", secret_data(objects, "pretune-redis")["admin"].decode()) as admin:
+        eventually(lambda: not admin.info("persistence")["aof_buffer_length"])
+    process.kill()
+    process.wait()
+
+
 def test_an_installed_fleet_starts_from_nothing_and_outlives_an_upgrade(cluster, host):
     """The test takes KEDA's part: it reads the scaler's URL, and starts a worker when there is demand."""
 
@@ -106,10 +114,7 @@ def test_an_installed_fleet_starts_from_nothing_and_outlives_an_upgrade(cluster,
     assert scaler() == 0
 
     # After the upgrade a Redis that was killed has its plans and its passwords, and the new image has no target yet.
-    with log_in(host, "admin", passwords["admin"].decode()) as admin:
-        eventually(lambda: not admin.info("persistence")["aof_buffer_length"])  # a busy disk holds writes back
-    redis.kill()
-    redis.wait()
+    kill_redis(host, objects, redis)
     eventually(lambda: not worker.passes("readiness") and "trying again" in follower.output, 60)
     assert worker.passes("liveness")
     objects = deploy("trainer:two")
@@ -163,8 +168,7 @@ def test_queued_jobs_outlive_a_killed_redis(helm, host):
     pod = Pod(host, objects, "Deployment", "metrics")
     assert pod.run("pretune", "submit", "demo", "--target", "cpu").returncode == 0
     before = json.loads(pod.run("pretune", "status", "--json").output)["targets"][0]["queued"]
-    redis.kill()
-    redis.wait()
+    kill_redis(host, objects, redis)
     start_redis(host, objects)
     assert json.loads(pod.run("pretune", "status", "--json").output)["targets"][0]["queued"] == before > 0
 
