@@ -50,6 +50,11 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def require_known(target_id: str, known: Collection[str]) -> None:
+    if target_id not in known:
+        raise BadInput(f"the cache does not know {target_id}; its targets are: {', '.join(known) or 'none'}")
+
+
 def choose_target(given: str | None, known: Collection[str]) -> str:
     """The id that was given, else the only known one, else the only known GPU target, else this machine's."""
     if given is not None:

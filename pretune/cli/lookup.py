@@ -21,7 +21,7 @@ from pretune.schema.target import Target
 @takes_workload
 def lookup(workload: Workload, target: TargetOption = None, url: UrlOption = None, json: JsonOption = False) -> None:
     """Show what the cache holds for each problem."""
-    problems = [item.problem for item in workload.items]
+    problems = workload.problems
     with open_library(settings.load(url)) as library:
         target_id = _target(library, target)
         results = library.get_many(target_id, problems) if target_id else [ABSENT] * len(problems)

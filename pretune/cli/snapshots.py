@@ -10,7 +10,7 @@ from pretune import settings
 from pretune.cache.library import Library, describe_store, open_library, open_store
 from pretune.cache.snapshot import Snapshot
 from pretune.cache.transfer import check_snapshot, copy_plans, export_snapshot
-from pretune.cli.common import JsonOption, TargetsOption, UrlOption, choose_target, note, print_json
+from pretune.cli.common import JsonOption, TargetsOption, UrlOption, choose_target, note, print_json, require_known
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.producer.workloads import Workload
 from pretune.schema.errors import BadInput, PretuneError
@@ -38,8 +38,8 @@ def export(
     target_ids = [Target.parse(text).id for text in dict.fromkeys(target or ())]
     with open_library(settings.load(url)) as library:
         known = [each.id for each in library.targets()]
-        if unknown := [target_id for target_id in target_ids if target_id not in known]:
-            raise BadInput(f"the cache does not know {unknown[0]}; its targets are: {', '.join(known) or 'none'}")
+        for target_id in target_ids:
+            require_known(target_id, known)
         if not known:
             raise PretuneError("there are no plans to export: run `pretune tune`, or set PRETUNE_URL")
         if format == "snapshot":

@@ -12,7 +12,16 @@ import typer
 from pretune import settings
 from pretune.cache.library import Library, describe_store, open_library, open_store
 from pretune.cache.reading import batches
-from pretune.cli.common import JsonOption, TargetOption, UrlOption, choose_target, note, print_json, printable
+from pretune.cli.common import (
+    JsonOption,
+    TargetOption,
+    UrlOption,
+    choose_target,
+    note,
+    print_json,
+    printable,
+    require_known,
+)
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.producer.workloads import Workload
 from pretune.schema.errors import BadInput, PretuneError
@@ -97,8 +106,7 @@ def forget(
     with open_library(config) as library:
         known = {each.id: each.records for each in library.targets()}
         target_id = choose_target(target, known)
-        if target_id not in known:
-            raise BadInput(f"the cache does not know {target_id}; its targets are: {', '.join(known) or 'none'}")
+        require_known(target_id, known)
         if keys is None:
             what = f"the target {target_id} with its {known[target_id]} record(s), misses and waiting jobs"
         else:
