@@ -21,6 +21,7 @@ from pretune.schema.plan import Composite
 from pretune.schema.problem import op_name, parse_problem, problem_fields
 from pretune.torch import control
 
+ROUNDS = 15
 CALLS = 20  # few enough that the launch queue never fills
 
 
@@ -38,31 +39,33 @@ def main(suite):
     runtime.plan(problems[0])
     lookup = partial(runtime.plan, parse_problem(problem_fields(problems[0])))  # an equal problem, not the same object
     print(f"a plan in memory: {min(timeit.repeat(lookup, number=100_000, repeat=5)) * 10:.2f} us")
-    pretune.torch.enable(hand_back=False)
-    taken = defaultdict(list)
-    for problem in (problem for problem in problems if problem.flops < 1e11):
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
-        call, times = partial(in_pytorch(problem), random_tensors(problem)), {True: [], False: []}
-        before = pretune.torch.stats()["served"]
-        for on in (True, False) * 5:
-            control.current.switch(on=on)
-            times[on].append(host_us(call))
-        rewritten = isinstance(runtime.plan(problem).plan, Composite)
-        way = (
-            "passed through"
-            if pretune.torch.stats()["served"] == before
-            else "served by a rewrite"
-            if rewritten
-            else "served"
-        )
-        taken[op_name(problem), way].append((median(times[False]), median(times[True])))
-    for (op, way), pairs in sorted(taken.items()):
-        ratios = [on / off for off, on in pairs]
-        off, on = map(median, zip(*pairs, strict=True))
-        print(
-            f"{op} {way}, {len(pairs)} problems: {off:.1f} -> {on:.1f} us; "
-            f"ratio {median(ratios):.2f}, at most {max(ratios):.2f}"
-        )
+    for replay in ("auto", "never"):
+        print(f"replay={replay}")
+        pretune.torch.enable(hand_back=False, replay=replay)
+        taken = defaultdict(list)
+        for problem in (problem for problem in problems if problem.flops < 1e11):
+            way, pair = measure(problem, isinstance(runtime.plan(problem).plan, Composite))
+            taken[op_name(problem), way].append(pair)
+        for (op, way), pairs in sorted(taken.items()):
+            ratios = [on / off for off, on in pairs]
+            off, on = map(median, zip(*pairs, strict=True))
+            print(
+                f"  {op} {way}, {len(pairs)} problems: {off:.1f} -> {on:.1f} us; "
+                f"ratio {median(ratios):.2f}, at most {max(ratios):.2f}"
+            )
+
+
+def measure(problem, rewritten):
+    """How the call is made, and its time without and with the override."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
+    call, times = partial(in_pytorch(problem), random_tensors(problem)), {True: [], False: []}
+    before = pretune.torch.stats()["served"]
+    for on in (True, False) * ROUNDS:
+        control.current.switch(on=on)
+        times[on].append(host_us(call))
+    served = "served by a rewrite" if rewritten else "served"
+    way = "passed through" if pretune.torch.stats()["served"] == before else served
+    return way, (median(times[False]), median(times[True]))
 
 
 if __name__ == "__main__":

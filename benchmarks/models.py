@@ -7,6 +7,7 @@
 
 The processes stay alive and take turns, so their steady steps are interleaved. Each has an empty CUDA JIT cache. The
 first step is timed from just before pretune is imported, with PyTorch, the model and the CUDA context ready.
+`issue_ms` is the host's time to issue one step: a case is GPU-bound where that is well below `step_ms`.
 """
 
 import argparse
@@ -17,10 +18,12 @@ import random
 import sys
 import tempfile
 import time
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from statistics import median, quantiles
 
-ROUNDS, STEPS, WARM_UP = 7, 3, 16
+ROUNDS, TURN_MS = 15, 160
+WARM_UP = {"default": 8, "benchmark": 8, "pretune": 64}  # steps; pretune's include those in which operators are judged
 
 
 class Trainer:
@@ -42,6 +45,16 @@ class Trainer:
         self.model, self.x = self.architectures.build(self.case)
         self.optimizer = self.torch.optim.SGD(self.model.parameters(), lr=1e-6)
         self.torch.cuda.synchronize()
+        self.outside_before = self.outside_bytes()
+
+    def outside_bytes(self):
+        """GPU memory that is not this process's allocator's."""
+        free, total = self.torch.cuda.mem_get_info()
+        return total - free - self.torch.cuda.memory_reserved()
+
+    def outside_mib(self):
+        """Code, handles and graphs, if no other process has run since `load`."""
+        return self.outside_bytes() - self.outside_before >> 20
 
     def first_step_s(self):
         start = time.perf_counter()
@@ -59,17 +72,28 @@ class Trainer:
         self.torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         for _ in range(steps):
-            self.optimizer.zero_grad()
-            self.architectures.forward_and_backward(self.model, self.x)
-            self.optimizer.step()
+            self.step()
         self.torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e3 / steps
+
+    def issue_ms(self):
+        start = time.perf_counter()
+        self.step()
+        issued = time.perf_counter()
+        self.torch.cuda.synchronize()
+        return (issued - start) * 1e3
+
+    def step(self):
+        self.optimizer.zero_grad()
+        self.architectures.forward_and_backward(self.model, self.x)
+        self.optimizer.step()
 
     def peak_mib(self):
         return self.torch.cuda.max_memory_allocated() >> 20
 
     def stats(self):
-        return sys.modules["pretune.torch"].stats()
+        replayed, graphs = sys.modules["pretune.torch.control"].current.server.replays()
+        return sys.modules["pretune.torch"].stats() | {"launches_replayed": replayed, "graphs": graphs}
 
     def errors(self):
         """The relative error of the output and of all gradients, against f32, with pretune and without."""
@@ -126,13 +150,13 @@ class Remote:
         self.process.join()
 
 
-def train(cases):
+def train(cases, modes):
     with ExitStack() as stack:
         everyone = {
             # cudnn.benchmark changes nothing in a model with no convolution.
             case: {
                 mode: Remote(stack, case, mode)
-                for mode in ("default", "benchmark", "pretune")
+                for mode in modes
                 if mode != "benchmark" or not case.startswith(("gpt", "llama"))
             }
             for case in cases
@@ -141,32 +165,34 @@ def train(cases):
             for remote in remotes.values():
                 remote("ready")  # so that no process is still importing while another is timed
         for case, remotes in everyone.items():
-            row = {"model": case, "first_step_s": {}, "step_ms": {}, "speedup": {}, "peak_mib": {}}
-            for mode, remote in remotes.items():
-                remote("load")
-                row["first_step_s"][mode] = round(remote("first_step_s"), 2)
-                remote("step_ms", WARM_UP)
-            times = {mode: [] for mode in remotes}
-            for turn in range(ROUNDS):
-                for mode in list(remotes)[:: -1 if turn % 2 else 1]:
-                    remotes[mode]("step_ms", 1)
-                    times[mode].append(remotes[mode]("step_ms", STEPS))
-            for mode, remote in remotes.items():
-                row["step_ms"][mode] = round(median(times[mode]), 2)
-                row["speedup"][mode] = round(
-                    median(a / b for a, b in zip(times["default"], times[mode], strict=True)), 3
-                )
-                row["peak_mib"][mode] = remote("peak_mib")
-            row["default_spread"] = round(
-                median(abs(each / median(times["default"]) - 1) for each in times["default"]), 3
-            )
-            row |= {"calls": remotes["pretune"]("stats"), "errors": remotes["pretune"]("errors")}
-            print(json.dumps(row), flush=True)
+            print(json.dumps({"model": case, **contest(remotes)}), flush=True)
             for remote in remotes.values():
                 remote.end()
 
 
-def serve(requests=600, largest=128):
+def contest(remotes):
+    row = defaultdict(dict)
+    for mode, remote in remotes.items():
+        remote("load")
+        row["first_step_s"][mode] = round(remote("first_step_s"), 2)
+        remote("step_ms", WARM_UP[mode])
+        row["outside_mib"][mode] = remote("outside_mib")
+    steps = max(3, round(TURN_MS / remotes["default"]("step_ms", 2)))
+    issued, times = defaultdict(list), defaultdict(list)
+    for turn in range(ROUNDS):
+        for mode in list(remotes)[:: -1 if turn % 2 else 1]:
+            issued[mode].append(remotes[mode]("issue_ms"))
+            times[mode].append(remotes[mode]("step_ms", steps))
+    for mode, remote in remotes.items():
+        ratios = [a / b for a, b in zip(times["default"], times[mode], strict=True)]
+        row["issue_ms"][mode], row["step_ms"][mode] = round(median(issued[mode]), 1), round(median(times[mode]), 2)
+        row["speedup"][mode] = round(median(ratios), 3)
+        row["speedup_quartiles"][mode] = [round(each, 3) for each in quantiles(ratios)[::2]]
+        row["peak_mib"][mode] = remote("peak_mib")
+    return {**row, "calls": remotes["pretune"]("stats"), "errors": remotes["pretune"]("errors")}
+
+
+def serve(requests=1000, largest=128):
     """ResNet-50 inference on random batch sizes, each new the first time it comes, with lookups that never wait."""
     rng = random.Random(0)
     batches = [rng.randint(1, largest) for _ in range(requests)]
@@ -181,16 +207,16 @@ def serve(requests=600, largest=128):
             for mode, remote in remotes.items():
                 times[mode] += remote("latencies_ms", batches[start : start + 20])
         for mode, taken in times.items():
-            print(
-                json.dumps(
-                    {"mode": mode, "p50_ms": round(median(taken), 2), "p99_ms": round(quantiles(taken, n=100)[98], 2)}
-                )
-            )
+            again = [ms for place, ms in enumerate(taken) if batches.index(batches[place]) < place]
+            row = {
+                name: {"p50_ms": round(median(some), 2), "p99_ms": round(quantiles(some, n=100)[98], 2)}
+                for name, some in (("all", taken), ("sizes_seen_before", again))
+            }
+            print(json.dumps({"mode": mode, **row}))
+        print(json.dumps(remotes["pretune"]("stats")))
 
 
 def record(cases):
-    from collections import Counter
-
     import pretune.torch
     from benchmarks import architectures
     from pretune.schema.problem import workload_line
@@ -205,5 +231,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["record", "train", "serve"])
     parser.add_argument("cases", nargs="*", help="names from benchmarks/architectures.py")
+    parser.add_argument("--no-benchmark", action="store_true", help="leave cudnn.benchmark out")
     arguments = parser.parse_args()
-    serve() if arguments.action == "serve" else {"record": record, "train": train}[arguments.action](arguments.cases)
+    if arguments.action == "train":
+        train(arguments.cases, [mode for mode in WARM_UP if mode != "benchmark" or not arguments.no_benchmark])
+    else:
+        serve() if arguments.action == "serve" else record(arguments.cases)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from pretune.backends.steps import KernelStep
-from pretune.schema.errors import PretuneError
+from pretune.schema.errors import PlanError, PretuneError
 from pretune.schema.plan import Plan
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
@@ -44,6 +44,19 @@ class Executable(ABC):
 
     def code(self) -> Code:
         return {}
+
+
+class Recording(ABC):
+    """An executable's launch on fixed addresses, which is cheaper to make again than to make anew."""
+
+    used = True  # since its keeper last looked
+
+    @abstractmethod
+    def launch(self, stream: int) -> None:
+        """Queue the work on a stream that is not being captured, or raise PlanError."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class Library(ABC):
@@ -98,6 +111,10 @@ class Backend(ABC):
     def can_capture(self, executable: Executable, pointers: Sequence[int], workspace: int) -> bool:
         """Whether a launch can be captured in a CUDA graph. Nothing runs, and a capture under way is not harmed."""
         return True
+
+    def record(self, executable: Executable, pointers: Sequence[int], workspace: int) -> Recording | None:
+        """Nothing runs. Gives None if now is a bad time, and raises PlanError if the launch cannot be recorded."""
+        raise PlanError(f"{self.target.id} records no launches")
 
     def check(self) -> None:  # noqa: B027
         """Raise if the device can no longer run work."""

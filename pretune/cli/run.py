@@ -35,11 +35,16 @@ def run(
     ] = "256MiB",
     device: Annotated[Literal["cuda", "cpu"], typer.Option(help="cpu tries the loop out with no GPU.")] = "cuda",
     url: UrlOption = None,
+    replay: Annotated[
+        Literal["auto", "always", "never"],
+        typer.Option(help="Replay launches that repeat. always: no other thread synchronizes the device."),
+    ] = "auto",
 ) -> None:
     """Run a PyTorch program, and the Python processes that it starts, with the tuned plans. Exits as it does."""
     items = read_workloads(prefetch).items if prefetch else []
     options: dict[str, object] = {"wait": wait, "hand_back": hand_back, "list_plans": list_plans, "device": device}
     options |= {"workspace_limit": parse_size(workspace_limit), "prefetch": [problem_fields(i.problem) for i in items]}
+    options |= {} if replay == "auto" else {"replay": replay}  # the program's pretune may be an earlier one
     if record and (record.is_dir() or not os.access(record.parent, os.W_OK)):
         raise BadInput(f"--record: cannot write {record}")  # now, and not after hours of training
     with tempfile.TemporaryDirectory(prefix="pretune-run-") as folder:

@@ -5,23 +5,22 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal
 
 from msgspec.structs import replace
 
 from pretune.backends import planner
 from pretune.backends.devices import Device, open_backend
 from pretune.backends.interface import Backend, Executable
+from pretune.runtime.replays import Replays
 from pretune.runtime.source import Miss, PlanSource
 from pretune.runtime.switches import Disabled
+from pretune.schema.bounded import remember
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan
 from pretune.schema.problem import Problem, describe_problem
 from pretune.schema.record import Policy, Record
 from pretune.settings import Settings
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 MOST_LOOKUPS = 65536
 MOST_BUILT = 4096
@@ -44,12 +43,7 @@ class Choice:
     time_us: float | None  # as tuned
     _executable: Executable = field(repr=False)
     _capturable: bool | None = field(repr=False)
-
-
-@dataclass(slots=True)
-class _Lookup:
-    found: Record | Miss
-    failed: frozenset[Plan] = frozenset()
+    _has_run: bool = field(default=False, repr=False)
 
 
 class _Thread(threading.local):
@@ -65,7 +59,9 @@ class Ladder:
         self._choosing = threading.RLock()
         self._thread = _Thread()
         self._disabled = Disabled(settings.disable)
-        self._lookups: dict[Problem, _Lookup] = {}
+        self._lookups: dict[Problem, Record | Miss] = {}
+        self._failures: dict[Problem, set[Plan]] = {}
+        self.replays: Replays | None = None
         _ladders.add(self)
 
     @classmethod
@@ -80,13 +76,13 @@ class Ladder:
         """What the cache holds for each. Those not in memory are asked for together."""
         wanted = list(problems)
         known = {problem: lookup for problem in wanted if (lookup := self._lookups.get(problem))}
-        known |= {problem: _Lookup(_DISABLED) for problem in wanted if self._disabled.covers(problem)}
+        known |= {problem: _DISABLED for problem in wanted if self._disabled.covers(problem)}
         new = [problem for problem in dict.fromkeys(wanted) if problem not in known]
         for problem, found in zip(new, self.source.fetch(new, timeout_s), strict=True):
             with self._choosing:
-                known[problem] = remember(self._lookups, problem, _Lookup(found), MOST_LOOKUPS)
+                known[problem] = remember(self._lookups, problem, found, MOST_LOOKUPS)
             self.source.count("hits" if isinstance(found, Record) else "misses")
-        return [known[problem].found for problem in wanted]
+        return [known[problem] for problem in wanted]
 
     def choose(self, problem: Problem, policy: Policy) -> Choice:
         """Raises PlanError if nothing can run the problem within the policy."""
@@ -120,8 +116,9 @@ class Ladder:
                 if self._first(problem, policy, self._candidates) is None:
                     self.forget([problem])  # it may be the moment's fault, such as a full GPU
                     raise
-        if choice.reason in _WORTH_TUNING:
+        if choice.reason in _WORTH_TUNING and choice._has_run:  # its first call was noted when it was chosen
             self.source.note_miss(problem)
+        choice._has_run = True
 
     def launch(self, choice: Choice, pointers: Sequence[int], workspace: int, stream: int, *, capturing: bool) -> bool:
         """Returns False, having done nothing, if a capture is under way and this plan would spoil it."""
@@ -135,8 +132,20 @@ class Ladder:
                 if not choice._capturable:
                     return False
                 _captured.add(choice._executable)
+            elif choice._capturable and self.replays is not None:
+                self.replays.launch(choice._executable, pointers, workspace, stream)
+                return True
             choice._executable.launch(pointers, workspace, stream)
         return True
+
+    def start_replaying(self, is_safe: Callable[[], bool]) -> None:
+        """Replay those launches that repeat, of plans that a worker has verified in a graph."""
+        self.replays = Replays(self.backend, is_safe)
+
+    def drop_recordings(self) -> None:
+        with self.launching:
+            if self.replays is not None:
+                self.replays.close()
 
     def give_up(self, choice: Choice) -> None:
         """Stop using a plan that failed."""
@@ -148,9 +157,10 @@ class Ladder:
     def forget(self, problems: Iterable[Problem] | None = None) -> None:
         """Look these problems, or all, up afresh when they next come."""
         with self._choosing:
-            chosen = set(self._lookups if problems is None else problems)
+            chosen = {*self._lookups, *self._failures} if problems is None else set(problems)
             for problem in chosen:
                 self._lookups.pop(problem, None)
+                self._failures.pop(problem, None)
             for key in [key for key in self.choices if problems is None or key[0] in chosen]:
                 del self.choices[key]
 
@@ -187,11 +197,10 @@ class Ladder:
                 yield Choice(problem, "heuristic", plan, built.workspace_bytes, reason, None, built, None)
 
     def _failed(self, problem: Problem) -> frozenset[Plan]:
-        lookup = self._lookups.get(problem)
-        return lookup.failed if lookup else frozenset()
+        return frozenset(self._failures.get(problem, ()))
 
     def _fail(self, problem: Problem, plan: Plan) -> None:
-        remember(self._lookups, problem, _Lookup(_DISABLED), MOST_LOOKUPS).failed |= {plan}
+        remember(self._failures, problem, set(), MOST_LOOKUPS).add(plan)
         self.source.count("fallbacks")
 
     def _no_plan(self, problem: Problem, policy: Policy) -> PlanError:
@@ -203,14 +212,6 @@ class Ladder:
             need = roomy.executable.workspace_bytes
             message += f" in {policy.workspace_limit} bytes of workspace: raise workspace_limit to {need}"
         return PlanError(message)
-
-
-def remember(memory: dict[K, V], key: K, value: V, most: int) -> V:
-    """Store the value unless another thread was first, and drop the oldest entry past the limit."""
-    value = memory.setdefault(key, value)
-    if len(memory) > most:
-        memory.pop(next(iter(memory)), None)
-    return value
 
 
 def _after_fork() -> None:

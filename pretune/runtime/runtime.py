@@ -9,8 +9,9 @@ import numpy as np
 from pretune import settings
 from pretune.backends.devices import Device, current_device
 from pretune.runtime.binding import BY_NUMPY, Arrays, Binding, bind, dtype_of, launch, strided
-from pretune.runtime.ladder import MOST_BUILT, Choice, Ladder, remember
+from pretune.runtime.ladder import MOST_BUILT, Choice, Ladder
 from pretune.runtime.memory import device_of, memory_on
+from pretune.schema.bounded import remember
 from pretune.schema.calls import gemm_call, looks_channels_last
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import BadInput

@@ -15,7 +15,7 @@ from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT
 from pretune.torch import internals
 from pretune.torch.books import Books
 from pretune.torch.installation import Installation
-from pretune.torch.server import Server, warn
+from pretune.torch.server import REPLAY, Server, warn
 
 current: Installation | None = None
 _latest: Installation | None = None
@@ -30,6 +30,7 @@ def enable(
     hand_back: bool = True,
     list_plans: bool = False,
     device: str = "cuda",
+    replay: str = "auto",
     _record_into: str | None = None,
 ) -> None:
     """Serve this process's convolutions and matrix products from the cache. Call it while no other thread runs
@@ -38,9 +39,12 @@ def enable(
     With `wait=False` no call waits for a lookup: PyTorch runs it until its plan has arrived. `prefetch` is loaded
     together at the first call. `hand_back=False` keeps operators overridden even where that does not pay.
     `device="cpu"` serves CPU tensors with the cpu target's plans, which is for trying things out and never for speed.
+    Launches that repeat are replayed from CUDA graphs: with `replay="auto"` where no other thread could synchronize the
+    device while one is recorded, with `"always"` on your word that none does, or `"never"`.
     """
     global current, _latest
     device = fields.choice("device", device, ("cuda", "cpu"))
+    replay = fields.choice("replay", replay, tuple(REPLAY))
     limit = fields.whole("workspace_limit", workspace_limit, 0, 1 << 62)
     problems, config = [as_problem(problem) for problem in prefetch], settings.load(url)
     disable()
@@ -48,7 +52,7 @@ def enable(
         warn(reason)
     elif _record_into or not Disabled(config.disable).everything:
         server, books = (
-            Server(config, device, limit, wait, problems),
+            Server(config, device, limit, wait, problems, replay),
             Books(Path(_record_into) if _record_into else None),
         )
         current = _latest = Installation(server, books, device, hand_back and not _record_into, list_plans)

@@ -14,9 +14,11 @@ from typing import Any
 from pretune.torch.adapters import ADAPTERS
 from pretune.torch.books import Books
 from pretune.torch.internals import hidden_from_dynamo
-from pretune.torch.override import MOST_ROUTES, Override, has_one_caller
+from pretune.torch.judgement import Pulse
+from pretune.torch.override import MOST_ROUTES, Override
 from pretune.torch.routes import Route
 from pretune.torch.server import Server
+from pretune.torch.threads import has_one_caller
 
 TICK_S = 1.0
 RETRY_TICKS = 10
@@ -45,7 +47,8 @@ def _on_main_thread(errand: Callable[[], None]) -> None:
 class Installation:
     def __init__(self, server: Server, books: Books, device: str, hand_back: bool, list_plans: bool) -> None:
         self.server, self.books, self._hand_back, self._list_plans = server, books, hand_back, list_plans
-        self.overrides = [Override(name, device, self._learn, self._retire, self._give_back) for name in ADAPTERS]
+        hooks = (self._learn, self._retire, self._give_back, self._hurry, Pulse(server.replays))
+        self.overrides = [Override(name, device, *hooks) for name in ADAPTERS]
         self._retired: deque[Route] = deque(maxlen=MOST_ROUTES)
         self._resting: dict[Override, float] = {}  # handed back, until this time
         self._rest_s: dict[Override, float] = {}
@@ -108,6 +111,9 @@ class Installation:
 
     def _retire(self, route: Route) -> None:
         self._retired.append(route)
+
+    def _hurry(self, routes: list[Route]) -> bool:
+        return self._hand_back and self.server.hurry(routes)  # without handing back, no choice rests on timing
 
     def _give_back(self, override: Override) -> None:
         if self._hand_back and has_one_caller() and override not in self._resting:

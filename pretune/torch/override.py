@@ -1,40 +1,32 @@
-"""One aten operator, overridden: the path of every call, and the judgement of whether that path pays."""
+"""One aten operator, overridden: the path of every call, and the windows in which that path is watched."""
 
-import threading
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from pretune.schema.bounded import remember
 from pretune.torch.adapters import ADAPTERS, overload
 from pretune.torch.internals import C, hidden_from_dynamo
+from pretune.torch.judgement import Pulse, Window, pays, waits_for_host
 from pretune.torch.routes import Route
+from pretune.torch.threads import has_one_caller, note_caller
+
+__all__ = ["MOST_ROUTES", "WINDOW_CALLS", "Override", "has_one_caller", "pays"]
 
 MOST_ROUTES = 4096
 WINDOW_CALLS = 256
 _SAMPLE_EVERY = 16
 _CALLS_BETWEEN_WINDOWS = 4096  # once judged; asking whether the GPU is idle costs as much as a call
 _MOST_UNSETTLED_WINDOWS = 8
-_SERVED_COST_US, _PASSED_COST_US = 8.0, 16.0  # host time that the override adds to a call
-
-_callers: set[int] = set()  # the threads seen in any override
-
-
-def pays(saved_us: float, served: int, passed: int, idle_share: float) -> bool:
-    """GPU time counts while the GPU is what the program waits for, and host time while the GPU stands idle."""
-    return saved_us * (1 - idle_share) > (served * _SERVED_COST_US + passed * _PASSED_COST_US) * idle_share
-
-
-def has_one_caller() -> bool:
-    """Whether only the main thread calls, with autograd's own threads while it waits for them."""
-    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
-    return not any(thread.ident in _callers and not isinstance(thread, threading._DummyThread) for thread in others)
 
 
 class Override:
     """`learn` makes the route for a new signature, `retire` takes one that is dropped, and `unprofitable` is told when
-    a window of calls has not paid."""
+    a window of calls has not paid. `hurry` gets the routes of a window in which the program waited for its host, and
+    says whether any of them is about to become cheaper."""
 
     def __init__(
         self,
@@ -43,37 +35,41 @@ class Override:
         learn: Callable[["Override", Any, dict[str, Any]], Route],
         retire: Callable[[Route], None],
         unprofitable: Callable[["Override"], None],
+        hurry: Callable[[list[Route]], bool] = lambda routes: False,
+        pulse: Pulse | None = None,
     ) -> None:
         self.name, self.adapter = name, ADAPTERS[name]
         self.routes: dict[Any, Route] = {}
         self._key, self._on_gpu = device.upper(), device == "cuda"
-        self._learn, self._retire, self._unprofitable = learn, retire, unprofitable
+        self._learn, self._retire, self._unprofitable, self._hurry = learn, retire, unprofitable, hurry
+        self._pulse = pulse or Pulse()
         self._signature, self._serve = self.adapter.signature, self.adapter.serve
         self._pytorchs = torch.library.get_kernel(overload(name), self._key).call_boxed
         self._library: Any = None
         self._ours: Any = None
         self._until_sample = _SAMPLE_EVERY
         self._unsettled_windows = 0
-        self._begin_window()
+        self._window: Window | None = None
+        self._settled = True
 
     @property
     def installed(self) -> bool:
         return self._library is not None
 
     def install(self) -> None:
-        if self._library is None:
+        if not self.installed:
             self._library = torch.library.Library("aten", "IMPL")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 self._library.impl(self.name, self.kernel, self._key, with_keyset=True)
-            self._begin_window()
+            self._window = None
 
     def watch(self) -> None:
         """Start a window with the next calls."""
         self._until_sample = _SAMPLE_EVERY
 
     def remove(self) -> None:
-        if self._library is not None:
+        if self.installed:
             # This may run inside a call of the kernel, which the dispatcher would free under it.
             self._ours = torch.library.get_kernel(overload(self.name), self._key)
             self._library._destroy()
@@ -81,12 +77,12 @@ class Override:
 
     @hidden_from_dynamo
     def kernel(self, keyset: Any, *arguments: Any, **named: Any) -> Any:
+        self._until_sample -= 1
+        if self._until_sample <= 0:
+            return self._sample(keyset, arguments, named)
         signature = self._signature(*arguments, **named)
         route = self.routes.get(signature) or self._add_route(signature, arguments, named)
         route.calls += 1
-        self._until_sample -= 1
-        if self._until_sample <= 0:
-            self._sample()
         if route.serving:
             if self._on_gpu and C._cuda_getDevice() != route.index:
                 with torch.cuda.device(route.index):
@@ -99,38 +95,37 @@ class Override:
         return self._pytorchs(keyset, *arguments, **named)
 
     def _add_route(self, signature: Any, arguments: Any, named: dict[str, Any]) -> Route:
-        _callers.add(threading.get_ident())
+        note_caller()
         self._settled = False
-        route = self.routes.setdefault(signature, self._learn(self, arguments, named))
-        if len(self.routes) > MOST_ROUTES and (oldest := self.routes.pop(next(iter(self.routes)), None)):
-            self._retire(oldest)
-        return route
+        return remember(self.routes, signature, self._learn(self, arguments, named), MOST_ROUTES, self._retire)
 
-    def _sample(self) -> None:
-        self._until_sample = _SAMPLE_EVERY + (1 if self._samples % 2 else -1)  # or it might always land on one layer
-        _callers.add(threading.get_ident())
+    def _sample(self, keyset: Any, arguments: Any, named: dict[str, Any]) -> Any:
+        """Make one call, and watch it."""
+        window = self._window = self._window or Window(self._pulse)
+        self._until_sample = _SAMPLE_EVERY + 2 * (len(window) % 2)  # or it might always land on one layer
+        note_caller()
         if self._on_gpu and C._cuda_isCurrentStreamCapturing():
-            return  # a graph pays no host time when it is replayed
-        self._samples += 1
-        self._idle += self._on_gpu and torch.cuda.current_stream().query()
-        if self._samples * _SAMPLE_EVERY >= WINDOW_CALLS:
-            self._end_window()
+            return self.kernel(keyset, *arguments, **named)  # a graph pays no host time when it is replayed
+        idle = self._on_gpu and torch.cuda.current_stream().query()
+        (replayed, _), began = self._pulse.replays(), time.perf_counter()
+        result = self.kernel(keyset, *arguments, **named)
+        window.add((time.perf_counter() - began) * 1e6, idle=idle, replayed=self._pulse.replays()[0] > replayed)
+        if len(window) * _SAMPLE_EVERY >= WINDOW_CALLS:
+            self._judge(window)
+        return result
 
-    def _end_window(self) -> None:
+    def _judge(self, window: Window) -> None:
         routes = [(route, *route.take_window()) for route in list(self.routes.values())]
         settled = self._settled and not any(route.pending for route, _, _ in routes)
-        self._unsettled_windows = 0 if settled else self._unsettled_windows + 1
-        # A program that is still meeting new shapes is warming up, unless it never stops.
-        if settled or self._unsettled_windows >= _MOST_UNSETTLED_WINDOWS:
+        self._window, self._settled = None, True
+        if settled and waits_for_host(window.idle_share):
+            settled = not self._hurry([route for route, calls, _ in routes if calls])
+        self._unsettled_windows = 0 if settled and not window.saw_recording else self._unsettled_windows + 1
+        # A program that is still meeting new shapes or addresses is warming up, unless it never stops.
+        if not 0 < self._unsettled_windows < _MOST_UNSETTLED_WINDOWS:
             served = sum(served for _, _, served in routes)
             passed = sum(calls for _, calls, _ in routes) - served
             saved_us = sum(served * route.saved_us for route, _, served in routes)
-            if not any(route.must_stay for route, _, _ in routes) and not pays(
-                saved_us, served, passed, self._idle / self._samples
-            ):
+            if not any(route.must_stay for route, _, _ in routes) and not window.paid(saved_us, served, passed):
                 self._unprofitable(self)
             self._until_sample = _CALLS_BETWEEN_WINDOWS
-        self._begin_window()
-
-    def _begin_window(self) -> None:
-        self._samples, self._idle, self._settled = 0, 0, True

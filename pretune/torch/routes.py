@@ -13,6 +13,7 @@ class Route:
     def __init__(self, sites: list[Site], index: int) -> None:
         self.sites, self.index = sites, index
         self.serving = self.pending = False
+        self.could_hurry = self.hurried = False  # it has plans as good as PyTorch's, which cost the host less
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self._reported = self._windowed = (0, 0)
 
@@ -41,7 +42,7 @@ class Route:
     def resolve(self, ladder: Ladder, device: str, timeout_s: float | None = None) -> None:
         """Look the problems up, and build their plans if one of them is better than PyTorch's."""
         found = ladder.fetch([site.problem for site in self.sites], timeout_s)
-        better = False
+        better = self.hurried
         for site, record in zip(self.sites, found, strict=True):
             site.missed = not isinstance(record, Record) and ladder.is_worth_tuning(record)
             if isinstance(record, Record) and (ranked := next(filter(site.policy.admits, record.plans), None)):
@@ -50,6 +51,8 @@ class Route:
                     site.saved_us += site.problem.operands()[2].nbytes / _BIAS_BYTES_PER_US
                 site.saves_compiling = record.heuristic_compiled and site.saved_us > -_LEAST_GAIN * record.heuristic_us
                 better |= site.saves_compiling or site.saved_us > _LEAST_GAIN * record.heuristic_us
+                as_good = site.saved_us > -_LEAST_GAIN * record.heuristic_us
+                self.could_hurry |= as_good and ranked.capturable and not site.policy.deterministic
         # Once a call is served, an equal plan for its other gradient is cheaper than a second trip through PyTorch.
         for site, record in zip(self.sites, found, strict=True) if better else ():
             no_worse = isinstance(record, Record) and site.saved_us > -_LEAST_GAIN * record.heuristic_us

@@ -3,7 +3,7 @@
 import queue
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,9 +19,11 @@ from pretune.torch import internals
 from pretune.torch.adapters import sites_of
 from pretune.torch.routes import Route
 from pretune.torch.sites import Adapter
+from pretune.torch.threads import none_can_synchronize
 
 _MOST_PENDING = 1024
 _BACKGROUND_TIMEOUT_S = 5.0
+REPLAY: dict[str, Callable[[], bool] | None] = {"auto": none_can_synchronize, "always": lambda: True, "never": None}
 
 
 def warn(reason: str) -> None:
@@ -31,15 +33,17 @@ def warn(reason: str) -> None:
 
 class Server:
     def __init__(
-        self, settings: Settings, device: str, workspace_limit: int, wait: bool, prefetch: Sequence[Problem]
+        self,
+        settings: Settings,
+        device: str,
+        workspace_limit: int,
+        wait: bool,
+        prefetch: Sequence[Problem],
+        replay: str = "auto",
     ) -> None:
-        self._settings, self._device, self._limit, self.waits, self._prefetch = (
-            settings,
-            device,
-            workspace_limit,
-            wait,
-            prefetch,
-        )
+        self._settings, self._device, self._limit, self._prefetch = settings, device, workspace_limit, prefetch
+        self.waits = wait
+        self._may_record = REPLAY[replay] if device == "cuda" else None
         self.ladders: dict[int, Ladder | None] = {}
         self._opening = threading.Lock()
         self._pending: queue.Queue[Route | None] = queue.Queue(_MOST_PENDING)
@@ -73,6 +77,22 @@ class Server:
             for site in route.sites:
                 site.missed = True  # and so asked for again later, if it is still being called
 
+    def hurry(self, routes: list[Route]) -> bool:
+        """Serve those of these routes whose plans only equal PyTorch's, if they can be replayed. Returns whether
+        there are any."""
+        slow = [route for route in routes if route.could_hurry and not (route.serving or route.hurried)]
+        if not (slow and self._may_record and self._may_record()):
+            return False
+        for route in slow:
+            route.hurried = True
+            self.resolve_soon(route)
+        return True
+
+    def replays(self) -> tuple[int, int]:
+        """Launches replayed, and recordings made, so far."""
+        kept = [ladder.replays for ladder in list(self.ladders.values()) if ladder and ladder.replays is not None]
+        return sum(each.replayed for each in kept), sum(each.recorded for each in kept)
+
     def close(self) -> None:
         if self._fetcher:
             with suppress(queue.Empty):
@@ -81,6 +101,8 @@ class Server:
                         route.pending = False
             self._pending.put(None)
             self._fetcher.join(_BACKGROUND_TIMEOUT_S)
+        for ladder in filter(None, self.ladders.values()):
+            ladder.drop_recordings()
 
     def flush(self) -> None:
         for ladder in filter(None, self.ladders.values()):
@@ -110,6 +132,8 @@ class Server:
         if reason:
             warn(reason)
             return None
+        if self._may_record:
+            ladder.start_replaying(self._may_record)
         ladder.fetch(self._prefetch, _BACKGROUND_TIMEOUT_S if not self.waits else None)
         for problem in self._prefetch:
             ladder.choose_cached(problem, Policy(self._limit))

@@ -19,7 +19,11 @@ def target_info(rig: Rig) -> TargetInfo:
     on_cpu = rig.backend.target == CPU
     rig.require_quiet()
     sizes = dict.fromkeys(FLOATS, 256) if on_cpu else _GPU_SIZES
-    tflops = {dtype: _tflops(rig, Gemm(dtype=dtype, m=n, n=n, k=2 * n, trans_b=True)) for dtype, n in sizes.items()}
+    tflops = {
+        # Which layout is the faster depends on the type.
+        dtype: max(_tflops(rig, Gemm(dtype=dtype, m=n, n=n, k=2 * n, trans_b=flipped)) for flipped in (True, False))
+        for dtype, n in sizes.items()
+    }
     if "e4m3" in tflops:  # on a GPU with no FP8 this is the rate of the plan that stands in for it
         tflops["e5m2"] = tflops["e4m3"]
     ceilings = Ceilings(_bandwidth_gbs(rig, (32 if on_cpu else 512) << 20), tflops)

@@ -14,7 +14,7 @@ import msgspec
 from pretune.schema.errors import PretuneError
 from pretune.worker import children
 from pretune.worker.contract import DeviceBusy, Step, Untunable
-from pretune.worker.protocol import Answer, Check, Device, Raised, Reply, Request, Stepped
+from pretune.worker.protocol import Answer, Check, Device, Raised, Reply, Request, Stepped, Tune
 
 T = TypeVar("T")
 DeviceName = int | Literal["cpu"]
@@ -48,6 +48,7 @@ class DeviceProcess:
         self.name = name
         self._tick = tick
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._has_tuned = False
 
     @property
     def alive(self) -> bool:
@@ -72,6 +73,7 @@ class DeviceProcess:
         return self._running
 
     def close(self) -> None:
+        self._has_tuned = False
         if self._running is not None:
             (process, connection), self._running = self._running, None
             children.kill(process)
@@ -88,7 +90,10 @@ class DeviceProcess:
             self.close()
             raise
         if isinstance(reply, Raised):
+            if reply.kind == "busy" and self._has_tuned:
+                self.close()  # the memory that is short may be its own, and then no wait would help
             raise {"untunable": Untunable, "busy": DeviceBusy, "error": SearchError}[reply.kind](reply.detail)
+        self._has_tuned |= isinstance(request, Tune)
         return msgspec.msgpack.decode(reply.value, type=kind)
 
     def _exchange(self, request: Request) -> Answer | Raised:

@@ -66,13 +66,15 @@ class Screen:
         """Only start compiling it."""
         if plan in self._seen:
             return False
-        self._seen.add(plan)
-        if barred := self._options.barred.get(plan_id(plan)):
-            self.rejected[barred] += 1
-            return True
-        with self.attempt(plan):
-            self._compiling[plan] = planner.precompile(self.arena.rig.backend, self.arena.problem, plan)
+        if self._admit(plan):
+            with self.attempt(plan):
+                self._compiling[plan] = planner.precompile(self.arena.rig.backend, self.arena.problem, plan)
         return True
+
+    def offer_built(self, plan: Plan, executable: Executable) -> None:
+        """Time a plan that needs no more compiling, unless it has been judged."""
+        if self._compiling.pop(plan, None) is not None or (plan not in self._seen and self._admit(plan)):
+            self._time(plan, executable)
 
     def time_compiled(self, plans: Iterable[Plan] | None = None, until: float = float("inf")) -> None:
         for plan in list(self._compiling if plans is None else plans):
@@ -129,10 +131,16 @@ class Screen:
             self.last_rejection = str(error) or reason
             self.timed.pop(plan, None)
 
-    def _time(self, plan: Plan) -> None:
+    def _admit(self, plan: Plan) -> bool:
+        self._seen.add(plan)
+        if barred := self._options.barred.get(plan_id(plan)):
+            self.rejected[barred] += 1
+        return not barred
+
+    def _time(self, plan: Plan, built: Executable | None = None) -> None:
         rig = self.arena.rig
         with self.attempt(plan):
-            executable = planner.build(rig.backend, self.arena.problem, plan)
+            executable = built or planner.build(rig.backend, self.arena.problem, plan)
             if executable.workspace_bytes > self._options.workspace_limit:
                 need, limit = executable.workspace_bytes, self._options.workspace_limit
                 raise Rejected("workspace", f"a plan needs {need} bytes and the search's limit is {limit}")

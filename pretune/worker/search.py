@@ -40,8 +40,11 @@ def tune(problem: Problem, rig: Rig, options: SearchOptions, watch: Watch) -> Tu
         screen = Screen(arena, options, watch)
         space = Space(rig.backend, options.workspace_limit)
         required = queue_starts(screen, space, options.effort)  # they compile while the heuristic's plan is built
+        listed = time.monotonic()
         heuristic = _time_heuristic(screen, options)
-        explore(screen, space, required, options.effort, started)
+        # A default that cuDNN compiles would take the whole of the effort's time, and so has its own.
+        excused_s = time.monotonic() - listed if heuristic and heuristic.executable.library_compiled else 0.0
+        explore(screen, space, required, options.effort, started + excused_s)
         _semifinal(screen)
         finalists = _verify_finalists(screen, heuristic, options)
         heuristic = heuristic or screen.timed[next(iter(finalists))]
@@ -114,10 +117,8 @@ def _time_heuristic(screen: Screen, options: SearchOptions) -> Candidate | None:
     """Time what a runtime with the default limit would run on a miss."""
     for limit in dict.fromkeys((min(DEFAULT_WORKSPACE_LIMIT, options.workspace_limit), options.workspace_limit)):
         screen.idle()
-        for plan, _ in islice(planner.defaults(screen.arena.rig.backend, screen.arena.problem, Policy(limit)), 16):
-            screen.queue(plan)
-            while screen.time_when_compiled([plan], time.monotonic() + 60):
-                pass
+        for plan, built in islice(planner.defaults(screen.arena.rig.backend, screen.arena.problem, Policy(limit)), 16):
+            screen.offer_built(plan, built)
             if plan in screen.timed:
                 return screen.timed[plan]
             screen.idle()

@@ -23,7 +23,7 @@ def engine_of(plan: Plan) -> Hashable:
 
 
 def family_of(plan: Plan) -> Hashable:
-    """Plans that share their search time. cuBLASLt's tiles differ as much as cuDNN's engines do."""
+    """Plans that share their search time: an engine's, with cuBLASLt's split-K plans apart from its others."""
     leaf = leaves(plan)[0]
     return engine_of(plan), leaf.split_k > 1 if isinstance(leaf, CublasLtPlan) else None
 

@@ -85,6 +85,17 @@ def test_a_busy_device_publishes_nothing_and_costs_the_job_nothing(fleet, jobs, 
     assert cli("status", "--json").targets["cpu"]["setback"] is None
 
 
+def test_a_process_that_may_itself_hold_the_memory_is_replaced_once(fleet, lab):
+    lab.worker()
+    queue(fleet, 9)
+    outcome(fleet, 9)
+    lab.switch("busy")
+    queue(fleet, 8)
+    eventually(lambda: len(lab.searches(8)) > 3)
+    [(_, used)], (first, *later) = lab.searches(9), [pid for _, pid in lab.searches(8)]
+    assert first == used and len(set(later)) == 1 and used not in later
+
+
 @pytest.mark.parametrize("sickness", ["sick", "sick_under_load"])
 def test_a_failing_device_makes_its_worker_unready_and_fails_no_job(fleet, jobs, lab, sickness):
     worker = lab.worker()

@@ -69,6 +69,24 @@ def test_a_choice_stays_until_a_refresh_and_misses_are_noted(store, redis_url, r
     }
 
 
+def test_each_call_that_misses_is_noted_once(store, redis_url, redis_client):
+    rt = runtime(redis_url)
+    for _ in range(3):
+        rt.matmul(A, B)
+    rt.flush()
+    assert [miss.calls for miss in most_called(redis_client, "cpu")] == [3]
+
+
+def test_a_failure_after_its_lookup_was_evicted_leads_to_the_next_plan(monkeypatch):
+    monkeypatch.setattr(ladder, "MOST_LOOKUPS", 2)
+    keep(tuned())
+    rt = runtime()
+    assert chosen(rt) == ("cache", "split_k", None)
+    rt.prefetch([records.gemm(m) for m in (1, 2, 3)])
+    rt._ladder(None).give_up(rt.plan(PROBLEM))
+    assert chosen(rt) == ("cache", "transposed", None)
+
+
 def test_prefetching_200_takes_one_round_trip(store, redis_url):
     problems = [records.gemm(m) for m in range(1, 201)]
     store.publish_many(tuned(problem=problem) for problem in problems[:150])

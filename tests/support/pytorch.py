@@ -1,6 +1,7 @@
 """Run PyTorch code with a plan really served for every problem that it poses."""
 
 import tempfile
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import pretune.torch
 from pretune.backends import planner
 from pretune.backends.devices import open_backend
 from pretune.producer.workloads import read_workloads
+from pretune.runtime import replays
 from pretune.schema.record import Policy
+from pretune.torch import control
 from tests.support import records
 from tests.support.tuning import keep
 
@@ -53,7 +56,24 @@ def check_served(device, function, tolerance=1e-4, *, declined=0):
     assert stats["served"] > 0 and stats["missed"] == 0, stats
     assert declined is None or stats["passed"] == declined, stats
     assert_same(ours, theirs, tolerance)
+    if device == "cuda":
+        with replaying_at_once() as counts:
+            assert_same(function(), theirs, tolerance)
+            assert counts()[0] > 0
     return problems
+
+
+@contextmanager
+def replaying_at_once():
+    """Enabled, with each launch recorded the first time that it comes. Gives the counts of replays and recordings."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(replays, "SIGHTINGS", 1)
+        patch.setattr(replays, "REST", 0)
+        pretune.torch.enable(hand_back=False, replay="always")
+        try:
+            yield control.current.server.replays
+        finally:
+            pretune.torch.disable()
 
 
 def assert_same(ours, theirs, tolerance):

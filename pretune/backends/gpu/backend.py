@@ -4,19 +4,23 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property
 
 from pretune.backends.gpu import driver, libraries
 from pretune.backends.gpu.compiler import Compiler
 from pretune.backends.gpu.cublaslt import CublasLt
 from pretune.backends.gpu.cudnn_library import Cudnn
 from pretune.backends.gpu.driver import call, cu
+from pretune.backends.gpu.graphs import GraphRecording
 from pretune.backends.gpu.kernels.steps import kernel_for
 from pretune.backends.gpu.own_kernels import OwnKernels
-from pretune.backends.interface import Backend, Code, Compiling, Executable
+from pretune.backends.interface import Backend, Code, Compiling, Executable, Recording
 from pretune.backends.steps import KernelStep
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import CublasLtPlan, CudnnPlan, KernelPlan
 from pretune.schema.target import Target, model_slug
+
+_SPARE_BYTES = 512 << 20  # graphs take memory outside the program's allocator, and must not take its last
 
 
 class GpuBackend(Backend):
@@ -75,6 +79,21 @@ class GpuBackend(Backend):
         # On a thread of its own, a forbidden call spoils only the trial, and not the capture that the caller is in.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(attempt).result()
+
+    def record(self, executable: Executable, pointers: Sequence[int], workspace: int) -> Recording | None:
+        if not self._lock.acquire(blocking=False):
+            return None  # another thread is building, with the handles that the capture would take
+        try:
+            with self.building():
+                if call(cu.cuMemGetInfo())[0] < _SPARE_BYTES:
+                    return None
+                return GraphRecording(executable, pointers, workspace, self._recording_stream)
+        finally:
+            self._lock.release()
+
+    @cached_property
+    def _recording_stream(self) -> int:
+        return driver.new_stream()
 
     def check(self) -> None:
         self.activate()

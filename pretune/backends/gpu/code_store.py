@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pretune.backends.interface import Compiling
+from pretune.schema.bounded import remember
 
 _KEPT = 512
 _MOST_CORES = 12
@@ -29,9 +30,8 @@ class CodeStore:
     def start(self, digest: str, submit: Callable[[], Future[bytes]]) -> Compiling:
         future = self._futures.get(digest)
         if future is None or future.cancelled():
-            future = self._futures[digest] = submit()
-            if len(self._futures) > _KEPT:
-                del self._futures[next(iter(self._futures))]
+            self._futures.pop(digest, None)
+            future = remember(self._futures, digest, submit(), _KEPT)
         return [future]
 
     def result(self, digest: str) -> bytes | None:

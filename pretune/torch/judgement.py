@@ -1,0 +1,59 @@
+"""Whether overriding an operator pays, from a sample of its calls."""
+
+from collections.abc import Callable
+from statistics import median
+
+# Host time that the override adds to a call, as a share of the time that the call takes in it.
+_ADDED, _ADDED_BY_A_REPLAY = 0.4, -0.1
+# The host's time is also lost in calls that find the GPU busy, if it runs dry later in the step.
+_IDLE_WEIGHT = 4
+
+
+def pays(
+    saved_us: float, served: int, passed: int, idle_share: float, call_us: float = 40.0, replayed_share: float = 0.0
+) -> bool:
+    """GPU time counts while the GPU is what the program waits for, and host time while the GPU stands idle."""
+    added_us = (served + passed) * call_us * (replayed_share * _ADDED_BY_A_REPLAY + (1 - replayed_share) * _ADDED)
+    return saved_us * (1 - idle_share) > added_us * idle_share * _IDLE_WEIGHT
+
+
+def waits_for_host(idle_share: float) -> bool:
+    return idle_share * _IDLE_WEIGHT > 1 - idle_share
+
+
+class Pulse:
+    """What the operators of a process see together: time that one adds delays the kernels of all."""
+
+    def __init__(self, replays: Callable[[], tuple[int, int]] = lambda: (0, 0)) -> None:
+        self.replays = replays  # launches replayed, and recordings made, so far
+        self.samples = self.idle = 0
+
+
+class Window:
+    """One operator's samples since it was last judged."""
+
+    def __init__(self, pulse: Pulse) -> None:
+        self._pulse, self._before = pulse, (pulse.samples, pulse.idle)
+        self._recorded = pulse.replays()[1]
+        self._calls_us: list[float] = []
+        self._replayed = 0
+
+    def __len__(self) -> int:
+        return len(self._calls_us)
+
+    def add(self, call_us: float, *, idle: bool, replayed: bool) -> None:
+        self._calls_us.append(call_us)
+        self._replayed += replayed
+        self._pulse.samples += 1
+        self._pulse.idle += idle
+
+    @property
+    def idle_share(self) -> float:
+        return (self._pulse.idle - self._before[1]) / max(1, self._pulse.samples - self._before[0])
+
+    @property
+    def saw_recording(self) -> bool:
+        return self._pulse.replays()[1] > self._recorded
+
+    def paid(self, saved_us: float, served: int, passed: int) -> bool:
+        return pays(saved_us, served, passed, self.idle_share, median(self._calls_us), self._replayed / len(self))

@@ -1,0 +1,61 @@
+"""When an override pays, and when a launch may be recorded."""
+
+import subprocess
+import sys
+
+import pytest
+
+import pretune.torch
+from pretune.schema.errors import BadInput
+from pretune.torch.judgement import Pulse, Window, pays, waits_for_host
+
+
+def test_a_slower_host_needs_a_larger_saving():
+    assert pays(1000, served=50, passed=50, idle_share=0.1, call_us=20)
+    assert not pays(1000, served=50, passed=50, idle_share=0.1, call_us=100)
+
+
+def test_replays_pay_on_the_host_alone_unless_many_calls_are_passed_through():
+    assert pays(0, served=100, passed=0, idle_share=1.0, replayed_share=1.0)
+    assert not pays(10_000, served=50, passed=50, idle_share=1.0, replayed_share=0.5)
+
+
+def test_an_operator_that_finds_the_gpu_busy_answers_for_what_the_others_find():
+    pulse = Pulse()
+    Window(pulse).add(50, idle=True, replayed=False)  # before the two below began
+    forward, backward = Window(pulse), Window(pulse)
+    for _ in range(16):
+        backward.add(50, idle=False, replayed=False)
+    assert backward.paid(1000, 100, 156) and backward.idle_share == 0
+    for _ in range(16):
+        forward.add(50, idle=True, replayed=False)
+    assert not backward.paid(1000, 100, 156) and waits_for_host(backward.idle_share)
+
+
+def test_only_threads_known_to_leave_the_gpu_alone_allow_a_recording():
+    """In a process of its own, because the test runner may have threads."""
+    code = """
+import threading, torch, pretune.torch
+from pretune.torch.threads import none_can_synchronize
+
+pretune.torch.enable(device="cpu", wait=False)
+torch.ones(4, 4) @ torch.ones(4, 4)
+batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+next(batches)
+assert threading.active_count() >= 4 and none_can_synchronize()
+
+done, seen = threading.Event(), []
+thread = threading.Thread(target=lambda: (seen.append(none_can_synchronize()), done.wait()), daemon=True)
+thread.start()
+assert not none_can_synchronize()
+done.set()
+thread.join()
+assert seen == [False] and none_can_synchronize()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_mistyped_replay_is_refused():
+    with pytest.raises(BadInput, match=r"replay.*auto"):
+        pretune.torch.enable(device="cpu", replay="sometimes")
