@@ -18,10 +18,10 @@ import pretune.torch
 from benchmarks.kernels import in_pytorch, random_tensors
 from pretune.producer.workloads import read_workloads
 from pretune.schema.plan import Composite
-from pretune.schema.problem import op_name, parse_problem, problem_fields
+from pretune.schema.problem import describe_problem, op_name, parse_problem, problem_fields
 from pretune.torch import control
 
-ROUNDS = 15
+ROUNDS = 21
 CALLS = 20  # few enough that the launch queue never fills
 
 
@@ -44,19 +44,16 @@ def main(suite):
         pretune.torch.enable(hand_back=False, replay=replay)
         taken = defaultdict(list)
         for problem in (problem for problem in problems if problem.flops < 1e11):
-            way, pair = measure(problem, isinstance(runtime.plan(problem).plan, Composite))
-            taken[op_name(problem), way].append(pair)
-        for (op, way), pairs in sorted(taken.items()):
-            ratios = [on / off for off, on in pairs]
-            off, on = map(median, zip(*pairs, strict=True))
-            print(
-                f"  {op} {way}, {len(pairs)} problems: {off:.1f} -> {on:.1f} us; "
-                f"ratio {median(ratios):.2f}, at most {max(ratios):.2f}"
-            )
+            way, *times = measure(problem, isinstance(runtime.plan(problem).plan, Composite))
+            taken[op_name(problem), way].append((*times, describe_problem(problem)))
+        for (op, way), rows in sorted(taken.items()):
+            ratio, off, on = (median(row[column] for row in rows) for column in range(3))
+            print(f"  {op} {way}, {len(rows)} problems: {off:.1f} -> {on:.1f} us; ratio {ratio:.2f}")
+            print("    the highest: {3}: {1:.1f} -> {2:.1f} us; ratio {0:.2f}".format(*max(rows)))
 
 
 def measure(problem, rewritten):
-    """How the call is made, and its time without and with the override."""
+    """How the call is made, the median ratio of a round, and its time without and with the override."""
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
     call, times = partial(in_pytorch(problem), random_tensors(problem)), {True: [], False: []}
     before = pretune.torch.stats()["served"]
@@ -65,7 +62,8 @@ def measure(problem, rewritten):
         times[on].append(host_us(call))
     served = "served by a rewrite" if rewritten else "served"
     way = "passed through" if pretune.torch.stats()["served"] == before else served
-    return way, (median(times[False]), median(times[True]))
+    ratio = median(on / off for off, on in zip(times[False], times[True], strict=True))
+    return way, ratio, median(times[False]), median(times[True])
 
 
 if __name__ == "__main__":

@@ -192,7 +192,7 @@ def contest(remotes):
     return {**row, "calls": remotes["pretune"]("stats"), "errors": remotes["pretune"]("errors")}
 
 
-def serve(requests=1000, largest=128):
+def serve(requests=600, largest=128):
     """ResNet-50 inference on random batch sizes, each new the first time it comes, with lookups that never wait."""
     rng = random.Random(0)
     batches = [rng.randint(1, largest) for _ in range(requests)]

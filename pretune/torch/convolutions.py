@@ -88,18 +88,19 @@ def _backward_sites(grad: Tensor, x: Tensor, w: Tensor, bias_sizes: Any, *rest: 
 def _serve_backward(
     sites: list[Site], original: Callable[..., Any], keys: Any, grad: Tensor, x: Tensor, w: Tensor, *rest: Any
 ) -> Any:
-    *others, mask = rest
-    transposed = others[4]
-    grad = sites[0].laid_out(0 if mask[0] or transposed else 1, grad)  # once, and not for each gradient
-    data = sites[0].run([grad, w]) if mask[0] else None
-    weight = sites[-1].run([grad, x] if transposed else [x, grad]) if mask[1] else None
-    if data is None and weight is None:
-        return None
-    left = [mask[0] and data is None, mask[1] and weight is None, False]
-    if any(left):
-        late = original(keys, grad, x, w, *others, left)
-        data, weight = late[0] if left[0] else data, late[1] if left[1] else weight
-    return data, weight, grad.sum((0, *range(2, grad.dim()))) if mask[2] else None
+    transposed, (wants_data, wants_weight, wants_bias) = rest[4], rest[7]
+    if sites[0].relaid:
+        grad = sites[0].laid_out(0 if wants_data or transposed else 1, grad)  # once, and not for each gradient
+    data = sites[0].run([grad, w]) if wants_data else None
+    weight = sites[-1].run([grad, x] if transposed else [x, grad]) if wants_weight else None
+    if data is None or weight is None:
+        if data is weight:
+            return None
+        left = [wants_data and data is None, wants_weight and weight is None, False]
+        if left[0] or left[1]:
+            late = original(keys, grad, x, w, *rest[:7], left)
+            data, weight = late[0] if left[0] else data, late[1] if left[1] else weight
+    return data, weight, grad.sum((0, *range(2, grad.dim()))) if wants_bias else None
 
 
 ADAPTERS = {

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from pretune.schema.dtypes import LONG_NAMES
+from pretune.schema.tensor import round_up
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,6 +61,20 @@ def allocator(device: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.
     """empty_strided on the current device, from PyTorch's allocator."""
     allocate: Callable[..., torch.Tensor] = getattr(C._dynamo.guards, f"_empty_strided_{device}")
     return allocate
+
+
+def scratch_allocator(device: str) -> tuple[Callable[[int, int], int], Callable[[int], None]]:
+    """Functions to take bytes for work on a stream, and to give them back once it is queued. A tensor costs more."""
+    if device == "cuda":
+        return C._cuda_cudaCachingAllocator_raw_alloc, C._cuda_cudaCachingAllocator_raw_delete
+    held: dict[int, torch.Tensor] = {}
+
+    def take(nbytes: int, stream: int) -> int:
+        tensor = allocator("cpu")((nbytes + 256,), (1,), torch.uint8)
+        held[address := round_up(tensor.data_ptr(), 256)] = tensor
+        return address
+
+    return take, held.__delitem__
 
 
 def hidden_from_dynamo(function: F) -> F:

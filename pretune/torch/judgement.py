@@ -4,9 +4,10 @@ from collections.abc import Callable
 from statistics import median
 
 # Host time that the override adds to a call, as a share of the time that the call takes in it.
-_ADDED, _ADDED_BY_A_REPLAY = 0.4, -0.1
+_ADDED, _ADDED_BY_A_REPLAY = 0.4, 0.1
 # The host's time is also lost in calls that find the GPU busy, if it runs dry later in the step.
 _IDLE_WEIGHT = 4
+_AT_TIMES = 0.05
 
 
 def pays(
@@ -15,10 +16,6 @@ def pays(
     """GPU time counts while the GPU is what the program waits for, and host time while the GPU stands idle."""
     added_us = (served + passed) * call_us * (replayed_share * _ADDED_BY_A_REPLAY + (1 - replayed_share) * _ADDED)
     return saved_us * (1 - idle_share) > added_us * idle_share * _IDLE_WEIGHT
-
-
-def waits_for_host(idle_share: float) -> bool:
-    return idle_share * _IDLE_WEIGHT > 1 - idle_share
 
 
 class Pulse:
@@ -57,3 +54,8 @@ class Window:
 
     def paid(self, saved_us: float, served: int, passed: int) -> bool:
         return pays(saved_us, served, passed, self.idle_share, median(self._calls_us), self._replayed / len(self))
+
+    def wants_replays(self, saved_us: float, calls: int) -> bool:
+        """Whether the host falls behind at times, and the plans would still pay if every call were replayed."""
+        idle_share = self.idle_share
+        return idle_share > _AT_TIMES and pays(saved_us, calls, 0, idle_share, median(self._calls_us), 1.0)

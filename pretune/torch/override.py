@@ -10,7 +10,7 @@ import torch
 from pretune.schema.bounded import remember
 from pretune.torch.adapters import ADAPTERS, overload
 from pretune.torch.internals import C, hidden_from_dynamo
-from pretune.torch.judgement import Pulse, Window, pays, waits_for_host
+from pretune.torch.judgement import Pulse, Window, pays
 from pretune.torch.routes import Route
 from pretune.torch.threads import has_one_caller, note_caller
 
@@ -25,8 +25,8 @@ _MOST_UNSETTLED_WINDOWS = 8
 
 class Override:
     """`learn` makes the route for a new signature, `retire` takes one that is dropped, and `unprofitable` is told when
-    a window of calls has not paid. `hurry` gets the routes of a window in which the program waited for its host, and
-    says whether any of them is about to become cheaper."""
+    a window of calls has not paid. `hurry` gets the routes of a window that replays would have helped, and says
+    whether any of them is about to become cheaper."""
 
     def __init__(
         self,
@@ -118,14 +118,13 @@ class Override:
         routes = [(route, *route.take_window()) for route in list(self.routes.values())]
         settled = self._settled and not any(route.pending for route, _, _ in routes)
         self._window, self._settled = None, True
-        if settled and waits_for_host(window.idle_share):
-            settled = not self._hurry([route for route, calls, _ in routes if calls])
+        calls, served = sum(calls for _, calls, _ in routes), sum(served for _, _, served in routes)
+        saved_us = sum(served * route.saved_us for route, _, served in routes)
+        if settled and window.wants_replays(saved_us, calls):
+            settled = not self._hurry([route for route, called, _ in routes if called])
         self._unsettled_windows = 0 if settled and not window.saw_recording else self._unsettled_windows + 1
         # A program that is still meeting new shapes or addresses is warming up, unless it never stops.
         if not 0 < self._unsettled_windows < _MOST_UNSETTLED_WINDOWS:
-            served = sum(served for _, _, served in routes)
-            passed = sum(calls for _, calls, _ in routes) - served
-            saved_us = sum(served * route.saved_us for route, _, served in routes)
-            if not any(route.must_stay for route, _, _ in routes) and not window.paid(saved_us, served, passed):
+            if not any(route.must_stay for route, _, _ in routes) and not window.paid(saved_us, served, calls - served):
                 self._unprofitable(self)
             self._until_sample = _CALLS_BETWEEN_WINDOWS

@@ -13,7 +13,7 @@ class Route:
     def __init__(self, sites: list[Site], index: int) -> None:
         self.sites, self.index = sites, index
         self.serving = self.pending = False
-        self.could_hurry = self.hurried = False  # it has plans as good as PyTorch's, which cost the host less
+        self.could_hurry = self.hurried = False  # to be replayed, which is cheaper than to be passed through
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self._reported = self._windowed = (0, 0)
 

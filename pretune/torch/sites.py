@@ -11,7 +11,7 @@ from pretune.schema.calls import Strided
 from pretune.schema.errors import PlanError
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
-from pretune.torch.internals import TORCH_DTYPES, C, allocator
+from pretune.torch.internals import TORCH_DTYPES, C, allocator, scratch_allocator
 
 
 def strided(tensor: Tensor) -> Strided:
@@ -25,11 +25,11 @@ class Site:
         self.problem, self.policy = problem, policy
         operands = problem.operands()
         self.result = (tuple(result.shape), tuple(result.strides), TORCH_DTYPES[operands[2].dtype])
-        self._relaid = {}  # inputs that must be copied first, as PyTorch would copy them, with the strides wanted
+        self.relaid = {}  # inputs that must be copied first, as PyTorch would copy them, with the strides wanted
         for place, (operand, tensor) in enumerate(zip((*operands[:2], *operands[3:]), inputs, strict=True)):
             shape, strides = (values[len(values) - tensor.dim() :] for values in (operand.shape, operand.strides))
             if tensor.numel() > 1 and not operand._replace(shape=shape, strides=strides).laid_out_as(tensor.stride()):
-                self._relaid[place] = strides
+                self.relaid[place] = strides
         self.choice: Choice | None = None
         self.missed = False
         self.saved_us = 0.0
@@ -37,7 +37,7 @@ class Site:
 
     def serve_with(self, ladder: Ladder, choice: Choice, device: str, index: int) -> None:
         self._ladder, self._index, self._on_gpu, self.empty = ladder, index, device == "cuda", allocator(device)
-        self._workspace = ((choice.workspace_bytes + 256 * (not self._on_gpu),), (1,), torch.uint8)
+        self._borrow, self._return = scratch_allocator(device)
         self.choice = choice
 
     def run(self, inputs: list[Tensor], out: Tensor | None = None) -> Tensor | None:
@@ -45,23 +45,23 @@ class Site:
         choice = self.choice
         if choice is None:
             return None
-        if self._relaid:
+        if self.relaid:
             inputs = [self.laid_out(place, tensor) for place, tensor in enumerate(inputs)]
         if out is None:
             out = self.empty(*self.result)
-        pointers = [inputs[0].data_ptr(), inputs[1].data_ptr(), out.data_ptr()]
-        bits = pointers[0] | pointers[1] | pointers[2]
-        for tensor in inputs[2:]:
-            pointers.append(tensor.data_ptr())
-            bits |= pointers[-1]
+        a, b, d = inputs[0].data_ptr(), inputs[1].data_ptr(), out.data_ptr()
+        pointers, bits = [a, b, d], a | b | d
+        if len(inputs) > 2:
+            for tensor in inputs[2:]:
+                pointers.append(address := tensor.data_ptr())
+                bits |= address
         if bits & 15:
             return None
         workspace, stream = 0, C._cuda_getCurrentRawStream(self._index) if self._on_gpu else 0
         capturing = stream != 0 and C._cuda_isCurrentStreamCapturing()  # the default stream never is
         try:
             if choice.workspace_bytes:
-                scratch = self.empty(*self._workspace)
-                workspace = scratch.data_ptr() + 255 & ~255
+                workspace = self._borrow(choice.workspace_bytes, stream)
             return out if self._ladder.launch(choice, pointers, workspace, stream, capturing=capturing) else None
         except torch.OutOfMemoryError:
             return None
@@ -71,10 +71,13 @@ class Site:
             if following := self._ladder.choose_cached(self.problem, self.policy):
                 self.serve_with(self._ladder, following, "cuda" if self._on_gpu else "cpu", self._index)
             return None
+        finally:
+            if workspace:
+                self._return(workspace)
 
     def laid_out(self, place: int, tensor: Tensor) -> Tensor:
         """The input at this place, or a copy with the strides that the problem has."""
-        strides = self._relaid.get(place)
+        strides = self.relaid.get(place)
         if strides is None or tensor.stride() == strides:
             return tensor
         once = tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor

@@ -7,7 +7,7 @@ import pytest
 
 import pretune.torch
 from pretune.schema.errors import BadInput
-from pretune.torch.judgement import Pulse, Window, pays, waits_for_host
+from pretune.torch.judgement import Pulse, Window, pays
 
 
 def test_a_slower_host_needs_a_larger_saving():
@@ -15,9 +15,15 @@ def test_a_slower_host_needs_a_larger_saving():
     assert not pays(1000, served=50, passed=50, idle_share=0.1, call_us=100)
 
 
-def test_replays_pay_on_the_host_alone_unless_many_calls_are_passed_through():
-    assert pays(0, served=100, passed=0, idle_share=1.0, replayed_share=1.0)
-    assert not pays(10_000, served=50, passed=50, idle_share=1.0, replayed_share=0.5)
+@pytest.mark.parametrize(
+    ("idle", "saved_us", "paid", "wants_replays"),
+    [(0, 4000, True, False), (4, 4000, False, True), (4, 0, False, False), (16, 4000, False, False)],
+)
+def test_replays_are_wanted_only_where_they_let_better_plans_pay(idle, saved_us, paid, wants_replays):
+    window = Window(Pulse())
+    for sample in range(16):
+        window.add(50, idle=sample < idle, replayed=False)
+    assert (window.paid(saved_us, 100, 156), window.wants_replays(saved_us, 256)) == (paid, wants_replays)
 
 
 def test_an_operator_that_finds_the_gpu_busy_answers_for_what_the_others_find():
@@ -29,7 +35,7 @@ def test_an_operator_that_finds_the_gpu_busy_answers_for_what_the_others_find():
     assert backward.paid(1000, 100, 156) and backward.idle_share == 0
     for _ in range(16):
         forward.add(50, idle=True, replayed=False)
-    assert not backward.paid(1000, 100, 156) and waits_for_host(backward.idle_share)
+    assert not backward.paid(1000, 100, 156) and backward.idle_share == 0.5
 
 
 def test_only_threads_known_to_leave_the_gpu_alone_allow_a_recording():

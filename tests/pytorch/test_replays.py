@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 import pretune.torch
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.gpu
 
 def block():
     torch.manual_seed(0)
-    layers = nn.Conv2d(64, 64, 3, padding=1), nn.Tanh(), nn.Flatten(), nn.Linear(64 * 14 * 14, 64)
+    layers = nn.Conv2d(64, 64, 3, padding=1), nn.Tanh(), nn.Flatten(), nn.Linear(64 * 14 * 14, 64), nn.Tanh()
     return nn.Sequential(*layers).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
 
 
@@ -103,19 +104,31 @@ for replay, wanted in (("auto", 6), ("never", 0)):
 @pytest.mark.parametrize(
     ("options", "served"), [({}, True), ({"replay": "never"}, False), ({"hand_back": False}, False)]
 )
-def test_an_equal_plan_is_served_only_where_the_program_waits_for_its_host(options, served):
+def test_an_equal_plan_is_served_beside_a_better_one_where_the_host_falls_behind(options, served):
     a = torch.ones(64, 64, device="cuda")
-    keep(*winners("cuda", recorded("cuda", lambda: a @ a)[1], time_us=20.0))
+    better, equal = winners("cuda", [pretune.Gemm(dtype="f32", m=m, n=64, k=64) for m in (64, 32)], time_us=20.0)
+    keep(replace(better, record=replace(better.record, heuristic_us=1e4)), equal)
     pretune.torch.enable(**{"replay": "always"} | options)
 
-    def multiply(times):
-        for _ in range(times):
-            assert (a @ a)[0, 0] == 64  # which leaves the GPU idle
-        return pretune.torch.stats()
+    def passed(steps):
+        before = pretune.torch.stats()["passed"]
+        for _ in range(steps):
+            a @ a  # the GPU is idle
+            torch.cuda._sleep(2_000_000)
+            assert sum((a[:rows] @ a)[0, 0] for rows in (64, 32, 64, 32)) == 4 * 64
+        return pretune.torch.stats()["passed"] - before
 
-    assert multiply(200)["served"] == 0
+    assert passed(20) == 40
     if served:
-        eventually(lambda: multiply(100)["served"])
-        assert multiply(3000)["handed_back"] == []
+        eventually(lambda: passed(50) == 0)
     else:
-        assert multiply(1000)["served"] == 0
+        assert passed(300) == 600
+    assert pretune.torch.stats()["handed_back"] == []
+
+
+def test_an_operator_with_only_equal_plans_is_handed_back():
+    a = torch.ones(64, 64, device="cuda")
+    keep(*winners("cuda", recorded("cuda", lambda: a @ a)[1], time_us=20.0))
+    pretune.torch.enable(replay="always")
+    assert all((a @ a)[0, 0] == 64 for _ in range(1000))
+    assert (pretune.torch.stats()["served"], pretune.torch.stats()["handed_back"]) == (0, ["mm"])

@@ -1,6 +1,7 @@
 """A plan's launches on fixed addresses, as a CUDA graph."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from pretune.backends.gpu import driver
@@ -26,7 +27,7 @@ class GraphRecording(Recording):
             raise CudaError(status)
 
     def close(self) -> None:
-        with driver.capture_mode("RELAXED"):
+        with suppress(CudaError), driver.capture_mode("RELAXED"):
             cu.cuGraphExecDestroy(self._runnable)  # the driver lets launches under way finish
 
 
