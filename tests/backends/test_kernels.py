@@ -1,5 +1,7 @@
 """Generated CUDA: what can be shown with no GPU, and our own convolution kernel on one."""
 
+import hashlib
+
 import pytest
 from msgspec.structs import replace
 
@@ -7,6 +9,8 @@ from pretune.backends import planner, rewrites
 from pretune.backends.gpu.kernels import depthwise, depthwise_filter
 from pretune.backends.gpu.kernels.copy import copy_kernel
 from pretune.backends.gpu.kernels.loop_nest import Nest
+from pretune.backends.gpu.kernels.source import assemble
+from pretune.backends.gpu.kernels.steps import kernel_for
 from pretune.backends.gpu.knobs import in_turn, nearest_first
 from pretune.backends.steps import Call, Copy
 from pretune.schema.conv import Conv
@@ -57,21 +61,27 @@ def test_knobs_are_tried_nearest_first_and_in_turn():
     assert list(in_turn(["abc", "d", "ef"])) == list("adebfc")
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
-def test_every_template_compiles(capability):
-    need_module("cuda.bindings")
-    from pretune.backends.gpu.compiler import compile_source
-    from pretune.backends.gpu.kernels.source import assemble
-    from pretune.backends.gpu.kernels.steps import kernel_for
-
+def sources_of_plans():
     unfused = [replace(MATRICES, dtype="e4m3", epilogue=name) for name in ("relu_aux_bias", "dgelu_bgrad")]
     recipes = [rewrites.recipe("unfuse", options(widen=1), problem) for problem in unfused]
     recipes += [rewrites.recipe("layout", (), STEM)]
     sources = {kernel_for(step).source for recipe in recipes for step in recipe.steps if not isinstance(step, Call)}
-    sources |= {depthwise.kernel(DEPTHWISE_KINDS[0], 2, 2, 2).source, contraction_source(product_of(STEM))}
-    sources |= {depthwise_filter.kernel(DEPTHWISE_KINDS[-1], 256, 2, 2, 2).source}
-    sources |= {assemble("gpu_rig", {}, largest=0, package="pretune.worker")}
-    assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources)
+    sources |= {depthwise.kernel(DEPTHWISE_KINDS[0], 2, 2, 2).source}
+    return sources | {depthwise_filter.kernel(DEPTHWISE_KINDS[-1], 256, 2, 2, 2).source}
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
+def test_every_template_compiles(capability):
+    need_module("cuda.bindings")
+    from pretune.backends.gpu.compiler import compile_source
+
+    sources = {contraction_source(product_of(STEM)), assemble("gpu_rig", {}, largest=0, package="pretune.worker")}
+    assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources | sources_of_plans())
+
+
+def test_stored_machine_code_is_still_found():
+    """It is found by a digest of its source. After any edit, even to a comment, runtimes compile until a retune."""
+    assert hashlib.sha256("".join(sorted(sources_of_plans())).encode()).hexdigest()[:16] == "78cb603b668d201e"
 
 
 @pytest.mark.gpu

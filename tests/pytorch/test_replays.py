@@ -11,7 +11,10 @@ from msgspec.structs import replace
 from torch import nn
 
 import pretune.torch
+from pretune.backends import rewrites
+from pretune.schema.plan import Composite, Inner, options
 from pretune.torch import control
+from tests.support import records
 from tests.support.pytorch import assert_same, recorded, replaying_at_once, winners
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
@@ -48,6 +51,21 @@ def test_a_replay_reads_the_data_that_is_there_now(model, between):
             assert_same(step(model, seed), right, 2e-2)
         replayed, made = counts()
     assert replayed == 8 * 6 and made <= replayed / 2
+
+
+@pytest.mark.filterwarnings("ignore")  # torch.compile's own
+def test_torch_compiles_own_graphs_take_served_calls_with_their_scratch():
+    a, b = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((64, 64), (64, 35)))
+    problem = pretune.Gemm(dtype="bf16", m=64, n=35, k=64)
+    chosen = options(row_bytes=128)
+    [padded] = winners("cuda", rewrites.recipe("pad", chosen, problem).inner_problems)
+    plan = Composite("pad", chosen, (Inner(padded.record.problem, padded.record.best.plan),))
+    keep(records.tuned(problem, padded.record.target, [plan]))
+    compiled = torch.compile(lambda x: (x @ b).relu(), mode="reduce-overhead")
+    theirs = [((a * scale) @ b).relu() for scale in range(5)]
+    with replaying_at_once(), torch._inductor.config.patch(shape_padding=False):
+        assert_same([compiled(a * scale).clone() for scale in range(5)], theirs, 2e-2)
+        assert pretune.torch.stats()["served"] == 2  # its warm-up and its capture
 
 
 def test_a_replay_runs_on_the_current_stream():
@@ -102,13 +120,13 @@ for replay, wanted in (("auto", 6), ("never", 0)):
 
 
 @pytest.mark.parametrize(
-    ("options", "served"), [({}, True), ({"replay": "never"}, False), ({"hand_back": False}, False)]
+    ("settings", "served"), [({}, True), ({"replay": "never"}, False), ({"hand_back": False}, False)]
 )
-def test_an_equal_plan_is_served_beside_a_better_one_where_the_host_falls_behind(options, served):
+def test_an_equal_plan_is_served_beside_a_better_one_where_the_host_falls_behind(settings, served):
     a = torch.ones(64, 64, device="cuda")
     better, equal = winners("cuda", [pretune.Gemm(dtype="f32", m=m, n=64, k=64) for m in (64, 32)], time_us=20.0)
     keep(replace(better, record=replace(better.record, heuristic_us=1e4)), equal)
-    pretune.torch.enable(**{"replay": "always"} | options)
+    pretune.torch.enable(**{"replay": "always"} | settings)
 
     def passed(steps):
         before = pretune.torch.stats()["passed"]
