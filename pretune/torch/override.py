@@ -45,6 +45,7 @@ class Override:
         self._pulse = pulse or Pulse()
         self._signature, self._serve = self.adapter.signature, self.adapter.serve
         self._pytorchs = torch.library.get_kernel(overload(name), self._key).call_boxed
+        self._keys = C.DispatchKeySet(getattr(C.DispatchKey, self._key))  # by a back end's turn no other key is left
         self._library: Any = None
         self._ours: Any = None
         self._until_sample = _SAMPLE_EVERY
@@ -61,12 +62,11 @@ class Override:
             self._library = torch.library.Library("aten", "IMPL")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                self._library.impl(self.name, self.kernel, self._key, with_keyset=True)
-            self._window = None
+                self._library.impl(self.name, self.kernel, self._key)
 
     def watch(self) -> None:
         """Start a window with the next calls."""
-        self._until_sample = _SAMPLE_EVERY
+        self._until_sample, self._window = _SAMPLE_EVERY, None
 
     def remove(self) -> None:
         if self.installed:
@@ -76,39 +76,39 @@ class Override:
             self._library = None
 
     @hidden_from_dynamo
-    def kernel(self, keyset: Any, *arguments: Any, **named: Any) -> Any:
+    def kernel(self, *arguments: Any, **named: Any) -> Any:
         self._until_sample -= 1
         if self._until_sample <= 0:
-            return self._sample(keyset, arguments, named)
+            return self._sample(arguments, named)
         signature = self._signature(*arguments, **named)
         route = self.routes.get(signature) or self._add_route(signature, arguments, named)
         route.calls += 1
         if route.serving:
             if self._on_gpu and C._cuda_getDevice() != route.index:
                 with torch.cuda.device(route.index):
-                    result = self._serve(route.sites, self._pytorchs, keyset, *arguments, **named)
+                    result = self._serve(route.sites, self._pytorchs, self._keys, *arguments, **named)
             else:
-                result = self._serve(route.sites, self._pytorchs, keyset, *arguments, **named)
+                result = self._serve(route.sites, self._pytorchs, self._keys, *arguments, **named)
             if result is not None:
                 route.served += 1
                 return result
-        return self._pytorchs(keyset, *arguments, **named)
+        return self._pytorchs(self._keys, *arguments, **named)
 
     def _add_route(self, signature: Any, arguments: Any, named: dict[str, Any]) -> Route:
         note_caller()
         self._settled = False
         return remember(self.routes, signature, self._learn(self, arguments, named), MOST_ROUTES, self._retire)
 
-    def _sample(self, keyset: Any, arguments: Any, named: dict[str, Any]) -> Any:
+    def _sample(self, arguments: Any, named: dict[str, Any]) -> Any:
         """Make one call, and watch it."""
         window = self._window = self._window or Window(self._pulse)
         self._until_sample = _SAMPLE_EVERY + 2 * (len(window) % 2)  # or it might always land on one layer
         note_caller()
         if self._on_gpu and C._cuda_isCurrentStreamCapturing():
-            return self.kernel(keyset, *arguments, **named)  # a graph pays no host time when it is replayed
+            return self.kernel(*arguments, **named)  # a graph pays no host time when it is replayed
         idle = self._on_gpu and torch.cuda.current_stream().query()
         (replayed, _), began = self._pulse.replays(), time.perf_counter()
-        result = self.kernel(keyset, *arguments, **named)
+        result = self.kernel(*arguments, **named)
         window.add((time.perf_counter() - began) * 1e6, idle=idle, replayed=self._pulse.replays()[0] > replayed)
         if len(window) * _SAMPLE_EVERY >= WINDOW_CALLS:
             self._judge(window)
