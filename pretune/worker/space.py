@@ -71,6 +71,10 @@ class Space:
 
     def _starts(self, problem: Problem, used: tuple[str, ...]) -> list[Plan]:
         listed = self.listed(problem)
+        if used[-1] == "split_matrix":  # which is done only to make room for padding
+            rewritten = self.rewritten(problem, used)
+            if padded := [plan for plan in rewritten if isinstance(plan, Composite) and plan.rewrite == "pad"]:
+                return list(padded)
         starts = listed[:_TRIED_PER_REWRITE] + [plan for plan in listed if isinstance(plan, KernelPlan)][:1]
         if used[-1] == "unfuse" or not listed:  # the plain problem deserves all that it would get on its own
             starts += islice(self.rewritten(problem, used), 0, None, 1 if listed else _TRIED_PER_REWRITE)

@@ -7,20 +7,27 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.backends import planner, rewrites
+from pretune.backends.composite import scratch_bytes
 from pretune.backends.devices import open_backend
-from pretune.backends.rewrites import split_batch
+from pretune.backends.rewrites import split_batch, split_matrix
 from pretune.backends.steps import Call, Copy
 from pretune.schema.conv import DIRECTIONS, Conv
 from pretune.schema.errors import PlanError
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import Composite, Inner, describe_plan, options
 from pretune.schema.problem import describe_problem
-from pretune.schema.record import Policy
+from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, Policy
+from pretune.worker.space import Space
 from tests.support import arrays, oracle
 from tests.support.cases import EVERY_KIND, MATRICES, PLAIN, STEM, random_problem
 
 backend_on = cache(open_backend)
 SEEDS = range(400)
+HEAD = [  # GPT-2's, in training
+    Gemm(dtype="bf16", m=16384, n=50257, k=768, trans_b=True),
+    Gemm(dtype="bf16", m=50257, n=768, k=16384, trans_a=True),
+    Gemm(dtype="bf16", m=16384, n=768, k=50257),
+]
 
 
 def offered(problem):
@@ -59,7 +66,8 @@ def test_random_problems(device, first):
 
 
 def test_the_problems_above_reach_every_rewrite():
-    reached = Counter(name for problem in (*EVERY_KIND, *map(random_problem, SEEDS)) for name, _ in offered(problem))
+    problems = (*EVERY_KIND, *map(random_problem, SEEDS), *HEAD)
+    reached = Counter(name for problem in problems for name, _ in offered(problem))
     assert set(reached) == {name for names in rewrites._BY_NAME.values() for name in names}
 
 
@@ -77,8 +85,42 @@ def test_splitting_off_a_ragged_edge_leaves_the_factors_alone():
     assert [step.target.buffer for step in recipe.steps if isinstance(step, Copy)] == ["d"]
 
 
+@pytest.mark.parametrize("problem", HEAD, ids=describe_problem)
+def test_a_search_starts_with_parts_that_are_padded_within_the_default_limit(problem):
+    backend = backend_on("cpu")
+    plan = next(Space(backend, 1 << 30).rewritten(problem))
+    assert (plan.rewrite, {part.plan.rewrite for part in plan.inner}) == ("split_matrix", {"pad"})
+    assert planner.build(backend, problem, plan).workspace_bytes <= DEFAULT_WORKSPACE_LIMIT
+
+
+@pytest.mark.parametrize("device", arrays.DEVICES)
+@pytest.mark.parametrize("trans_a", [False, True])
+@pytest.mark.parametrize("trans_b", [False, True])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"m": 257, "n": 257, "epilogue": "relu_bias"},  # the last part is one row or column
+        {"m": 300, "n": 389, "batch": 2, "stride_b": 0, "ldd": 391, "accumulate": True, "alignment": 2},
+    ],
+)
+def test_a_matrix_in_parts(device, trans_a, trans_b, fields, monkeypatch):
+    problem = Gemm(dtype="f16", k=13, trans_a=trans_a, trans_b=trans_b, **fields)
+    whole = scratch_bytes(rewrites.recipe("pad", options(row_bytes=128), problem))
+    monkeypatch.setattr(split_matrix, "MOST_SCRATCH", 0.7 * whole)
+    backend, inputs = backend_on(device), oracle.random_inputs(problem)
+    backend.activate()
+    variants = [chosen for name, chosen in offered(problem) if name == "split_matrix"]
+    assert [dict(chosen)["columns"] for chosen in variants] == [0, 1]
+    for chosen in variants:
+        parts = rewrites.recipe("split_matrix", chosen, problem).inner_problems
+        inner = (Inner(part, around_defaults(backend, part, "pad", options(row_bytes=16))) for part in parts)
+        plan = Composite("split_matrix", chosen, tuple(inner))
+        oracle.check(problem, inputs, arrays.launch(device, problem, planner.build(backend, problem, plan), inputs))
+
+
 def test_an_aligned_gemm_is_not_padded():
     assert "pad" not in dict(offered(MATRICES))
+    assert "split_matrix" not in dict(offered(replace(HEAD[0], n=50304)))
 
 
 def test_a_tensor_past_two_to_the_31_is_split_evenly():

@@ -24,6 +24,7 @@ from pretune.backends.rewrites import (
     realign,
     space_to_depth,
     split_batch,
+    split_matrix,
     transpose,
     unfuse,
 )
@@ -46,7 +47,7 @@ _REWRITES: dict[str, list[ModuleType]] = {
         flip,
         merge_groups,
     ],
-    "gemm": [transpose, pad, unfuse, ragged],
+    "gemm": [split_matrix, transpose, pad, unfuse, ragged],
 }
 _BY_NAME = {op: {module.__name__.rpartition(".")[2]: module for module in modules} for op, modules in _REWRITES.items()}
 
