@@ -9,7 +9,8 @@ import time
 import timeit
 from collections import defaultdict
 from functools import partial
-from statistics import median
+from itertools import pairwise
+from statistics import fmean, median
 
 import torch
 
@@ -21,17 +22,21 @@ from pretune.schema.plan import Composite
 from pretune.schema.problem import describe_problem, op_name, parse_problem, problem_fields
 from pretune.torch import control
 
+ROW = "{2:.1f} -> {3:.1f} us; ratio {0:.2f}, of median calls {1:.2f}"
 ROUNDS = 21
 CALLS = 20  # few enough that the launch queue never fills
 
 
 def host_us(call):
+    """The mean and the median of a burst of calls. It follows a wait for the GPU, so its first call is a cold one."""
     call()
     torch.cuda.synchronize()
-    start = time.perf_counter()
+    ticks = [time.perf_counter()]
     for _ in range(CALLS):
         call()
-    return (time.perf_counter() - start) * 1e6 / CALLS
+        ticks.append(time.perf_counter())
+    times = [(end - start) * 1e6 for start, end in pairwise(ticks)]
+    return fmean(times), median(times)
 
 
 def main(suite):
@@ -44,16 +49,19 @@ def main(suite):
         pretune.torch.enable(hand_back=False, replay=replay)
         taken = defaultdict(list)
         for problem in (problem for problem in problems if problem.flops < 1e11):
-            way, *times = measure(problem, isinstance(runtime.plan(problem).plan, Composite))
-            taken[op_name(problem), way].append((*times, describe_problem(problem)))
+            way, row = measure(problem, isinstance(runtime.plan(problem).plan, Composite))
+            taken[op_name(problem), way].append((*row, describe_problem(problem)))
         for (op, way), rows in sorted(taken.items()):
-            ratio, off, on = (median(row[column] for row in rows) for column in range(3))
-            print(f"  {op} {way}, {len(rows)} problems: {off:.1f} -> {on:.1f} us; ratio {ratio:.2f}")
-            print("    the highest: {3}: {1:.1f} -> {2:.1f} us; ratio {0:.2f}".format(*max(rows)))
+            print(
+                f"  {op} {way}, {len(rows)} problems: {ROW.format(*(median(row[i] for row in rows) for i in range(4)))}"
+            )
+            for row in sorted(rows, reverse=True)[:3]:
+                print(f"    {row[4]}: {ROW.format(*row)}")
+            print(f"    the highest by median calls: {max(row[1] for row in rows):.2f}")
 
 
 def measure(problem, rewritten):
-    """How the call is made, the median ratio of a round, and its time without and with the override."""
+    """How the call is made, and a ROW: each figure is the median over the rounds."""
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
     call, times = partial(in_pytorch(problem), random_tensors(problem)), {True: [], False: []}
     before = pretune.torch.stats()["served"]
@@ -62,8 +70,12 @@ def measure(problem, rewritten):
         times[on].append(host_us(call))
     served = "served by a rewrite" if rewritten else "served"
     way = "passed through" if pretune.torch.stats()["served"] == before else served
-    ratio = median(on / off for off, on in zip(times[False], times[True], strict=True))
-    return way, ratio, median(times[False]), median(times[True])
+    ratios = [
+        [ours / theirs for theirs, ours in zip(*pair, strict=True)]
+        for pair in zip(times[False], times[True], strict=True)
+    ]
+    means = [median(mean for mean, _ in times[on]) for on in (False, True)]
+    return way, (*map(median, zip(*ratios, strict=True)), *means)
 
 
 if __name__ == "__main__":
