@@ -1,6 +1,8 @@
 # Each target sets up all that it needs, inside .venv. docs/install.md lists the variables.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
+JOBS ?= 3
+
 .PHONY: demo test lint clean
 
 demo:
@@ -12,7 +14,7 @@ test:
 	scripts/environment.sh test
 	scripts/programs.sh redis-server
 	scripts/programs.sh --optional
-	.venv/bin/python -m pytest $(TESTS)
+	.venv/bin/python -m pytest -n $(JOBS) --dist worksteal $(TESTS)
 
 lint:
 	scripts/environment.sh test

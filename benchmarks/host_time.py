@@ -16,10 +16,10 @@ import torch
 import pretune
 import pretune.torch
 from benchmarks.kernels import in_pytorch, random_tensors
-from pretune.producer.workloads import read_workloads
 from pretune.schema.plan import Composite
 from pretune.schema.problem import describe_problem, op_name, parse_problem, problem_fields
 from pretune.torch import control
+from pretune.workloads import read_workloads
 
 ROW = "{1:.1f} -> {2:.1f} us; ratio {0:.2f}"
 ROUNDS = 21

@@ -21,11 +21,11 @@ import nvmath
 import torch
 
 import pretune
-from pretune.producer.workloads import read_workloads
 from pretune.schema.dtypes import numpy_dtype
 from pretune.schema.plan import describe_plan
 from pretune.schema.problem import describe_problem
-from pretune.worker.rig import open_rig
+from pretune.search.measure.devices import open_profiler
+from pretune.workloads import read_workloads
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 ROUNDS = 11
@@ -103,7 +103,7 @@ def in_nvmath(problem, tensors, stack):
     return partial(matmul.execute, stream=stream)
 
 
-def measure(rig, runtime, problem, second_thread, with_compile):
+def measure(profiler, runtime, problem, second_thread, with_compile):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
     tensors, function = random_tensors(problem), in_pytorch(problem)
     launches = {"default": partial(function, tensors), "pretune": in_pretune(runtime, problem, tensors)}
@@ -127,13 +127,13 @@ def measure(rig, runtime, problem, second_thread, with_compile):
             )
         for launch in launches.values():
             launch()
-        repeats = max(1, min(12, round(500 / rig.time_us(launches["default"], 2)[-1])))
+        repeats = max(1, min(12, round(500 / profiler.time_us(launches["default"], 2)[-1])))
         times = {name: ([], []) for name in launches}
         for turn in range(ROUNDS):
             names = list(launches)[turn % len(launches) :] + list(launches)[: turn % len(launches)]
             for name in names[:: -1 if turn % 2 else 1]:
-                times[name][0].append(rig.time_us(launches[name], 2, repeats)[-1])
-                times[name][1].append(median(rig.time_us(launches[name], min(3, repeats), flush=True)))
+                times[name][0].append(profiler.time_us(launches[name], 2, repeats)[-1])
+                times[name][1].append(median(profiler.time_us(launches[name], min(3, repeats), flush=True)))
     return {name: [round(median(taken), 2) for taken in pair] for name, pair in times.items()}
 
 
@@ -176,8 +176,8 @@ def main():
     parser.add_argument("--compile", action="store_true", help="add torch.compile's max-autotune, which takes minutes")
     parser.add_argument("--rows", type=Path, help="append every problem's times to this file")
     arguments = parser.parse_args()
-    rig, runtime, stream = open_rig(0), pretune.Runtime(), cupy.cuda.Stream(non_blocking=True)
-    rig.stream = stream.ptr
+    profiler, runtime, stream = open_profiler(0), pretune.Runtime(), cupy.cuda.Stream(non_blocking=True)
+    profiler.stream = stream.ptr
     use_stream = partial(torch.cuda.set_stream, torch.cuda.ExternalStream(stream.ptr))
     use_stream()
     print(f"{runtime.target.id}, PyTorch {torch.__version__}")
@@ -188,7 +188,7 @@ def main():
                 choice = runtime.plan(problem)
                 if choice.source != "cache":
                     sys.exit(f"{describe_problem(problem)} is not tuned: run `pretune tune {suite}` first")
-                run = partial(measure, rig, runtime, problem, second_thread, arguments.compile)
+                run = partial(measure, profiler, runtime, problem, second_thread, arguments.compile)
                 row = {"suite": Path(suite).stem, "problem": describe_problem(problem), "us": run()}
                 if is_behind(row):
                     row["rerun"] = {"us": run()}

@@ -16,7 +16,7 @@ _EXPORTS = {
     "PretuneError": "pretune.schema.errors",
     "Runtime": "pretune.runtime.runtime",
     "Target": "pretune.schema.target",
-    "can_fuse": "pretune.runtime.teller",
+    "can_fuse": "pretune.runtime.fusion",
     "parse_problem": "pretune.schema.problem",
     "problem_key": "pretune.schema.problem",
 }

@@ -1,13 +1,17 @@
 """What every test gets: a scratch PRETUNE_HOME, no other pretune setting, and a real Redis on request."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
+from pretune.cli.main import main
+from pretune.jobs.fleet import Fleet
 from tests.support.fleet import Lab
 from tests.support.redis_server import RedisServer
 
@@ -64,3 +68,41 @@ def pytest_collection_modifyitems(items):
         looked = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, cwd=root, check=False)
         for item in marked if looked.returncode else ():
             item.add_marker(pytest.mark.skip(f"needs a GPU: {looked.stderr.splitlines()[-1].partition(': ')[2]}"))
+
+
+@pytest.fixture
+def fleet(redis_url, monkeypatch):
+    monkeypatch.setenv("PRETUNE_URL", redis_url)
+    with Fleet(redis_url) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def jobs(fleet):
+    return fleet.jobs("cpu")
+
+
+class Ended(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def targets(self):
+        return {row["target"]: row for row in json.loads(self.out)["targets"]}
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command in this process."""
+
+    def run(*arguments):
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+        monkeypatch.setattr(sys, "argv", ["pretune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        return Ended(ended.value.code, *capsys.readouterr())
+
+    return run

@@ -21,7 +21,7 @@ class Gpu(NamedTuple):
 def list_gpus() -> list[Gpu]:
     """The visible GPUs, or NoGpu. This initialises the CUDA driver, after which a forked child cannot use it."""
     with _gpu_stack():
-        from pretune.backends.gpu import driver, libraries
+        from pretune.backends.cuda import driver, libraries
 
         gpus = [Gpu(index, *driver.identity(index)) for index in range(driver.device_count())]
         libraries.versions()
@@ -34,21 +34,21 @@ def current_device() -> Device:
         list_gpus()
     except NoGpu:
         return "cpu"
-    from pretune.backends.gpu import driver
+    from pretune.backends.cuda import driver
 
     return driver.current_index()
 
 
 def open_backend(device: Device) -> Backend:
     if device == "cpu":
-        from pretune.backends.numpy_backend import NumpyBackend
+        from pretune.backends.numpy.backend import NumpyBackend
 
         return NumpyBackend()
     count = len(list_gpus())
     if not 0 <= device < count:
         raise NoGpu(f"there is no GPU {device}: this process sees {count}, numbered from 0")
     with _gpu_stack():
-        from pretune.backends.gpu.backend import GpuBackend
+        from pretune.backends.gpu_backend import GpuBackend
 
         return GpuBackend(device)
 

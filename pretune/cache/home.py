@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pretune.cache.reading import Bans, KnownTarget, Library
+from pretune.cache.reading import Bans, KnownTarget, PlanReader
 from pretune.cache.snapshot import Part, Snapshot, write_snapshot
 from pretune.cache.transfer import copy_plans
-from pretune.cache.writing import Change, Slot, Store
+from pretune.cache.writing import Change, Entry, Store
 from pretune.schema.errors import BadInput, DamagedData, NewerVersion
 from pretune.schema.record import Record
 from pretune.schema.target import Target, TargetInfo
@@ -20,7 +20,7 @@ from pretune.schema.target import Target, TargetInfo
 FILE_NAME = "plans.snapshot"
 
 
-def open_home(home: Path) -> Library:
+def open_home(home: Path) -> PlanReader:
     """The plans as they are now; none, if nothing was ever saved."""
     path = home / FILE_NAME
     try:
@@ -89,7 +89,7 @@ class HomeMirror:
 class _Draft(Store):
     """A library's records in memory, to be changed. Attachments stay in the library until the draft is written."""
 
-    def __init__(self, base: Library | None = None) -> None:
+    def __init__(self, base: PlanReader | None = None) -> None:
         self.changed = False
         self._base = base
         self._infos: dict[str, TargetInfo] = {}
@@ -129,14 +129,14 @@ class _Draft(Store):
     def read_attachment(self, digest: str) -> bytes | None:
         return self._attachments.get(digest) or (self._base.read_attachment(digest) if self._base else None)
 
-    def _slots(self, target_id: str, keys: Sequence[str]) -> list[Slot]:
-        return [Slot(self._records[target_id].get(key), self._bans[target_id].get(key, ())) for key in keys]
+    def _entries(self, target_id: str, keys: Sequence[str]) -> list[Entry]:
+        return [Entry(self._records[target_id].get(key), self._bans[target_id].get(key, ())) for key in keys]
 
     def _swap(self, target_id: str, changes: Sequence[tuple[str, Change]]) -> list[bool]:
         return [self._apply(target_id, key, change) for key, change in changes]
 
     def _apply(self, target_id: str, key: str, change: Change) -> bool:
-        if self._slots(target_id, [key]) != [change.before]:
+        if self._entries(target_id, [key]) != [change.before]:
             return False
         if change.after.data is None:
             self._records[target_id].pop(key, None)

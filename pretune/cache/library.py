@@ -4,15 +4,15 @@ from contextlib import AbstractContextManager
 
 from pretune.cache.address import redact
 from pretune.cache.home import edit_home, open_home
-from pretune.cache.reading import KnownTarget, Library, Miss
+from pretune.cache.reading import KnownTarget, Miss, PlanReader
 from pretune.cache.snapshot import Snapshot
 from pretune.cache.writing import Store
 from pretune.settings import Settings
 
-__all__ = ["KnownTarget", "Library", "Miss", "Store", "describe_store", "open_library", "open_store"]
+__all__ = ["KnownTarget", "Miss", "PlanReader", "Store", "describe_store", "open_library", "open_store"]
 
 
-def open_library(settings: Settings) -> Library:
+def open_library(settings: Settings) -> PlanReader:
     """The plans to read. Use it in a `with` block."""
     if settings.url:
         return _redis_store(settings.url)

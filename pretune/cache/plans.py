@@ -9,7 +9,7 @@ import redis
 from pretune.cache import keys as names
 from pretune.cache import targets
 from pretune.cache.reading import Bans, KnownTarget
-from pretune.cache.writing import Change, Slot, Store
+from pretune.cache.writing import Change, Entry, Store
 from pretune.schema import wire
 from pretune.schema.target import TargetInfo
 
@@ -46,11 +46,11 @@ class PlanStore(Store):
         data: bytes | None = self._client.get(names.ATTACHMENT + digest)
         return data
 
-    def _slots(self, target_id: str, keys: Sequence[str]) -> list[Slot]:
+    def _entries(self, target_id: str, keys: Sequence[str]) -> list[Entry]:
         fields = list(map(_bytes, keys))
         pipeline = self._client.pipeline(transaction=False)
         records, bans = pipeline.hmget(names.plans(target_id), fields).hmget(names.bans(target_id), fields).execute()
-        return [Slot(data, _bans(ids)) for data, ids in zip(records, bans, strict=True)]
+        return [Entry(data, _bans(ids)) for data, ids in zip(records, bans, strict=True)]
 
     def _swap(self, target_id: str, changes: Sequence[tuple[str, Change]]) -> list[bool]:
         touched = [names.plans(target_id), names.bans(target_id), names.attached(target_id)]
@@ -74,8 +74,8 @@ class PlanStore(Store):
         pipeline.unlink(names.misses(target_id), names.counts(target_id)).execute()
 
 
-def _slot_arguments(slot: Slot) -> tuple[bytes, bytes]:
-    return b"" if slot.data is None else b"=" + slot.data, _bytes(" ".join(slot.bans))
+def _slot_arguments(entry: Entry) -> tuple[bytes, bytes]:
+    return b"" if entry.data is None else b"=" + entry.data, _bytes(" ".join(entry.bans))
 
 
 def _bans(ids: bytes | None) -> Bans:

@@ -65,7 +65,7 @@ def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
         yield batch
 
 
-class Library(ABC):
+class PlanReader(ABC):
     """Records by target and problem, with their attachments and bans. As a context manager it closes itself."""
 
     @abstractmethod

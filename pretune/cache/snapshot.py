@@ -18,7 +18,7 @@ from typing import Annotated, BinaryIO, NamedTuple
 import msgspec
 
 from pretune.cache.atomic import replacing
-from pretune.cache.reading import Bans, KnownTarget, Library, attachments_of
+from pretune.cache.reading import Bans, KnownTarget, PlanReader, attachments_of
 from pretune.schema import wire
 from pretune.schema.errors import BadInput, DamagedData, NewerVersion
 from pretune.schema.problem import problem_key
@@ -54,7 +54,7 @@ class _Manifest(msgspec.Struct, frozen=True):
     attachments: _Index
 
 
-class Snapshot(Library):
+class Snapshot(PlanReader):
     """An open snapshot. It keeps to the file that it opened, even if another takes that name.
 
     Opening checks the manifest, and each record and attachment is checked when it is read; `verify` checks all.
@@ -170,7 +170,7 @@ class Part(NamedTuple):
     bans: Mapping[str, Bans]
 
 
-def write_snapshot(path: Path, parts: Iterable[Part], attachments: Library) -> Written:
+def write_snapshot(path: Path, parts: Iterable[Part], attachments: PlanReader) -> Written:
     """Write the parts atomically, with those of their records' attachments that the library has."""
     with replacing(path) as file:
         out = _Output(file)

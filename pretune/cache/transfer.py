@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pretune.cache.reading import Library, Miss
+from pretune.cache.reading import Miss, PlanReader
 from pretune.cache.snapshot import Part, Snapshot, Written, write_snapshot
 from pretune.cache.writing import Outcome, Store
 from pretune.schema.errors import DamagedData, NewerVersion
@@ -13,7 +13,7 @@ from pretune.schema.target import Target
 
 
 def export_snapshot(
-    library: Library, path: Path, target_ids: Collection[str] | None = None, keys: Collection[str] | None = None
+    library: PlanReader, path: Path, target_ids: Collection[str] | None = None, keys: Collection[str] | None = None
 ) -> tuple[Written, Counter[str]]:
     """Write some or all of a library. Also returns how many records were left out, by the reason of their Miss."""
     left_out: Counter[str] = Counter()
@@ -42,7 +42,7 @@ def check_snapshot(snapshot: Snapshot) -> None:
                 raise error(f"in the snapshot {snapshot.path}, {found.detail or 'an index is damaged'}")
 
 
-def copy_plans(source: Library, store: Store, *, replace: bool = False) -> Counter[Outcome]:
+def copy_plans(source: PlanReader, store: Store, *, replace: bool = False) -> Counter[Outcome]:
     """Add a library's targets, bans and readable records to a store. Running it again after a failure finishes it."""
     outcomes: Counter[Outcome] = Counter()
     for known in source.targets():

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from msgspec.structs import replace as changed
 
-from pretune.cache.reading import Bans, Library, Miss, attachments_of, batches, checked_attachment, decode_record
+from pretune.cache.reading import Bans, Miss, PlanReader, attachments_of, batches, checked_attachment, decode_record
 from pretune.schema import wire
 from pretune.schema.errors import PretuneError
 from pretune.schema.plan import plan_id
@@ -25,7 +25,7 @@ T = TypeVar("T")
 Outcome = Literal["stored", "kept", "banned"]  # kept: a record was there already; banned: every plan is
 
 
-class Slot(NamedTuple):
+class Entry(NamedTuple):
     """What is stored for one problem on one target."""
 
     data: bytes | None
@@ -33,23 +33,23 @@ class Slot(NamedTuple):
 
 
 class Change(NamedTuple):
-    before: Slot
-    after: Slot
+    before: Entry
+    after: Entry
     attachments: Mapping[str, bytes | None]  # all that the new record names; None for one that is not being written
     tuned: Problem | None = None  # no longer a miss
 
 
-class Store(Library):
+class Store(PlanReader):
     @abstractmethod
     def add_target(self, info: TargetInfo) -> None:
         """Make a target known. What is known of it already stays, unless that is only its name."""
 
     @abstractmethod
-    def _slots(self, target_id: str, keys: Sequence[str]) -> list[Slot]: ...
+    def _entries(self, target_id: str, keys: Sequence[str]) -> list[Entry]: ...
 
     @abstractmethod
     def _swap(self, target_id: str, changes: Sequence[tuple[str, Change]]) -> list[bool]:
-        """Make each change, atomically, if its key's slot is still `before`."""
+        """Make each change, atomically, if its key's entry is still `before`."""
 
     @abstractmethod
     def _drop_target(self, target_id: str) -> None: ...
@@ -74,8 +74,8 @@ class Store(Library):
 
     def barred(self, target_id: str, problem: Problem) -> dict[str, str]:
         """The problem's banned plans, in the form of `SearchOptions.barred`."""
-        [slot] = self._slots(target_id, [problem_key(problem)])
-        return dict.fromkeys(slot.bans, "banned")
+        [entry] = self._entries(target_id, [problem_key(problem)])
+        return dict.fromkeys(entry.bans, "banned")
 
     def ban(self, target_id: str, key: str, plan_ids: Iterable[str]) -> Record | Miss:
         """Bar plans for good and take them out of the record, which goes with its last plan. Returns what is left."""
@@ -94,14 +94,14 @@ class Store(Library):
         return removed
 
     def _edit(
-        self, target_id: str, edits: Sequence[tuple[str, Callable[[Slot, Record | Miss], tuple[T, Change | None]]]]
+        self, target_id: str, edits: Sequence[tuple[str, Callable[[Entry, Record | Miss], tuple[T, Change | None]]]]
     ) -> list[T]:
         """Run each edit until it is not overtaken by another writer. The results come in no order."""
         results: list[T] = []
         while edits:
             attempts = []
-            for (key, edit), slot in zip(edits, self._slots(target_id, [key for key, _ in edits]), strict=True):
-                result, change = edit(slot, decode_record(slot.data, target_id, key))
+            for (key, edit), entry in zip(edits, self._entries(target_id, [key for key, _ in edits]), strict=True):
+                result, change = edit(entry, decode_record(entry.data, target_id, key))
                 if change is None:
                     results.append(result)
                 else:
@@ -117,10 +117,10 @@ def _without(record: Record, bans: Bans) -> Record | None:
     return changed(record, plans=plans) if plans else None
 
 
-def _publish(tuned: Tuned, replace: bool, slot: Slot, stored: Record | Miss) -> tuple[Outcome, Change | None]:
+def _publish(tuned: Tuned, replace: bool, entry: Entry, stored: Record | Miss) -> tuple[Outcome, Change | None]:
     if not replace and (isinstance(stored, Record) or stored.reason == "newer"):
         return "kept", None
-    record = _without(tuned.record, slot.bans)
+    record = _without(tuned.record, entry.bans)
     if record is None:
         return "banned", None
     data = wire.pack(record)
@@ -129,19 +129,19 @@ def _publish(tuned: Tuned, replace: bool, slot: Slot, stored: Record | Miss) -> 
         raise PretuneError(f"this record could not be read back, so it is not stored: {readable.detail}")
     given = {digest: data for digest, data in tuned.attachments.items() if len(data) <= wire.MAX_ATTACHMENT_BYTES}
     attachments = {digest: checked_attachment(given.get(digest), digest) for digest in attachments_of(record)}
-    return "stored", Change(slot, Slot(data, slot.bans), attachments, record.problem)
+    return "stored", Change(entry, Entry(data, entry.bans), attachments, record.problem)
 
 
-def _ban(plan_ids: frozenset[str], slot: Slot, stored: Record | Miss) -> tuple[Record | Miss, Change | None]:
-    if plan_ids.issubset(slot.bans):
+def _ban(plan_ids: frozenset[str], entry: Entry, stored: Record | Miss) -> tuple[Record | Miss, Change | None]:
+    if plan_ids.issubset(entry.bans):
         return stored, None
-    bans = tuple(sorted(plan_ids.union(slot.bans)))
+    bans = tuple(sorted(plan_ids.union(entry.bans)))
     # A record that cannot be read goes too: it may hold the plan, and a later release may read it.
     left = _without(stored, bans) if isinstance(stored, Record) else None
     if left is None:
-        return Miss("absent"), Change(slot, Slot(None, bans), {})
-    return left, Change(slot, Slot(wire.pack(left), bans), dict.fromkeys(attachments_of(left)))
+        return Miss("absent"), Change(entry, Entry(None, bans), {})
+    return left, Change(entry, Entry(wire.pack(left), bans), dict.fromkeys(attachments_of(left)))
 
 
-def _forget(slot: Slot, stored: Record | Miss) -> tuple[bool, Change | None]:
-    return (False, None) if slot.data is None else (True, Change(slot, Slot(None, slot.bans), {}))
+def _forget(entry: Entry, stored: Record | Miss) -> tuple[bool, Change | None]:
+    return (False, None) if entry.data is None else (True, Change(entry, Entry(None, entry.bans), {}))

@@ -8,10 +8,10 @@ from pretune import settings
 from pretune.cli.common import JsonOption, TargetsOption, UrlOption, print_json
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import open_fleet
-from pretune.producer.workloads import Workload
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import problem_key
 from pretune.schema.target import Target
+from pretune.workloads import Workload
 
 
 @takes_optional_workload

@@ -8,10 +8,9 @@ import msgspec
 from pretune import settings
 from pretune.cache.library import open_library
 from pretune.cli.common import JsonOption, TargetOption, UrlOption, choose_target, note, print_json, printable
-from pretune.cli.report.results import PlanResult, Result, add_job_states, result_of, target_info
-from pretune.cli.report.units import duration, size
 from pretune.cli.workload_options import takes_workload
-from pretune.producer.workloads import Item, Workload
+from pretune.report.results import PlanResult, Result, add_job_states, result_of, target_info
+from pretune.report.units import duration, size
 from pretune.schema.conv import Conv
 from pretune.schema.errors import PlanError
 from pretune.schema.fusion import Fusion, can_fuse, is_fused
@@ -19,6 +18,7 @@ from pretune.schema.plan import Plan, describe_plan
 from pretune.schema.problem import Problem, describe_problem, problem_fields, problem_key
 from pretune.schema.record import Evidence, Record
 from pretune.schema.target import TargetInfo
+from pretune.workloads import Item, Workload
 
 _HEURISTICS_SHOWN = 3
 _ROUTES = {"cudnn": "cuDNN", "epilogue_kernel": "epilogue kernel", "cutlass": "CUTLASS", "cublaslt": "cuBLASLt"}
@@ -63,7 +63,7 @@ class _Heuristics:
     def of(self, problem: Problem) -> list[Plan] | None:
         if not (self._possible and isinstance(problem, Conv)):
             return None
-        from pretune.backends.deviceless import heuristics
+        from pretune.backends.cudnn.deviceless import heuristics
         from pretune.backends.devices import NoGpu
 
         try:

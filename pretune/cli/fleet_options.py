@@ -10,7 +10,7 @@ import typer
 from pretune.backends.devices import NoGpu, list_gpus
 from pretune.schema.errors import BadInput
 from pretune.schema.record import Effort
-from pretune.worker.device import DeviceName
+from pretune.worker.device.process import DeviceName
 
 EffortOption = Annotated[
     Effort, typer.Option(case_sensitive=False, help="How hard to search. A higher effort than last time retunes.")

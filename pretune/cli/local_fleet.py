@@ -15,7 +15,7 @@ from pretune.cli.private_redis import private_redis
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.settings import Settings
-from pretune.worker.device import DeviceName
+from pretune.worker.device.process import DeviceName
 from pretune.worker.launcher import Launcher
 from pretune.worker.logs import start_logging
 

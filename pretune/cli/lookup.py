@@ -6,16 +6,16 @@ from typing import Any
 from rich.table import Column, Table
 
 from pretune import settings
-from pretune.cache.library import Library, Miss, open_library
+from pretune.cache.library import Miss, PlanReader, open_library
 from pretune.cache.reading import ABSENT
 from pretune.cache.targets import near_misses
 from pretune.cli.common import JsonOption, TargetOption, UrlOption, choose_target, note, out, print_json, printable
 from pretune.cli.workload_options import takes_workload
-from pretune.producer.workloads import Item, Workload
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import describe_problem, problem_fields, problem_key
 from pretune.schema.record import Record
 from pretune.schema.target import Target
+from pretune.workloads import Item, Workload
 
 
 @takes_workload
@@ -34,7 +34,7 @@ def lookup(workload: Workload, target: TargetOption = None, url: UrlOption = Non
         out.print(f"{hits} of {len(results)} tuned" + (f" for {target_id}" if target_id else ""))
 
 
-def _target(library: Library, given: str | None) -> str | None:
+def _target(library: PlanReader, given: str | None) -> str | None:
     """None for an empty cache, in which every problem misses whatever the target."""
     known = {each.id: each.info.target for each in library.targets()}
     if given is None and not known:

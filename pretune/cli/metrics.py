@@ -1,26 +1,19 @@
 """`pretune metrics`: the fleet's figures for Prometheus, and each pool's demand for KEDA."""
 
-import json
 import logging
 import time
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from redis import RedisError, ResponseError
 
 from pretune import settings
 from pretune.cli.common import UrlOption
-from pretune.cli.exposition import exposition
 from pretune.cli.fleet_options import interrupt_on_sigterm
-from pretune.cli.serving import Page, parse_address, serving
-from pretune.jobs.fleet import Fleet, open_fleet
-from pretune.jobs.pools import pool_targets
-from pretune.producer.overview import overview
-from pretune.producer.submit import STALE_AFTER_S
+from pretune.jobs.fleet import open_fleet
+from pretune.monitoring.http import parse_address, serving
+from pretune.monitoring.pages import answer
 from pretune.worker.logs import start_logging
-
-PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 log = logging.getLogger(__name__)
 
@@ -42,42 +35,3 @@ def metrics(
         log.info("listening on %s:%d", *address)
         while True:
             time.sleep(1)
-
-
-def answer(fleet: Fleet, path: str) -> Page:
-    try:
-        if path == "/metrics":
-            return Page(200, exposition(overview(fleet), memory_ratio(fleet)), PROMETHEUS)
-        if path.startswith("/pools/"):
-            return Page(200, json.dumps(pool_demand(fleet, path.removeprefix("/pools/"))), "application/json")
-    except RedisError as error:
-        log.warning("cannot read Redis: %s", error)
-        return Page(200, exposition(None), PROMETHEUS) if path == "/metrics" else Page(503, "cannot read Redis\n")
-    return Page(200, "live\n") if path == "/live" else Page(404, "the pages are /metrics, /pools/NAME and /live\n")
-
-
-def memory_ratio(fleet: Fleet) -> float | None:
-    """How full the fuller Redis is, of those that have a maxmemory and let this user ask."""
-    ratios = []
-    for client in {fleet.cache, fleet.queue}:
-        with suppress(ResponseError):
-            memory: Any = client.info("memory")
-            if memory.get("maxmemory"):
-                ratios.append(memory["used_memory"] / memory["maxmemory"])
-    return max(ratios, default=None)
-
-
-def pool_demand(fleet: Fleet, pool: str) -> dict[str, Any]:
-    """`demand` is queued plus running jobs.
-
-    It is at least 1 while the pool's target is unknown or half way to stale. A pool at zero replicas then starts a
-    worker, which registers the target, so that default submits reach it.
-    """
-    target_id = pool_targets(fleet.queue).get(pool)
-    if target_id is None:
-        return {"target": None, "queued": 0, "running": 0, "demand": 1}
-    jobs = fleet.jobs(target_id).counts()
-    seen = next((known.last_seen for known in fleet.plans.targets() if known.id == target_id), None)
-    fading = seen is None or time.time() - seen > STALE_AFTER_S / 2
-    demand = max(jobs.queued + jobs.running, int(fading))
-    return {"target": target_id, "queued": jobs.queued, "running": jobs.running, "demand": demand}

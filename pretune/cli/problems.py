@@ -2,8 +2,8 @@
 
 from pretune.cli.common import JsonOption, print_json
 from pretune.cli.workload_options import takes_workload
-from pretune.producer.workloads import Workload
 from pretune.schema.problem import problem_fields
+from pretune.workloads import Workload
 
 
 @takes_workload

@@ -11,23 +11,23 @@ from rich.text import Text
 
 from pretune.cli.common import out, print_json, printable
 from pretune.jobs.job import Failure
-from pretune.producer.workloads import Item
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import describe_problem, problem_fields, problem_key
 from pretune.schema.record import Record
+from pretune.workloads import Item
 
 PLANS_FROM_WIDTH = 110
 CPU_NOTICE = "These are NumPy's times on the cpu target. No GPU was tuned."
 
 
-class Result(NamedTuple):
+class TuneResult(NamedTuple):
     item: Item
     target_id: str
     outcome: Record | Failure
     cached: bool  # it was tuned before this command
 
 
-def print_json_lines(results: Sequence[Result]) -> None:
+def print_json_lines(results: Sequence[TuneResult]) -> None:
     for item, target_id, outcome, cached in results:
         line: dict[str, Any] = {"problem": problem_fields(item.problem), "key": problem_key(item.problem)}
         line |= {"name": item.name, "count": item.count, "target": target_id}
@@ -61,7 +61,7 @@ def _tflops(record: Record) -> float:
     return record.problem.flops / record.best.time_us / 1e6
 
 
-def print_table(results: Sequence[Result]) -> None:
+def print_table(results: Sequence[TuneResult]) -> None:
     """One target's results, then a summary and the failures."""
     target_id = results[0].target_id
     names = Counter(result.item.name for result in results)

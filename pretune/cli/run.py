@@ -15,9 +15,9 @@ import pretune
 from pretune.cache.atomic import replacing
 from pretune.cli.common import UrlOption, note
 from pretune.cli.fleet_options import parse_size
-from pretune.producer.workloads import read_workloads
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import problem_fields, workload_line
+from pretune.workloads import read_workloads
 
 _STARTUP = Path(pretune.__file__).parent / "torch" / "startup"
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)

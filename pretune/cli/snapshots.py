@@ -7,16 +7,16 @@ from typing import Annotated, Any, Literal
 import typer
 
 from pretune import settings
-from pretune.cache.library import Library, describe_store, open_library, open_store
+from pretune.cache.library import PlanReader, describe_store, open_library, open_store
 from pretune.cache.snapshot import Snapshot
 from pretune.cache.transfer import check_snapshot, copy_plans, export_snapshot
 from pretune.cli.common import JsonOption, TargetsOption, UrlOption, choose_target, note, print_json, require_known
 from pretune.cli.workload_options import takes_optional_workload
-from pretune.producer.workloads import Workload
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.problem import problem_key
 from pretune.schema.record import Record
 from pretune.schema.target import Target
+from pretune.workloads import Workload
 
 _LEFT_OUT = {"absent": "not tuned", "damaged": "damaged", "newer": "in a later release's format"}
 
@@ -55,7 +55,7 @@ def export(
 
 
 def _write_snapshot(
-    library: Library, path: Path, target_ids: Sequence[str], keys: Sequence[str] | None
+    library: PlanReader, path: Path, target_ids: Sequence[str], keys: Sequence[str] | None
 ) -> tuple[dict[str, Any], str]:
     written, left_out = export_snapshot(library, path, target_ids, keys)
     for reason, count in left_out.items():
@@ -65,9 +65,9 @@ def _write_snapshot(
 
 
 def _write_tunableop(
-    library: Library, path: Path, target_id: str, keys: Sequence[str] | None
+    library: PlanReader, path: Path, target_id: str, keys: Sequence[str] | None
 ) -> tuple[dict[str, Any], str]:
-    from pretune.cli.tunableop import write_tunableop
+    from pretune.report.tunableop import write_tunableop
 
     results = library.by_key(target_id, library.keys(target_id) if keys is None else keys)
     for line in write_tunableop((found for _, found in results if isinstance(found, Record)), path):

@@ -18,7 +18,7 @@ from pretune.cache.library import open_library
 from pretune.cli.common import JsonOption, TargetsOption, UrlOption, note, out, print_json, printable
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.jobs.store import Counts
-from pretune.producer.overview import FailedJob, Setback, TargetState, failed_jobs, overview, setback
+from pretune.monitoring.overview import FailedJob, Setback, TargetState, failed_jobs, overview, setback
 from pretune.producer.submit import is_stale
 from pretune.schema.errors import BadInput
 from pretune.schema.target import Target

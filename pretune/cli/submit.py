@@ -27,17 +27,17 @@ from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.jobs.job import Failure, Priority
 from pretune.jobs.pools import check_pool_name
+from pretune.monitoring.overview import overview
 from pretune.producer import submit as producer
 from pretune.producer.destinations import Destinations
 from pretune.producer.follow import Progress
-from pretune.producer.follower import submit_misses, with_budget
-from pretune.producer.overview import overview
+from pretune.producer.misses import submit_misses, with_budget
 from pretune.producer.submit import Order, Submission, is_stale
-from pretune.producer.workloads import Workload
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import describe_problem
 from pretune.schema.target import Target, TargetInfo
 from pretune.worker.logs import start_logging
+from pretune.workloads import Workload
 
 FOLLOW_EVERY_S = 2
 FOLLOW_MOST = 100  # misses looked at in a round: few are queued at a time, so a new favourite does not wait long

@@ -10,7 +10,7 @@ from pretune import settings
 from pretune.cache import targets
 from pretune.cli.common import JsonOption, UrlOption, note, print_json
 from pretune.cli.fleet_options import DeviceOption, PoolOption, one_device
-from pretune.cli.own_bench import open_bench
+from pretune.cli.own_device import own_device
 from pretune.jobs.fleet import open_fleet
 from pretune.jobs.pools import check_pool_name, join_pool
 from pretune.schema.errors import BadInput
@@ -32,10 +32,10 @@ def target(
     name = one_device(device)
     with ExitStack() as stack:
         fleet = stack.enter_context(open_fleet(settings.load(url))) if register else None
-        bench = stack.enter_context(open_bench(name, fleet))
-        facts = bench.facts
+        leased = stack.enter_context(own_device(name, fleet))
+        facts = leased.facts
         if fleet:
-            targets.register(fleet.cache, bench.target_info(fleet))
+            targets.register(fleet.cache, leased.target_info(fleet))
             if pool:
                 join_pool(fleet.queue, pool, facts.target.id, replace=True)
             note("Registered" + (f" as the target of the pool {pool}" if pool else ""))

@@ -20,14 +20,14 @@ from pretune.cli.fleet_options import (
 )
 from pretune.cli.local_fleet import LocalFleet, local_fleet
 from pretune.cli.progress import follow_visibly
-from pretune.cli.results import Result, print_json_lines, print_table
+from pretune.cli.results import TuneResult, print_json_lines, print_table
 from pretune.cli.workload_options import takes_workload
 from pretune.jobs.job import Failure
 from pretune.producer.follow import Progress
 from pretune.producer.submit import Order, submit
-from pretune.producer.workloads import Workload
 from pretune.schema.problem import problem_key
-from pretune.worker.device import DeviceName
+from pretune.worker.device.process import DeviceName
+from pretune.workloads import Workload
 
 
 @takes_workload
@@ -70,7 +70,7 @@ def _devices(given: list[str] | None, workload: Workload) -> list[DeviceName]:
         return ["cpu"]
 
 
-def tune_workload(local: LocalFleet, workload: Workload, order: Order) -> list[list[Result]]:
+def tune_workload(local: LocalFleet, workload: Workload, order: Order) -> list[list[TuneResult]]:
     """The results for each of the local workers' targets."""
     fleet = local.fleet
     submissions = [submit(fleet, target_id, workload.problems, order) for target_id in local.wait_for_targets()]
@@ -87,6 +87,6 @@ def tune_workload(local: LocalFleet, workload: Workload, order: Order) -> list[l
                 else stored
             )
             cached = progress.submission.outcomes[key] == "tuned" and not isinstance(stored, Miss)
-            results.append(Result(items[key], target_id, progress.failures.get(key, found), cached))
+            results.append(TuneResult(items[key], target_id, progress.failures.get(key, found), cached))
         by_target.append(results)
     return by_target

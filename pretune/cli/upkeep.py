@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from pretune import settings
-from pretune.cache.library import Library, describe_store, open_library, open_store
+from pretune.cache.library import PlanReader, describe_store, open_library, open_store
 from pretune.cache.reading import batches
 from pretune.cli.common import (
     JsonOption,
@@ -23,12 +23,12 @@ from pretune.cli.common import (
     require_known,
 )
 from pretune.cli.workload_options import takes_optional_workload
-from pretune.producer.workloads import Workload
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import describe_problem, problem_key
 from pretune.schema.record import Record
 from pretune.settings import Settings
+from pretune.workloads import Workload
 
 KeysOption = Annotated[
     list[str] | None, typer.Option("--key", metavar="KEY", help="A problem's key, in place of a workload. Repeatable.")
@@ -66,7 +66,7 @@ def ban(
     note("Running processes keep their plans until they refresh, and snapshots until they are exported again.")
 
 
-def _keys_to_ban(library: Library, target_id: str, named: list[str] | None, plan_ids: Collection[str]) -> list[str]:
+def _keys_to_ban(library: PlanReader, target_id: str, named: list[str] | None, plan_ids: Collection[str]) -> list[str]:
     """A ban is never lifted, so an id that these problems have never had is taken for a mistake."""
     bans = library.bans(target_id)
     keys, seen = [], set()
@@ -81,7 +81,7 @@ def _keys_to_ban(library: Library, target_id: str, named: list[str] | None, plan
     return keys if named is None else named
 
 
-def _plan_listing(library: Library, target_id: str, keys: Sequence[str]) -> str:
+def _plan_listing(library: PlanReader, target_id: str, keys: Sequence[str]) -> str:
     lines = []
     for _, found in library.by_key(target_id, keys[:5]):
         if isinstance(found, Record):

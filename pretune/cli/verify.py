@@ -8,22 +8,22 @@ from typing import Any
 import typer
 
 from pretune import settings
-from pretune.cache.library import Library, Miss, open_library
+from pretune.cache.library import Miss, PlanReader, open_library
 from pretune.cli.common import JsonOption, UrlOption, print_json, printable
 from pretune.cli.fleet_options import DeviceOption, one_device
-from pretune.cli.own_bench import open_bench
+from pretune.cli.own_device import own_device
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import open_fleet
-from pretune.producer.workloads import Workload
 from pretune.schema.errors import PretuneError
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import Problem, describe_problem, problem_fields, problem_key
 from pretune.schema.record import Tuned
-from pretune.worker.bench import Bench
-from pretune.worker.contract import Untunable
-from pretune.worker.device import DeviceFault, SearchError
-from pretune.worker.protocol import Recheck
-from pretune.worker.supervisor import supervise
+from pretune.search.contract import Untunable
+from pretune.worker.device.process import DeviceFault, SearchError
+from pretune.worker.device.protocol import Recheck
+from pretune.worker.device.supervisor import supervise
+from pretune.worker.leased_device import LeasedDevice
+from pretune.workloads import Workload
 
 
 @takes_optional_workload
@@ -36,14 +36,14 @@ def verify(
     with ExitStack() as stack:
         fleet = stack.enter_context(open_fleet(config)) if config.url else None
         library = stack.enter_context(open_library(config))
-        bench = stack.enter_context(open_bench(name, fleet))
-        for problem, row in verify_records(bench, library, workload.problems if workload else None):
+        leased = stack.enter_context(own_device(name, fleet))
+        for problem, row in verify_records(leased, library, workload.problems if workload else None):
             counts[row["state"]] += 1
             if as_json:
                 print_json(row)
             elif row["state"] not in ("passed", "absent"):
                 _print_faults(describe_problem(problem) if problem else row["key"], row)
-    target_id = bench.facts.target.id
+    target_id = leased.facts.target.id
     if counts.total() == counts["absent"]:
         raise PretuneError(f"nothing to verify: {target_id} has no records" + (" for this workload" * bool(workload)))
     if not as_json:
@@ -55,10 +55,10 @@ def verify(
 
 
 def verify_records(
-    bench: Bench, library: Library, problems: list[Problem] | None
+    leased: LeasedDevice, library: PlanReader, problems: list[Problem] | None
 ) -> Iterator[tuple[Problem | None, dict[str, Any]]]:
     """Each record's state is passed, failed, unchecked, or the reason why there is none."""
-    target_id = bench.facts.target.id
+    target_id = leased.facts.target.id
     named = {problem_key(problem): problem for problem in problems or ()}
     for key, record in library.by_key(target_id, library.keys(target_id) if problems is None else named):
         problem = named.get(key) if isinstance(record, Miss) else record.problem
@@ -72,7 +72,7 @@ def verify_records(
             yield problem, row | {"state": record.reason, "detail": record.detail}
             continue
         try:
-            faults = _recheck(bench, library.with_attachments(record))
+            faults = _recheck(leased, library.with_attachments(record))
         except (Untunable, SearchError, DeviceFault) as error:
             yield problem, row | {"state": "unchecked", "detail": str(error)}
             continue
@@ -81,9 +81,9 @@ def verify_records(
         yield problem, row | {"state": "failed" if any(faults.values()) else "passed", "detail": ""}
 
 
-def _recheck(bench: Bench, tuned: Tuned) -> dict[str, str | None]:
+def _recheck(leased: LeasedDevice, tuned: Tuned) -> dict[str, str | None]:
     answer = dict[str, str | None]
-    return bench.when_free(lambda: supervise(bench.device, lambda barred: Recheck(tuned, barred), answer, {}))
+    return leased.when_free(lambda: supervise(leased.device, lambda barred: Recheck(tuned, barred), answer, {}))
 
 
 def _print_faults(label: str, row: dict[str, Any]) -> None:

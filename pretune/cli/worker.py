@@ -10,9 +10,9 @@ import typer
 from pretune import settings
 from pretune.cli.common import UrlOption
 from pretune.cli.fleet_options import DevicesOption, PoolOption, devices_or_refusal, interrupt_on_sigterm
-from pretune.cli.serving import Page, parse_address, serving
 from pretune.jobs.fleet import open_fleet
 from pretune.jobs.pools import check_pool_name
+from pretune.monitoring.http import Page, parse_address, serving
 from pretune.worker.launcher import Launcher
 from pretune.worker.logs import start_logging
 from pretune.worker.vitals import DEFAULT_LEASE_S

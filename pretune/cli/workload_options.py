@@ -13,12 +13,12 @@ from typing import Annotated, Any
 import typer
 
 from pretune.cli.common import note
-from pretune.producer.workloads import ReadOptions, read_workloads
-from pretune.producer.workloads.spellings import field_name, spelled, word
 from pretune.schema.conv import LAYOUTS
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.fields import MAX_SIZE, choice, whole
+from pretune.workloads import ReadOptions, read_workloads
+from pretune.workloads.spellings import field_name, spelled, word
 
 Command = Callable[..., None]
 

@@ -51,7 +51,7 @@ class Failure(NamedTuple):
         return f"{self.reason}: " + self.detail.partition("\n")[0]
 
 
-class Budget(NamedTuple):
+class DailyBudget(NamedTuple):
     """GPU time that a day's jobs may take. A job is charged `estimate_s` when queued, and its real time at the end."""
 
     daily_s: float

@@ -14,8 +14,8 @@ from pretune.jobs.job import (
     PRIORITIES,
     REASONS,
     SECONDS_BUCKETS,
-    Budget,
     Claim,
+    DailyBudget,
     Failure,
     Priority,
     Spec,
@@ -58,7 +58,7 @@ class JobStore:
         priority: Priority,
         *,
         retry_failed: bool = False,
-        budget: Budget | None = None,
+        budget: DailyBudget | None = None,
     ) -> list[Enqueued]:
         """Queue a batch of jobs, given by problem key. One that already waits can gain in effort and priority."""
         jobs: list[str | bytes] = [part for key, spec in specs.items() for part in (key, pack(spec))]

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pretune.cache.reading import KnownTarget, batches
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import Budget, Priority, Spec, needs_tuning
+from pretune.jobs.job import DailyBudget, Priority, Spec, needs_tuning
 from pretune.jobs.store import Enqueued
 from pretune.schema.problem import Problem, problem_key
 from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, Effort
@@ -26,7 +26,7 @@ class Order:
     workspace_limit: int = DEFAULT_SEARCH_WORKSPACE_LIMIT
     priority: Priority = "normal"
     retry_failed: bool = False
-    budget: Budget | None = None
+    budget: DailyBudget | None = None
 
 
 @dataclass

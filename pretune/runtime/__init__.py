@@ -1,1 +1,1 @@
-"""The lookup ladder, and array functions that run on it."""
+"""The lookup executor, and array functions that run on it."""

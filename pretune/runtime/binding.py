@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from pretune.runtime.ladder import Ladder
+from pretune.runtime.executor import Executor
 from pretune.runtime.memory import HostMemory
 from pretune.schema.calls import Strided, pointer_alignment
 from pretune.schema.dtypes import LONG_NAMES, numpy_dtype
@@ -57,7 +57,7 @@ def bind(problem: Problem, arrays: Arrays, *, unbatched: bool = False) -> Bindin
     return Binding(problem, tuple(operands), frozenset(mislaid))
 
 
-def launch(ladder: Ladder, policy: Policy, binding: Binding, arrays: Arrays, memory: HostMemory) -> list[Any]:
+def launch(executor: Executor, policy: Policy, binding: Binding, arrays: Arrays, memory: HostMemory) -> list[Any]:
     """Run the call, and return its outputs."""
     given = {name: (memory.address(array), array) for name, array in arrays.items()}
     pointers, outputs, copies_back = [], [], []
@@ -77,7 +77,7 @@ def launch(ladder: Ladder, policy: Policy, binding: Binding, arrays: Arrays, mem
     alignment = pointer_alignment(*pointers)
     problem = binding.problem if alignment == 16 else replace(binding.problem, alignment=alignment)
     policy = replace(policy, capturable=True) if memory.capturing else policy
-    ladder.run(problem, policy, pointers, memory.workspace, memory.stream)
+    executor.run(problem, policy, pointers, memory.workspace, memory.stream)
     for array, used in copies_back:
         memory.copy(array, used)
     return outputs

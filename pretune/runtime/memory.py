@@ -47,7 +47,7 @@ class GpuMemory(HostMemory):
     def __init__(self, device: int) -> None:
         import cupy
 
-        from pretune.backends.gpu import driver
+        from pretune.backends.cuda import driver
 
         super().__init__()
         self._cupy, self._driver, self._device = cupy, driver, device

@@ -9,7 +9,7 @@ import numpy as np
 from pretune import settings
 from pretune.backends.devices import Device, current_device
 from pretune.runtime.binding import BY_NUMPY, Arrays, Binding, bind, dtype_of, launch, strided
-from pretune.runtime.ladder import MOST_BUILT, Choice, Ladder
+from pretune.runtime.executor import MOST_BUILT, Choice, Executor
 from pretune.runtime.memory import device_of, memory_on
 from pretune.schema.bounded import remember
 from pretune.schema.calls import gemm_call, looks_channels_last
@@ -44,13 +44,13 @@ class Runtime:
         self._settings = settings.load(url)
         self._policy = Policy(workspace_limit, bool(deterministic), full_precision=bool(full_precision))
         self._device = device
-        self._ladders: dict[Device, Ladder] = {}
+        self._executors: dict[Device, Executor] = {}
         self._choices: dict[tuple[Problem, Policy], Choice] = {}  # those of the default device
         self._bindings: dict[Any, Binding] = {}
 
     @property
     def target(self) -> Target:
-        return self._ladder(None).backend.target
+        return self._executor(None).backend.target
 
     def plan(self, problem: ProblemLike, device: Device | None = None) -> Choice:
         """The plan for a problem, built and ready. It stays the same until `refresh`, unless it fails."""
@@ -59,30 +59,30 @@ class Runtime:
                 return self._choices[problem, self._policy]  # type: ignore[index]
             except (KeyError, TypeError):
                 pass
-        return self._ladder(device).choose(as_problem(problem), self._policy)
+        return self._executor(device).choose(as_problem(problem), self._policy)
 
     def prefetch(self, problems: Iterable[ProblemLike], device: Device | None = None) -> int:
         """Bring these problems' records into memory in one round trip, and return how many the cache has."""
-        return sum(isinstance(found, Record) for found in self._ladder(device).fetch(map(as_problem, problems)))
+        return sum(isinstance(found, Record) for found in self._executor(device).fetch(map(as_problem, problems)))
 
     def refresh(self, problems: Iterable[ProblemLike] | None = None) -> None:
         """Ask the cache again for these problems, or for all, when they next come."""
         chosen = None if problems is None else [as_problem(problem) for problem in problems]
-        for ladder in list(self._ladders.values()):
-            ladder.forget(chosen)
+        for executor in list(self._executors.values()):
+            executor.forget(chosen)
 
     def stats(self) -> dict[str, int]:
         """Lookups that were `hits` and `misses`, `fallbacks` from plans that failed, `timeouts`, `damaged` records,
         `round_trips` to Redis, and the `plans` now in memory."""
         totals = Counter(dict.fromkeys(("hits", "misses", "fallbacks", "timeouts", "damaged", "round_trips"), 0))
-        for ladder in list(self._ladders.values()):
-            totals.update(ladder.source.stats())
-        return {**totals, "plans": sum(len(ladder.choices) for ladder in list(self._ladders.values()))}
+        for executor in list(self._executors.values()):
+            totals.update(executor.source.stats())
+        return {**totals, "plans": sum(len(executor.choices) for executor in list(self._executors.values()))}
 
     def flush(self) -> None:
         """Send the misses noted so far. This also happens in the background, and at exit."""
-        for ladder in list(self._ladders.values()):
-            ladder.source.flush()
+        for executor in list(self._executors.values()):
+            executor.source.flush()
 
     def conv(self, x: Any, w: Any, *, out: Any = None, bias: Any = None, residual: Any = None, **options: Any) -> Any:
         """y = x * w, for x of [N, C, *spatial] and w of [K, C/groups, *filter]. Strides tell the layout.
@@ -154,16 +154,16 @@ class Runtime:
             self._bindings, signature, binder(arrays, **options), MOST_BUILT
         )
         with memory_on(device) as memory:
-            return launch(self._ladder(device), self._policy, binding, arrays, memory)
+            return launch(self._executor(device), self._policy, binding, arrays, memory)
 
-    def _ladder(self, device: Device | None) -> Ladder:
+    def _executor(self, device: Device | None) -> Executor:
         if device is None:
             if self._device is None:
                 self._device = current_device()
-            ladder = self._ladder(self._device)
-            self._choices = ladder.choices
-            return ladder
-        return self._ladders.get(device) or self._ladders.setdefault(device, Ladder.on(device, self._settings))
+            executor = self._executor(self._device)
+            self._choices = executor.choices
+            return executor
+        return self._executors.get(device) or self._executors.setdefault(device, Executor.on(device, self._settings))
 
 
 def _bind_conv(arrays: Arrays, tf32: bool = False, residual_at: str = "before_activation", **fields: Any) -> Binding:

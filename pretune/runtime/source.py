@@ -12,7 +12,7 @@ from pretune.cache.address import parse_url
 from pretune.cache.link import Unreachable, describe, shared_link
 from pretune.cache.reading import Miss, batches, checked_attachment, decode_record
 from pretune.cache.targets import near_misses
-from pretune.runtime.notes import Notes, shared_notes, shut_down
+from pretune.runtime.miss_reporter import MissReporter, shared_reporter, shut_down
 from pretune.runtime.source_kinds import HomeOrigin, Origin, RedisOrigin, SnapshotOrigin
 from pretune.schema.errors import BadInput, CacheWarning, DamagedData, NewerVersion
 from pretune.schema.problem import Problem, describe_problem, problem_key
@@ -42,7 +42,7 @@ class PlanSource:
         self._timeout_s = _timeout_ms(settings.timeout_ms) / 1000
         self._lock = threading.Lock()
         self._counts = {"timeouts": 0, "damaged": 0}
-        self._notes: Notes | None = None
+        self._reporter: MissReporter | None = None
         self._origin: Origin | Miss
         _sources.add(self)
         try:
@@ -59,7 +59,7 @@ class PlanSource:
         if not settings.url:
             return HomeOrigin(settings.home)
         link = shared_link(parse_url(settings.url), self._timeout_s)
-        self._notes = shared_notes(link, self._target_id, self._timeout_s)
+        self._reporter = shared_reporter(link, self._target_id, self._timeout_s)
         return RedisOrigin(link)
 
     def fetch(self, problems: Sequence[Problem], timeout_s: float | None = None) -> list[Record | Miss]:
@@ -114,15 +114,15 @@ class PlanSource:
 
     def note_miss(self, problem: Problem, calls: int = 1) -> None:
         """Tell the fleet, in the background, that a problem wants tuning. Without Redis there is nobody to tell."""
-        if notes := self._notes:
-            notes.miss(problem, calls)
+        if reporter := self._reporter:
+            reporter.miss(problem, calls)
 
     def count(self, event: str, n: int = 1) -> None:
         """Add to `stats`, and in the background to the fleet's totals."""
         with self._lock:
             self._counts[event] = self._counts.get(event, 0) + n
-        if notes := self._notes:
-            notes.count(event, n)
+        if reporter := self._reporter:
+            reporter.count(event, n)
 
     def stats(self) -> dict[str, int]:
         """What has been counted, with this source's own `timeouts`, `damaged` and `round_trips`."""
@@ -131,14 +131,14 @@ class PlanSource:
             return self._counts | {"round_trips": 0 if isinstance(origin, Miss) else origin.round_trips}
 
     def flush(self) -> None:
-        """Send the notes now, if Redis is up. This also happens at exit."""
-        if notes := self._notes:
-            notes.flush()
+        """Send the misses now, if Redis is up. This also happens at exit."""
+        if reporter := self._reporter:
+            reporter.flush()
 
     def close(self) -> None:
         """Flush, and miss from now on. The connection is the process's, and stays for other sources."""
         self.flush()
-        self._notes = None
+        self._reporter = None
         self._origin = Miss("unreachable", "the source is closed")
 
 

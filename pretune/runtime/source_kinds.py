@@ -8,7 +8,7 @@ from typing import Any
 from pretune.cache import keys as names
 from pretune.cache.home import FILE_NAME, open_home
 from pretune.cache.link import Link, Unreachable, describe
-from pretune.cache.reading import Library
+from pretune.cache.reading import PlanReader
 from pretune.cache.resp import Command
 from pretune.cache.snapshot import Snapshot
 from pretune.cache.targets import parse_ids
@@ -32,7 +32,7 @@ class Origin(ABC):
 
 class _FileOrigin(Origin):
     @abstractmethod
-    def _library(self) -> Library: ...
+    def _library(self) -> PlanReader: ...
 
     def read(self, target_id: str, keys: Sequence[str], timeout_s: float) -> list[bytes | None]:
         library = self._library()
@@ -50,7 +50,7 @@ class SnapshotOrigin(_FileOrigin):
         if self.snapshot.size <= _VERIFIED_BYTES:
             self.snapshot.verify()
 
-    def _library(self) -> Library:
+    def _library(self) -> PlanReader:
         return self.snapshot
 
 
@@ -60,9 +60,9 @@ class HomeOrigin(_FileOrigin):
     def __init__(self, home: Path) -> None:
         self.name = str(home)
         self._home = home
-        self._opened: tuple[object, Library] | None = None
+        self._opened: tuple[object, PlanReader] | None = None
 
-    def _library(self) -> Library:
+    def _library(self) -> PlanReader:
         try:
             status = (self._home / FILE_NAME).stat()
             version: object = (status.st_ino, status.st_mtime_ns, status.st_size)

@@ -6,7 +6,7 @@ import torch
 
 from pretune.schema.errors import BadInput
 from pretune.torch import convolutions, matmuls
-from pretune.torch.sites import Adapter, Site
+from pretune.torch.binding import Adapter, BoundProblem
 
 ADAPTERS: dict[str, Adapter] = convolutions.ADAPTERS | matmuls.ADAPTERS
 
@@ -16,7 +16,7 @@ def overload(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, operator), form or "default")
 
 
-def sites_of(adapter: Adapter, arguments: Any, named: dict[str, Any]) -> list[Site]:
+def sites_of(adapter: Adapter, arguments: Any, named: dict[str, Any]) -> list[BoundProblem]:
     """None for a call that is no problem of ours. If it is also wrong, PyTorch says so in its own words."""
     try:
         return adapter.sites(*arguments, **named)

@@ -13,9 +13,9 @@ from pretune.schema import fields
 from pretune.schema.problem import Problem, as_problem
 from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT
 from pretune.torch import internals
-from pretune.torch.books import Books
+from pretune.torch.call_counts import CallCounts
 from pretune.torch.installation import Installation
-from pretune.torch.server import REPLAY, Server, warn
+from pretune.torch.router import REPLAY, Router, warn
 
 current: Installation | None = None
 _latest: Installation | None = None
@@ -51,11 +51,11 @@ def enable(
     if reason := internals.unsupported(device):
         warn(reason)
     elif _record_into or not Disabled(config.disable).everything:
-        server, books = (
-            Server(config, device, limit, wait, problems, replay),
-            Books(Path(_record_into) if _record_into else None),
+        router, counts = (
+            Router(config, device, limit, wait, problems, replay),
+            CallCounts(Path(_record_into) if _record_into else None),
         )
-        current = _latest = Installation(server, books, device, hand_back and not _record_into, list_plans)
+        current = _latest = Installation(router, counts, device, hand_back and not _record_into, list_plans)
         current.switch(on=True)
 
 
@@ -78,13 +78,13 @@ def stats() -> dict[str, Any]:
     if _latest is None:
         return {"served": 0, "passed": 0, "missed": 0, "handed_back": []}
     _latest.settle()
-    return {**_latest.books.totals, "handed_back": _latest.handed_back}
+    return {**_latest.counts.totals, "handed_back": _latest.handed_back}
 
 
 def _after_fork() -> None:
     """A child of a process that has not called an operator yet may still use CUDA, and so is served too."""
     global current, _latest
-    if current and current.server.ladders:
+    if current and current.router.executors:
         current.abandon()
         current = _latest = None
 

@@ -10,8 +10,8 @@ from pretune.schema.calls import Strided, conv_call, torch_conv_layout
 from pretune.schema.dtypes import FLOATS
 from pretune.schema.record import Policy
 from pretune.schema.tensor import layout_strides
+from pretune.torch.binding import Adapter, BoundProblem, strided
 from pretune.torch.internals import DTYPES, C, conv_switches
-from pretune.torch.sites import Adapter, Site, strided
 
 # `window` stands for the operators' stride, padding, dilation, transposed, output_padding and groups.
 
@@ -37,7 +37,7 @@ def _signature(
     )  # fmt: skip
 
 
-def _site(computes: str, x: Tensor, w: Tensor, inputs: list[Tensor], window: Sequence[Any]) -> list[Site]:
+def _site(computes: str, x: Tensor, w: Tensor, inputs: list[Tensor], window: Sequence[Any]) -> list[BoundProblem]:
     stride, padding, dilation, transposed, output_padding, groups = window
     enabled, deterministic, tf32 = conv_switches(x.dtype)
     dtype = "tf32" if tf32 else DTYPES.get(x.dtype)
@@ -61,7 +61,7 @@ def _site(computes: str, x: Tensor, w: Tensor, inputs: list[Tensor], window: Seq
         return []
     # The problem's layout may be the other one where both are the same bytes; the result's strides may not.
     returned = Strided(result.shape, layout_strides(result.shape, layout))
-    return [Site(problem, Policy(deterministic=deterministic), inputs, returned)]
+    return [BoundProblem(problem, Policy(deterministic=deterministic), inputs, returned)]
 
 
 def _on_cudnn(x: Tensor, w: Tensor, bias: Tensor | None, window: Sequence[Any]) -> bool:
@@ -78,7 +78,7 @@ def _forward_inputs(x: Tensor, w: Tensor, bias: Tensor | None) -> list[Tensor]:
     return [x, w] if bias is None else [x, w, bias]
 
 
-def _backward_sites(grad: Tensor, x: Tensor, w: Tensor, bias_sizes: Any, *rest: Any) -> list[Site]:
+def _backward_sites(grad: Tensor, x: Tensor, w: Tensor, bias_sizes: Any, *rest: Any) -> list[BoundProblem]:
     *window, mask = rest
     wanted = [("grad_input", [grad, w])] * mask[0] + [("grad_weight", [x, grad])] * mask[1]
     sites = [site for computes, inputs in wanted for site in _site(computes, x, w, inputs, window)]
@@ -86,7 +86,7 @@ def _backward_sites(grad: Tensor, x: Tensor, w: Tensor, bias_sizes: Any, *rest: 
 
 
 def _serve_backward(
-    sites: list[Site], original: Callable[..., Any], keys: Any, grad: Tensor, x: Tensor, w: Tensor, *rest: Any
+    sites: list[BoundProblem], original: Callable[..., Any], keys: Any, grad: Tensor, x: Tensor, w: Tensor, *rest: Any
 ) -> Any:
     transposed, (wants_data, wants_weight, wants_bias) = rest[4], rest[7]
     if sites[0].relaid:

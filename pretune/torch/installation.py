@@ -1,4 +1,4 @@
-"""The overrides of one process, with the thread that keeps their books and their timetable."""
+"""The overrides of one process, with the thread that keeps their counts and their timetable."""
 
 import atexit
 import ctypes
@@ -12,12 +12,12 @@ from multiprocessing import util
 from typing import Any
 
 from pretune.torch.adapters import ADAPTERS
-from pretune.torch.books import Books
+from pretune.torch.call_counts import CallCounts
 from pretune.torch.internals import hidden_from_dynamo
-from pretune.torch.judgement import Pulse
 from pretune.torch.override import MOST_ROUTES, Override
+from pretune.torch.payoff import Pulse
+from pretune.torch.router import Router
 from pretune.torch.routes import Route
-from pretune.torch.server import Server
 from pretune.torch.threads import has_one_caller
 
 TICK_S = 1.0
@@ -45,9 +45,9 @@ def _on_main_thread(errand: Callable[[], None]) -> None:
 
 
 class Installation:
-    def __init__(self, server: Server, books: Books, device: str, hand_back: bool, list_plans: bool) -> None:
-        self.server, self.books, self._hand_back, self._list_plans = server, books, hand_back, list_plans
-        hooks = (self._learn, self._retire, self._give_back, self._hurry, Pulse(server.replays))
+    def __init__(self, router: Router, counts: CallCounts, device: str, hand_back: bool, list_plans: bool) -> None:
+        self.router, self.counts, self._hand_back, self._list_plans = router, counts, hand_back, list_plans
+        hooks = (self._learn, self._retire, self._give_back, self._hurry, Pulse(router.replays))
         self.overrides = [Override(name, device, *hooks) for name in ADAPTERS]
         self._retired: deque[Route] = deque(maxlen=MOST_ROUTES)
         self._resting: dict[Override, float] = {}  # handed back, until this time
@@ -71,7 +71,7 @@ class Installation:
     def settle(self) -> list[Route]:
         routes = [self._retired.popleft() for _ in range(len(self._retired))]
         routes += [route for override in self.overrides for route in list(override.routes.values())]
-        return self.books.settle(routes, self.server.ladders)
+        return self.counts.settle(routes, self.router.executors)
 
     def close(self) -> None:
         """Restore PyTorch's kernels, send what is unsent, and say what happened."""
@@ -81,9 +81,9 @@ class Installation:
         self.switch(on=False)
         if self._keeper:
             self._keeper.join()
-            self.server.close()
+            self.router.close()
             self.settle()
-            self.server.flush()
+            self.router.flush()
             with suppress(OSError, ValueError):
                 print("\n".join(f"pretune: {line}" for line in self._summary()), file=sys.stderr)
 
@@ -93,27 +93,27 @@ class Installation:
         self.switch(on=False)
 
     def _summary(self) -> list[str]:
-        line = "{served} calls served, {passed} passed through, {missed} missed".format(**self.books.totals)
+        line = "{served} calls served, {passed} passed through, {missed} missed".format(**self.counts.totals)
         if self._resting:
             line += f"; handed back to PyTorch: {', '.join(self.handed_back)}"
-        digests = {ladder.source.snapshot_digest for ladder in self.server.ladders.values() if ladder}
+        digests = {executor.source.snapshot_digest for executor in self.router.executors.values() if executor}
         line += "".join(f"; snapshot {digest}" for digest in digests if digest)
-        return [*(self.books.plans_used() if self._list_plans else ()), line]
+        return [*(self.counts.plans_used() if self._list_plans else ()), line]
 
     def _learn(self, override: Override, arguments: Any, named: dict[str, Any]) -> Route:
         if self._keeper is None:
-            self._keeper = threading.Thread(target=self._keep, name="pretune-books", daemon=True)
+            self._keeper = threading.Thread(target=self._keep, name="pretune-counts", daemon=True)
             self._keeper.start()
             # A child of multiprocessing runs its finalizers, and no atexit handler.
             util.Finalize(None, self.close, exitpriority=1)
             atexit.register(self.close)
-        return self.server.route(override.adapter, arguments, named)
+        return self.router.route(override.adapter, arguments, named)
 
     def _retire(self, route: Route) -> None:
         self._retired.append(route)
 
     def _hurry(self, routes: list[Route]) -> bool:
-        return self._hand_back and self.server.hurry(routes)  # without handing back, no choice rests on timing
+        return self._hand_back and self.router.hurry(routes)  # without handing back, no choice rests on timing
 
     def _give_back(self, override: Override) -> None:
         if self._hand_back and has_one_caller() and override not in self._resting:
@@ -131,10 +131,10 @@ class Installation:
         while not self._closed.wait(TICK_S):
             ticks += 1
             missed = self.settle()
-            if not self.server.waits:  # the fleet may have tuned them since
+            if not self.router.waits:  # the fleet may have tuned them since
                 missing |= dict.fromkeys(missed)
                 while missing and ticks % RETRY_TICKS == 0:
-                    self.server.resolve_soon(missing.popitem()[0])
+                    self.router.resolve_soon(missing.popitem()[0])
             for override, until in list(self._resting.items()):
                 if time.monotonic() > until and has_one_caller():
                     del self._resting[override]

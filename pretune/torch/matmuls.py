@@ -10,8 +10,8 @@ from pretune.schema.calls import Strided, gemm_call
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.record import Policy
 from pretune.schema.tensor import packed_strides
+from pretune.torch.binding import Adapter, BoundProblem, strided
 from pretune.torch.internals import DTYPES, gemm_switches
-from pretune.torch.sites import Adapter, Site, strided
 
 
 def _facts(tensor: Tensor | None) -> Any:
@@ -26,7 +26,7 @@ def _signature(a: Tensor, b: Tensor, out: Tensor | None = None) -> Any:
     )  # fmt: skip
 
 
-def _site(axes: int, inputs: list[Tensor], out: Tensor | None, **fields: Any) -> list[Site]:
+def _site(axes: int, inputs: list[Tensor], out: Tensor | None, **fields: Any) -> list[BoundProblem]:
     a, b, *_ = inputs
     usual, deterministic, tf32, rounded = gemm_switches(a.dtype)
     if not usual or not a.dim() == b.dim() == axes or a.shape[:-2] != b.shape[:-2]:
@@ -40,12 +40,12 @@ def _site(axes: int, inputs: list[Tensor], out: Tensor | None, **fields: Any) ->
         return []  # PyTorch resizes it
     problem = gemm_call(strided(a), strided(b), None if out is None else strided(out), **fields)
     policy = Policy(deterministic=deterministic, full_precision=not rounded)
-    site, result = Site(problem, policy, inputs, Strided(shape, packed_strides(shape))), problem.operands()[2]
+    site, result = BoundProblem(problem, policy, inputs, Strided(shape, packed_strides(shape))), problem.operands()[2]
     fits = out is None or (out.dtype == site.result[2] and result.laid_out_as((0, *out.stride())[-3:]))
     return [site] if fits else []
 
 
-def _product_sites(axes: int, a: Tensor, b: Tensor, out: Tensor | None = None) -> list[Site]:
+def _product_sites(axes: int, a: Tensor, b: Tensor, out: Tensor | None = None) -> list[BoundProblem]:
     return _site(axes, [a, b], out)
 
 
@@ -64,7 +64,7 @@ def _addmm_sites(
     alpha: Any = 1,
     use_gelu: bool = False,
     out: Tensor | None = None,
-) -> list[Site]:
+) -> list[BoundProblem]:
     activation = ("gelu" if use_gelu else "relu") if activated else ""
     if not beta == 1 == alpha or c.dtype != a.dtype or not a.dim() == b.dim() == 2:
         return []
@@ -75,7 +75,7 @@ def _addmm_sites(
 
 
 def _serve_addmm(
-    sites: list[Site],
+    sites: list[BoundProblem],
     original: Any,
     keys: Any,
     c: Tensor,
@@ -110,7 +110,7 @@ def _scaled_sites(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
     out: Tensor | None = None,
-) -> list[Site]:
+) -> list[BoundProblem]:
     """Only calls that PyTorch accepts, and not fast accumulation, which no plan of ours uses."""
     types = DTYPES.get(a.dtype), DTYPES.get(b.dtype)
     per_tensor = all(scale.numel() == 1 and scale.dtype == torch.float32 for scale in (scale_a, scale_b))
@@ -141,7 +141,7 @@ def _scaled_inputs(
 
 
 def _serve_product(
-    sites: list[Site], original: Any, keys: Any, a: Tensor, b: Tensor, out: Tensor | None = None
+    sites: list[BoundProblem], original: Any, keys: Any, a: Tensor, b: Tensor, out: Tensor | None = None
 ) -> Tensor | None:
     return sites[0].run([a, b], out)
 

@@ -10,7 +10,7 @@ import torch
 from pretune.schema.bounded import remember
 from pretune.torch.adapters import ADAPTERS, overload
 from pretune.torch.internals import C, hidden_from_dynamo, stream_is_idle
-from pretune.torch.judgement import Pulse, Window, pays
+from pretune.torch.payoff import Pulse, Window, pays
 from pretune.torch.routes import Route
 from pretune.torch.threads import has_one_caller, note_caller
 
@@ -59,7 +59,7 @@ class Override:
 
     def install(self) -> None:
         if not self.installed:
-            self._library = torch.library.Library("aten", "IMPL")
+            self._library = torch.library.PlanReader("aten", "IMPL")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 self._library.impl(self.name, self.kernel, self._key)

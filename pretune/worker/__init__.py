@@ -1,1 +1,1 @@
-"""The Celery task, the device process, and the search that runs in it."""
+"""The Celery task, the launcher and its probes."""

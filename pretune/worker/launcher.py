@@ -16,7 +16,7 @@ import msgspec
 
 from pretune.jobs.fleet import Fleet
 from pretune.worker import children
-from pretune.worker.device import DeviceName
+from pretune.worker.device.process import DeviceName
 from pretune.worker.vitals import DEFAULT_LEASE_S, Report, WorkerOptions
 
 STOP_S = 9
@@ -25,7 +25,7 @@ RESTART_PAUSE_S = 1
 log = logging.getLogger(__name__)
 
 
-class Slot:
+class WorkerProcess:
     """One device's worker, through all its restarts."""
 
     def __init__(self, options: WorkerOptions, fleet: Fleet, output: TextIO | None) -> None:
@@ -108,7 +108,7 @@ class Launcher:
     ) -> None:
         stem = f"{socket.gethostname()}-{secrets.token_hex(3)}"
         self.slots = [
-            Slot(WorkerOptions(f"{stem}-{device}", device, lease_s, pool, json_logs), fleet, output)
+            WorkerProcess(WorkerOptions(f"{stem}-{device}", device, lease_s, pool, json_logs), fleet, output)
             for device in devices
         ]
 

@@ -10,11 +10,11 @@ from pretune.schema.errors import DamagedData, NewerVersion
 from pretune.schema.problem import describe_problem, problem_key
 from pretune.schema.record import Record, Tuned
 from pretune.schema.wire import unpack
-from pretune.worker.bench import LONGEST_PAUSE_S, Bench
-from pretune.worker.contract import DeviceBusy, SearchOptions, Untunable
-from pretune.worker.device import DeviceFault, SearchError, without_traceback
-from pretune.worker.protocol import Tune
-from pretune.worker.supervisor import DeviceFailing, examine, supervise
+from pretune.search.contract import DeviceBusy, SearchOptions, Untunable
+from pretune.worker.device.process import DeviceFault, SearchError, without_traceback
+from pretune.worker.device.protocol import Tune
+from pretune.worker.device.supervisor import DeviceFailing, examine, supervise
+from pretune.worker.leased_device import LONGEST_PAUSE_S, LeasedDevice
 from pretune.worker.vitals import Vitals, WorkerOptions
 
 JOBS_PER_PROCESS = 500  # compiled engines stay loaded for as long as a device process lives
@@ -23,15 +23,15 @@ log = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, fleet: Fleet, bench: Bench, vitals: Vitals, options: WorkerOptions) -> None:
+    def __init__(self, fleet: Fleet, leased: LeasedDevice, vitals: Vitals, options: WorkerOptions) -> None:
         self.idle_since: float | None = time.monotonic()
         self._fleet = fleet
-        self._bench = bench
+        self._leased = leased
         self._vitals = vitals
         self._patiently = vitals.patiently
         self._name = options.name
         self._lease_s = options.lease_s
-        self._target = bench.facts.target.id
+        self._target = leased.facts.target.id
         self._jobs = fleet.jobs(self._target)
         self._searches = 0
         self._setbacks = 0  # in a row
@@ -40,7 +40,7 @@ class Runner:
         """Returns only when the device is fit for another job, so that a sick worker takes no more messages."""
         self.idle_since = None
         try:
-            with self._bench.leased():
+            with self._leased.held():
                 self._take_one()
             self._setbacks = 0
         except DeviceBusy as busy:
@@ -61,7 +61,7 @@ class Runner:
             self._vitals.set("failing", str(failing))
             self._back_off()
             try:
-                return self._bench.when_free(lambda: examine(self._bench.device, thorough=True))
+                return self._leased.when_free(lambda: examine(self._leased.device, thorough=True))
             except DeviceFailing as still:
                 failing = still
 
@@ -118,15 +118,15 @@ class Runner:
         banned = self._patiently(lambda: plans.barred(self._target, problem))
         self._searches += 1
         if self._searches % JOBS_PER_PROCESS == 0:
-            self._bench.device.close()
+            self._leased.device.close()
         tuned = supervise(
-            self._bench.device,
+            self._leased.device,
             lambda barred: Tune(problem, SearchOptions(claim.effort, spec.workspace_limit, barred | banned)),
             Tuned,
             claim.barred,
             lambda barred: self._save_bars(claim, barred),
         )
-        if self._bench.lease.lost:
+        if self._leased.lease.lost:
             raise DeviceBusy("another worker took this GPU's lease during the search")
         outcome = self._patiently(lambda: plans.publish(tuned, replace=True) if wanted() else "kept")
         if outcome == "banned":
@@ -139,7 +139,7 @@ class Runner:
     def _blame(self, error: Exception) -> Failure:
         """The job's failure, once the device is cleared. Raises DeviceFailing if it is not."""
         if isinstance(error, DeviceFault | SearchError):
-            examine(self._bench.device, thorough=isinstance(error, DeviceFault))
+            examine(self._leased.device, thorough=isinstance(error, DeviceFault))
         match error:
             case DeviceFault():
                 return Failure("crashed", str(error))

@@ -17,8 +17,8 @@ from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.jobs.pools import join_pool
 from pretune.schema.errors import PretuneError
 from pretune.schema.target import TargetInfo
-from pretune.worker.bench import LONGEST_PAUSE_S, Bench
-from pretune.worker.device import DeviceProcess, without_traceback
+from pretune.worker.device.process import DeviceProcess, without_traceback
+from pretune.worker.leased_device import LONGEST_PAUSE_S, LeasedDevice
 from pretune.worker.logs import start_logging
 from pretune.worker.runner import Runner
 from pretune.worker.vitals import Report, Vitals, WorkerOptions
@@ -35,7 +35,7 @@ class Worker:
         self._vitals = Vitals(self._changed)
         self._fleet = open_fleet(settings.load(), ping=False)
         self._device = DeviceProcess(options.device, self._vitals.tick)
-        self._bench: Bench | None = None
+        self._leased: LeasedDevice | None = None
         self._outage = ""  # why the last heartbeat failed
         self._stopping = False
 
@@ -45,22 +45,22 @@ class Worker:
         self._device.start()
         from pretune.worker.consumer import consume  # Celery loads while the device process does
 
-        bench, info = self._set_up()
+        leased, info = self._set_up()
         options, target_id = self._options, info.target.id
         self._vitals.patiently(lambda: self._fleet.jobs(target_id).leave(options.name, alive=False))
         self._vitals.patiently(lambda: self._announce(info, first=True))
-        runner = Runner(self._fleet, bench, self._vitals, options)
+        runner = Runner(self._fleet, leased, self._vitals, options)
         log.info("serving %s", target_id)
         self._vitals.set("ready", target=target_id)
         self._fleet.wake(target_id)
-        threading.Thread(target=self._keep_beating, args=(bench, info, runner), daemon=True).start()
+        threading.Thread(target=self._keep_beating, args=(leased, info, runner), daemon=True).start()
         consume(self._fleet.app, target_id, options.name, runner.run_next)
 
-    def _set_up(self) -> tuple[Bench, TargetInfo]:
+    def _set_up(self) -> tuple[LeasedDevice, TargetInfo]:
         while True:
             try:
-                self._bench = Bench(self._device, self._fleet, self._vitals, self._options.lease_s)
-                return self._bench, self._bench.target_info(self._fleet)
+                self._leased = LeasedDevice(self._device, self._fleet, self._vitals, self._options.lease_s)
+                return self._leased, self._leased.target_info(self._fleet)
             except PretuneError as error:
                 self._device.close()
                 self._vitals.set("failing", str(error))
@@ -72,13 +72,13 @@ class Worker:
         if self._options.pool:
             join_pool(self._fleet.queue, self._options.pool, info.target.id, replace=first)
 
-    def _keep_beating(self, bench: Bench, info: TargetInfo, runner: Runner) -> None:
+    def _keep_beating(self, leased: LeasedDevice, info: TargetInfo, runner: Runner) -> None:
         options, jobs = self._options, self._fleet.jobs(info.target.id)
         while not self._stopping:
             try:
                 if self._vitals.silent_s < options.patience_s:  # a stuck worker lets its leases run out
                     queued = jobs.beat(options.name, options.lease_s, ready=self._vitals.report.ready)
-                    bench.lease.renew()
+                    leased.lease.renew()
                     self._mind_idleness(runner, info.target.id, queued)
                     self._announce(info)
                 self._outage = ""
@@ -123,14 +123,14 @@ class Worker:
         signal.alarm(STOP_S)
         self._stopping = True
         try:
-            if self._bench is not None:
+            if self._leased is not None:
                 # New connections: the interrupted code may be in the middle of using the old ones.
                 with suppress(RedisError), Fleet(self._fleet.url, self._fleet.broker_url) as fleet:
-                    fleet.jobs(self._bench.facts.target.id).leave(self._options.name, alive=True)
-                    fleet.wake(self._bench.facts.target.id)
+                    fleet.jobs(self._leased.facts.target.id).leave(self._options.name, alive=True)
+                    fleet.wake(self._leased.facts.target.id)
             self._device.close()
-            if self._bench is not None:
-                self._bench.lease.release()
+            if self._leased is not None:
+                self._leased.lease.release()
             log.info("stopped")
         finally:
             os._exit(0)

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 import msgspec
 from redis import RedisError
 
-from pretune.worker.device import DeviceName
+from pretune.worker.device.process import DeviceName
 
 T = TypeVar("T")
 

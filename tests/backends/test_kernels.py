@@ -6,23 +6,23 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.backends import planner, rewrites
-from pretune.backends.gpu.kernels import depthwise, depthwise_filter
-from pretune.backends.gpu.kernels.copy import copy_kernel
-from pretune.backends.gpu.kernels.loop_nest import Nest
-from pretune.backends.gpu.kernels.source import assemble
-from pretune.backends.gpu.kernels.steps import kernel_for
-from pretune.backends.gpu.knobs import in_turn, nearest_first
+from pretune.backends.kernels import depthwise, depthwise_filter
+from pretune.backends.kernels.copy import copy_kernel
+from pretune.backends.kernels.loop_nest import Nest
+from pretune.backends.kernels.source import assemble
+from pretune.backends.kernels.steps import kernel_for
+from pretune.backends.knobs import in_turn, nearest_first
 from pretune.backends.steps import Call, Copy
 from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import KernelPlan, options
 from pretune.schema.problem import describe_problem
-from pretune.worker.contraction import contraction_source
-from pretune.worker.reference import product_of
+from pretune.search.measure.contraction import contraction_source
+from pretune.search.measure.reference import product_of
 from tests.support import arrays, oracle
 from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, STEM
 from tests.support.programs import need_module
-from tests.support.tuning import rig_on
+from tests.support.tuning import profiler_on
 
 DEPTHWISE_KINDS = [
     replace(DEPTHWISE, bias=True, activation="swish", residual="after_activation"),
@@ -73,9 +73,12 @@ def sources_of_plans():
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
 def test_every_template_compiles(capability):
     need_module("cuda.bindings")
-    from pretune.backends.gpu.compiler import compile_source
+    from pretune.backends.cuda.compiler import compile_source
 
-    sources = {contraction_source(product_of(STEM)), assemble("gpu_rig", {}, largest=0, package="pretune.worker")}
+    sources = {
+        contraction_source(product_of(STEM)),
+        assemble("gpu_profiler", {}, largest=0, package="pretune.search.measure"),
+    }
     assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources | sources_of_plans())
 
 
@@ -92,16 +95,16 @@ def test_the_depthwise_kernel(problem):
     )
     inputs, variants = oracle.random_inputs(problem), module.variants(problem)
     for chosen in variants[:: len(variants) // 3]:
-        executable = planner.build(rig_on(0).backend, problem, KernelPlan(name, options(**chosen)))
+        executable = planner.build(profiler_on(0).backend, problem, KernelPlan(name, options(**chosen)))
         oracle.check(problem, inputs, arrays.launch(0, problem, executable, inputs))
 
 
 @pytest.mark.gpu
 def test_cudnns_heuristics_can_be_listed_with_no_device():
-    from pretune.backends import deviceless
+    from pretune.backends.cudnn import deviceless
     from pretune.schema.record import Policy
     from pretune.schema.target import TargetInfo
 
-    rig = rig_on(0)
-    listed = deviceless.heuristics(PLAIN, TargetInfo(rig.backend.target, None, rig.device_properties()))
-    assert listed[0] == next(planner.defaults(rig.backend, PLAIN, Policy())).plan
+    profiler = profiler_on(0)
+    listed = deviceless.heuristics(PLAIN, TargetInfo(profiler.backend.target, None, profiler.device_properties()))
+    assert listed[0] == next(planner.defaults(profiler.backend, PLAIN, Policy())).plan

@@ -17,7 +17,7 @@ from pretune.schema.gemm import Gemm
 from pretune.schema.plan import Composite, Inner, describe_plan, options
 from pretune.schema.problem import describe_problem
 from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, Policy
-from pretune.worker.space import Space
+from pretune.search.space import Space
 from tests.support import arrays, oracle
 from tests.support.cases import EVERY_KIND, MATRICES, PLAIN, STEM, random_problem
 

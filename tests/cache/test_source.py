@@ -14,7 +14,7 @@ from pretune import settings
 from pretune.cache import keys, misses, targets
 from pretune.cache.home import FILE_NAME, edit_home
 from pretune.cache.transfer import export_snapshot
-from pretune.runtime import notes
+from pretune.runtime import miss_reporter as notes
 from pretune.runtime.source import Miss, PlanSource
 from pretune.schema.errors import CacheWarning
 from pretune.schema.problem import problem_key

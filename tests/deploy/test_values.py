@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import pretune
-from pretune.backends.gpu.code_store import spare_cores
+from pretune.backends.cuda.code_store import spare_cores
 from tests.support.kubernetes import CHART, DEPLOY, HelmError
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from pretune import settings
 from pretune.cache.library import open_library
-from pretune.cli.report import page as page_module
-from pretune.cli.report.findings import gather
+from pretune.report import page as page_module
+from pretune.report.findings import gather
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import CublasLtPlan, plan_id
 from pretune.schema.problem import problem_fields

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from pretune.cli.report.units import duration
+from pretune.report.units import duration
 from tests.support.records import H200, H200_UPGRADED
 from tests.support.reports import HOSTILE
 from tests.support.workloads import run

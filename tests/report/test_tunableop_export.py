@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from pretune.cli.tunableop import write_tunableop
+from pretune.report.tunableop import write_tunableop
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import Composite, CublasLtPlan, Inner

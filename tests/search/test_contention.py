@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from pretune.worker.contract import DeviceBusy, SearchOptions
-from pretune.worker.rig import open_rig
-from pretune.worker.search import tune
+from pretune.search.contract import DeviceBusy, SearchOptions
+from pretune.search.measure.devices import open_profiler
+from pretune.search.tuning import tune
 from tests.support.cases import MATRICES
 
 BUSY = """
@@ -24,18 +24,18 @@ pytestmark = pytest.mark.gpu
 
 
 def test_a_search_refuses_a_busy_gpu():
-    rig = open_rig(0)
+    profiler = open_profiler(0)
     with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as other:
         try:
             assert other.stdout.readline()
             with pytest.raises(DeviceBusy, match="another process"):
-                tune(MATRICES, rig, SearchOptions("quick"), lambda step: None)
+                tune(MATRICES, profiler, SearchOptions("quick"), lambda step: None)
         finally:
             other.kill()
 
 
 def test_only_real_throttling_counts():
-    from pretune.worker.throttling import describe
+    from pretune.search.measure.throttling import describe
 
     assert describe(0x1 | 0x4) == ""  # idle, and at the ordinary power cap
     assert describe(0x4 | 0x20) == "too hot"

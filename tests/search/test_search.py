@@ -6,18 +6,18 @@ import pytest
 from msgspec.structs import replace
 
 from pretune import Runtime
-from pretune.backends.numpy_algorithms import ALGORITHMS
+from pretune.backends.numpy.algorithms import ALGORITHMS
 from pretune.schema import wire
 from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import Composite, NumpyPlan, plan_id
 from pretune.schema.problem import describe_problem
-from pretune.worker.ceilings import target_info
-from pretune.worker.contract import Untunable
-from pretune.worker.search import recheck
+from pretune.search.contract import Untunable
+from pretune.search.measure.ceilings import target_info
+from pretune.search.tuning import recheck
 from tests.support import arrays, oracle
 from tests.support.cases import EVERY_KIND, MATRICES, PLAIN, STEM
-from tests.support.tuning import keep, rig_on, search
+from tests.support.tuning import keep, profiler_on, search
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_rewrite_wins_where_it_is_faster(monkeypatch):
         return a @ b
 
     monkeypatch.setitem(ALGORITHMS, "gemm", {"matmul": hates_ragged_rows})
-    monkeypatch.setattr(rig_on("cpu"), "time_scale", 1.0)
+    monkeypatch.setattr(profiler_on("cpu"), "time_scale", 1.0)
     ragged = replace(MATRICES, n=35)
     record = search("cpu", ragged).record
     assert (record.best.plan.rewrite, record.best.workspace_bytes > 0) == ("pad", True)
@@ -108,18 +108,18 @@ def test_a_problem_that_does_not_fit_says_so(device):
 def test_exhaustive_tries_more_and_its_plans_pass_a_recheck(device, problem):
     quick, tuned = (search(device, problem, effort=effort) for effort in ("quick", "exhaustive"))
     assert tuned.record.evidence.tried > quick.record.evidence.tried
-    assert recheck(tuned, rig_on(device), lambda step: None) == {plan_id(r.plan): None for r in tuned.record.plans}
+    assert recheck(tuned, profiler_on(device), lambda step: None) == {plan_id(r.plan): None for r in tuned.record.plans}
 
 
 def test_a_recheck_finds_a_plan_gone_wrong(monkeypatch):
     tuned = search("cpu", MATRICES, effort="quick")
     monkeypatch.setitem(ALGORITHMS["gemm"], tuned.record.best.plan.algorithm, lambda problem, a, b: -(a @ b))
-    assert recheck(tuned, rig_on("cpu"), lambda step: None)[plan_id(tuned.record.best.plan)].startswith("wrong")
+    assert recheck(tuned, profiler_on("cpu"), lambda step: None)[plan_id(tuned.record.best.plan)].startswith("wrong")
 
 
 @pytest.mark.parametrize("device", arrays.DEVICES)
 def test_ceilings_are_measured(device):
-    info = target_info(rig_on(device))
+    info = target_info(profiler_on(device))
     assert info.ceilings.bandwidth_gbs > 0
     assert all(info.ceilings.tflops[dtype] > 0 for dtype in ("f16", "bf16", "tf32", "f32", "f64"))
     assert (info.device_properties is None) == (device == "cpu")
@@ -128,14 +128,15 @@ def test_ceilings_are_measured(device):
 @pytest.mark.gpu
 def test_compiled_plans_are_loaded_without_compiling(monkeypatch):
     from pretune.backends import planner
+    from pretune.backends.cuda import compiler
+    from pretune.backends.cudnn import conv_graph
     from pretune.backends.devices import open_backend
-    from pretune.backends.gpu import compiler, cudnn_graph
-    from pretune.worker.space import Space
+    from pretune.search.space import Space
 
-    problem, rig = replace(PLAIN, bias=True, activation="swish"), rig_on(0)
-    space = Space(rig.backend, 1 << 30)
+    problem, profiler = replace(PLAIN, bias=True, activation="swish"), profiler_on(0)
+    space = Space(profiler.backend, 1 << 30)
     plans = [space.listed(problem)[0], next(space.rewritten(problem))]
-    built = [planner.build(rig.backend, problem, plan) for plan in plans]
+    built = [planner.build(profiler.backend, problem, plan) for plan in plans]
     assert [(each.compiled, each.library_compiled) for each in built] == [(True, True), (True, False)]
     attachments = [planner.pack_code(each) for each in built]
 
@@ -144,7 +145,7 @@ def test_compiled_plans_are_loaded_without_compiling(monkeypatch):
     for plan, attachment in zip(plans, attachments, strict=True):
         with monkeypatch.context() as patch:
             if not isinstance(plan, Composite):
-                patch.setattr(cudnn_graph, "operation_graph", None)
+                patch.setattr(conv_graph, "operation_graph", None)
             loaded = planner.build(fresh, problem, plan, planner.unpack_code(attachment))
         oracle.check(problem, inputs, arrays.launch(0, problem, loaded, inputs))
 
@@ -152,12 +153,12 @@ def test_compiled_plans_are_loaded_without_compiling(monkeypatch):
 @pytest.mark.gpu
 def test_a_convolution_past_two_to_the_31_elements():
     from pretune.backends import planner
-    from pretune.worker.arena import Arena
-    from pretune.worker.space import Space
-    from pretune.worker.verify import Verifier
+    from pretune.search.measure.arena import Arena
+    from pretune.search.space import Space
+    from pretune.search.verify import Verifier
 
     huge = Conv(dtype="bf16", input=(33, 64, 1024, 1024), weight=(8, 64, 1, 3), layout="channels_last")
-    rig = rig_on(0)
-    split = next(plan for plan in Space(rig.backend, 1 << 30).rewritten(huge) if plan.rewrite == "split_batch")
-    with Arena(rig, huge) as arena:
-        assert Verifier(arena, list).verify("split", planner.build(rig.backend, huge, split)).repeatable
+    profiler = profiler_on(0)
+    split = next(plan for plan in Space(profiler.backend, 1 << 30).rewritten(huge) if plan.rewrite == "split_batch")
+    with Arena(profiler, huge) as arena:
+        assert Verifier(arena, list).verify("split", planner.build(profiler.backend, huge, split)).repeatable

@@ -2,7 +2,7 @@
 
 from pretune.schema.plan import NumpyPlan
 from pretune.schema.record import Ranked
-from pretune.worker.selection import Rounds, displaces, rank
+from pretune.search.selection import Rounds, displaces, rank
 
 STEADY = Rounds([100.0] * 9, [120.0] * 9)
 

@@ -11,12 +11,12 @@ from pretune.schema.dtypes import itemsize, numpy_dtype
 from pretune.schema.errors import PlanError
 from pretune.schema.gemm import Gemm
 from pretune.schema.record import Policy
-from pretune.worker import reference
-from pretune.worker.arena import Arena
-from pretune.worker.verify import Rejected, Verifier
+from pretune.search.measure import reference
+from pretune.search.measure.arena import Arena
+from pretune.search.verify import Rejected, Verifier
 from tests.support.arrays import DEVICES
 from tests.support.cases import MATRICES, PLAIN, random_problem
-from tests.support.tuning import rig_on
+from tests.support.tuning import profiler_on
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 
@@ -36,10 +36,10 @@ class Spoiled(Executable):
 
 
 def verify(device, problem, damage=None, *, run_as=None, witness_damage=None):
-    rig = rig_on(device)
-    right = next(planner.defaults(rig.backend, problem, Policy())).executable
-    tested = next(planner.defaults(rig.backend, run_as, Policy())).executable if run_as else right
-    with Arena(rig, problem) as arena:
+    profiler = profiler_on(device)
+    right = next(planner.defaults(profiler.backend, problem, Policy())).executable
+    tested = next(planner.defaults(profiler.backend, run_as, Policy())).executable if run_as else right
+    with Arena(profiler, problem) as arena:
         witness = Spoiled(right, witness_damage) if witness_damage else right
         verifier = Verifier(arena, lambda: [("witness", witness)])
         verifier.witness_for("tested")
@@ -51,13 +51,15 @@ def overwrite(device, problem, name, offset, value):
     index, operand = next((index, each) for index, each in enumerate(problem.operands()) if each.name == name)
     element = operand._replace(shape=(1,), strides=(1,))
     values = np.array([value], numpy_dtype(operand.dtype))
-    return lambda pointers, _: rig_on(device).fill(pointers[index] + offset * itemsize(operand.dtype), element, values)
+    return lambda pointers, _: profiler_on(device).fill(
+        pointers[index] + offset * itemsize(operand.dtype), element, values
+    )
 
 
 def unsampled_offset(device, problem):
     result = problem.operands()[2]
     terms = np.prod(reference.product_of(problem).summed)
-    sampled = reference.choose_points(result.shape, terms, rig_on(device).reference_terms)
+    sampled = reference.choose_points(result.shape, terms, profiler_on(device).reference_terms)
     point = np.setdiff1d(np.arange(result.size // 2, result.size), sampled)[:1]
     return int(reference.offsets_of(result, np.unravel_index(point, result.shape))[0])
 
@@ -109,7 +111,7 @@ def test_a_write_past_the_workspace(device):
     byte = MATRICES.operands()[0]._replace(dtype="u8", shape=(1,), strides=(1,))
 
     def damage(pointers, workspace):
-        rig_on(device).fill(workspace - 1, byte, np.zeros(1, np.uint8))
+        profiler_on(device).fill(workspace - 1, byte, np.zeros(1, np.uint8))
 
     assert reason(device, MATRICES, damage) == "out_of_bounds"
 

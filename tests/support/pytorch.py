@@ -12,10 +12,10 @@ from torch.utils import _pytree as pytree
 import pretune.torch
 from pretune.backends import planner
 from pretune.backends.devices import open_backend
-from pretune.producer.workloads import read_workloads
 from pretune.runtime import replays
 from pretune.schema.record import Policy
 from pretune.torch import control
+from pretune.workloads import read_workloads
 from tests.support import records
 from tests.support.tuning import keep
 
@@ -71,7 +71,7 @@ def replaying_at_once():
         patch.setattr(replays, "REST", 0)
         pretune.torch.enable(hand_back=False, replay="always")
         try:
-            yield control.current.server.replays
+            yield control.current.router.replays
         finally:
             pretune.torch.disable()
 

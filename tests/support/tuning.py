@@ -4,27 +4,27 @@ from functools import cache
 
 from pretune import settings
 from pretune.cache.home import edit_home
-from pretune.worker.contract import SearchOptions
-from pretune.worker.rig import open_rig
-from pretune.worker.search import tune
+from pretune.search.contract import SearchOptions
+from pretune.search.measure.devices import open_profiler
+from pretune.search.tuning import tune
 
 
 @cache
-def _rig(device):
-    rig = open_rig(device)
+def _profiler(device):
+    profiler = open_profiler(device)
     # These tests are about results and not speed, so they may be brief and share a GPU.
-    rig.time_scale, rig.require_quiet = 0.05, lambda: None
-    return rig
+    profiler.time_scale, profiler.require_quiet = 0.05, lambda: None
+    return profiler
 
 
-def rig_on(device):
-    rig = _rig(device)
-    rig.backend.activate()
-    return rig
+def profiler_on(device):
+    profiler = _profiler(device)
+    profiler.backend.activate()
+    return profiler
 
 
 def search(device, problem, watch=lambda step: None, **options):
-    return tune(problem, rig_on(device), SearchOptions(**options), watch)
+    return tune(problem, profiler_on(device), SearchOptions(**options), watch)
 
 
 def keep(*results):

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pretune
-from pretune.producer.workloads import ReadOptions, read_workloads
+from pretune.workloads import ReadOptions, read_workloads
 
 
 def read(content, **options):

@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
-from pretune.producer.workloads import ReadOptions, read_workloads
 from pretune.schema.conv import DIRECTIONS, Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
+from pretune.workloads import ReadOptions, read_workloads
 
 
 def items(name, **options):

@@ -1,10 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
-from pretune.producer.workloads import ReadOptions, read_workloads
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
+from pretune.workloads import ReadOptions, read_workloads
 from tests.support.workloads import counts, noted, read
 
 LINEAR = Gemm(dtype="f16", m=6, n=10, k=14, trans_b=True)

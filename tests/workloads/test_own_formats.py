@@ -3,10 +3,10 @@ import json
 
 import pytest
 
-from pretune.producer.workloads.source import HEAD_BYTES
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
+from pretune.workloads.source import HEAD_BYTES
 from tests.support.workloads import counts, noted, read
 
 GEMM = Gemm(dtype="f16", m=1024, n=6, k=8, trans_b=True)

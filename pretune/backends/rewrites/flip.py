@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from pretune.backends.rewrites.staging import VECTOR_BYTES, Link, Nesting, Variants, by_name, same_indices, staged
+from pretune.backends.rewrites.staging import VECTOR_BYTES, IndexMap, Nesting, Variants, by_name, same_indices, staged
 from pretune.backends.steps import Recipe, at, counters
 from pretune.schema.conv import Conv
 
@@ -29,7 +29,7 @@ def recipe(problem: Conv) -> Recipe:
     extents = (problem.groups, per_group, channels, *taps)
     group, k, c, *tap = counters(extents)
     flipped = (index * -1 + (count - 1) for index, count in zip(tap, taps, strict=True))
-    weight = Link(
+    weight = IndexMap(
         extents, at(outers["w"], group * per_group + k, c, *flipped), at(inners["w"], group * channels + c, k, *tap)
     )
     links = {"x": same_indices(outers["y"], inners["x"]), "y": same_indices(outers["x"], inners["y"]), "w": weight}

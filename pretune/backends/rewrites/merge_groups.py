@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from pretune.backends.rewrites.staging import VECTOR_BYTES, Link, Variants, by_name, staged
+from pretune.backends.rewrites.staging import VECTOR_BYTES, IndexMap, Variants, by_name, staged
 from pretune.backends.steps import Recipe, at, counters
 from pretune.schema.conv import Conv
 
@@ -24,5 +24,5 @@ def recipe(problem: Conv, together: int) -> Recipe:
     group, row_block, k, column_block, c, *tap = counters(extents)
     row = (group * together + row_block) * per_group + k
     diagonal = at(by_name(problem)["w"], row, c, *tap).within((row_block - column_block, 1))
-    link = Link(extents, diagonal, at(by_name(inner)["w"], row, column_block * channels + c, *tap))
+    link = IndexMap(extents, diagonal, at(by_name(inner)["w"], row, column_block * channels + c, *tap))
     return staged(problem, inner, {"w": link})

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pretune.backends.rewrites.staging import VECTOR_BYTES, Link, Variants, by_name, same_indices, staged
+from pretune.backends.rewrites.staging import VECTOR_BYTES, IndexMap, Variants, by_name, same_indices, staged
 from pretune.backends.steps import Recipe
 from pretune.schema.dtypes import itemsize
 from pretune.schema.gemm import Gemm
@@ -31,8 +31,8 @@ def recipe(problem: Gemm, row_bytes: int) -> Recipe:
     return staged(problem, inner, {name: _whole_rows(outers[name], inners[name]) for name in moved})
 
 
-def _whole_rows(outer: Operand, inner: Operand) -> Link:
-    """Link up to the inner leading dimension: filling the gaps too keeps the stores wide."""
+def _whole_rows(outer: Operand, inner: Operand) -> IndexMap:
+    """IndexMap up to the inner leading dimension: filling the gaps too keeps the stores wide."""
     (batch, rows, columns), (_, down, across) = inner.shape, inner.strides
     return same_indices(outer, inner._replace(shape=(batch, rows, down) if across == 1 else (batch, across, columns)))
 

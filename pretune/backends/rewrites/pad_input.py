@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from pretune.backends.rewrites.staging import VECTOR_BYTES, Link, Variants, by_name, staged
+from pretune.backends.rewrites.staging import VECTOR_BYTES, IndexMap, Variants, by_name, staged
 from pretune.backends.steps import Recipe, at, counters
 from pretune.schema.conv import Conv
 
@@ -25,5 +25,5 @@ def recipe(problem: Conv) -> Recipe:
     inner = replace(problem, input=(*problem.input[:2], *sizes), padding=padding, alignment=VECTOR_BYTES)
     n, c, *pixel = counters(inner.input)
     shifted = (index - (before - kept) for index, (before, _), kept in zip(pixel, problem.padding, even, strict=True))
-    link = Link(inner.input, at(by_name(problem)["x"], n, c, *shifted), at(by_name(inner)["x"], n, c, *pixel))
+    link = IndexMap(inner.input, at(by_name(problem)["x"], n, c, *shifted), at(by_name(inner)["x"], n, c, *pixel))
     return staged(problem, inner, {"x": link})

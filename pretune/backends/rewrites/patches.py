@@ -7,7 +7,7 @@ gather multiplies the input, which pays only for very few channels.
 from math import prod
 from typing import Any
 
-from pretune.backends.rewrites.staging import Link, Nesting, Variants, by_name, least_padding, per_vector, staged
+from pretune.backends.rewrites.staging import IndexMap, Nesting, Variants, by_name, least_padding, per_vector, staged
 from pretune.backends.steps import Access, Index, Recipe, at, counters, flatten
 from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
@@ -75,7 +75,7 @@ class _Form:
             sm_count=problem.sm_count,
         )
 
-    def x(self) -> Link:
+    def x(self) -> IndexMap:
         problem, rank = self.problem, len(self.problem.stride)
         pixels, patch = problem.output[2:], self.padded
         written = problem.direction == "backward_data"
@@ -90,18 +90,22 @@ class _Form:
         outer = at(by_name(problem)["x"], n, channel, *(p * step + t * gap - pad[0] for p, step, t, gap, pad in axes))
         inner = self._inner("x", n, pixel, e=flatten(element, self.padded))
         real = [*zip(element, self.patch, strict=True), *zip(pixel, problem.output[2:], strict=True)]
-        return Link(extents, outer, inner.within(*real)) if written else Link(extents, outer.within(*real), inner)
+        return (
+            IndexMap(extents, outer, inner.within(*real)) if written else IndexMap(extents, outer.within(*real), inner)
+        )
 
-    def w(self) -> Link:
+    def w(self) -> IndexMap:
         extents = (self.problem.weight[0], *self.padded)
         k, *element = counters(extents)
         channel, taps = self._apart(element)
         inner = self._inner("w", k * 0, [k * 0] * len(taps), e=flatten(element, self.padded), f=k)
-        return Link(extents, at(by_name(self.problem)["w"], k, channel, *taps), inner)
+        return IndexMap(extents, at(by_name(self.problem)["w"], k, channel, *taps), inner)
 
-    def y(self) -> Link:
+    def y(self) -> IndexMap:
         n, k, *pixel = counters(self.problem.output)
-        return Link(self.problem.output, at(by_name(self.problem)["y"], n, k, *pixel), self._inner("y", n, pixel, f=k))
+        return IndexMap(
+            self.problem.output, at(by_name(self.problem)["y"], n, k, *pixel), self._inner("y", n, pixel, f=k)
+        )
 
     def _inner(self, tensor: str, n: Index, pixel: list[Index], **index: Index) -> Access:
         index["p"] = flatten([n * (not self.per_sample), *pixel], (1, *self.problem.output[2:]))

@@ -10,7 +10,15 @@ from math import prod
 
 from msgspec.structs import replace
 
-from pretune.backends.rewrites.staging import VECTOR_BYTES, Link, Variants, by_name, least_padding, per_vector, staged
+from pretune.backends.rewrites.staging import (
+    VECTOR_BYTES,
+    IndexMap,
+    Variants,
+    by_name,
+    least_padding,
+    per_vector,
+    staged,
+)
 from pretune.backends.steps import Index, Recipe, at, counters, flatten
 from pretune.schema.conv import Conv
 from pretune.schema.tensor import Operand, packed_strides
@@ -77,15 +85,15 @@ class _Blocks:
             alignment=VECTOR_BYTES,
         )
 
-    def x_read(self) -> Link:
+    def x_read(self) -> IndexMap:
         extents = (self.problem.input[0], *self.size, *self.channel)
         n, *rest = counters(extents)
         block, channel = rest[: self.rank], rest[self.rank :]
         pixel = (position - lead for position, lead in zip(self._positions(block, channel), self.lead, strict=True))
         outer = at(by_name(self.problem)["x"], n, channel[-1], *pixel).within((channel[0], self.block[-1]))
-        return Link(extents, outer, at(by_name(self.inner)["x"], n, flatten(channel, self.channel), *block))
+        return IndexMap(extents, outer, at(by_name(self.inner)["x"], n, flatten(channel, self.channel), *block))
 
-    def x_written(self) -> Link:
+    def x_written(self) -> IndexMap:
         """Along the last axis, a block's number and the place in it are neighbours in memory, and count as one."""
         batch, channels, *size = self.problem.input
         others = self.steps[:-1]
@@ -98,27 +106,27 @@ class _Blocks:
         shape = (batch, *self.size[:-1], self.size[-1] * self.channel[0], *self.channel[1:])
         inner = Operand("x", by_name(self.inner)["x"].dtype, shape, packed_strides(shape))
         outer = at(by_name(self.problem)["x"], n, c, *rows, column)
-        return Link(extents, outer, at(inner, n, *shifted, column + self.lead[-1], *place, c))
+        return IndexMap(extents, outer, at(inner, n, *shifted, column + self.lead[-1], *place, c))
 
-    def w(self) -> Link:
+    def w(self) -> IndexMap:
         extents = (self.fold, self.filters, *self.taps, *self.channel)
         j, k, *rest = counters(extents)
         block, channel = rest[: self.rank], rest[self.rank :]
         tap = [position - skip for position, skip in zip(self._positions(block, channel), self.skipped, strict=True)]
         tap[-1] -= j * self.problem.stride[-1]
         inner = at(by_name(self.inner)["w"], j * self.filters + k, flatten(channel, self.channel), *block)
-        return Link(extents, at(by_name(self.problem)["w"], k, channel[-1], *tap), inner)
+        return IndexMap(extents, at(by_name(self.problem)["w"], k, channel[-1], *tap), inner)
 
-    def like_y(self, name: str) -> Link:
+    def like_y(self, name: str) -> IndexMap:
         extents = (self.problem.input[0], *self.pixels, self.fold, self.filters)
         n, *pixel, j, k = counters(extents)
         outer = at(by_name(self.problem)[name], n, k, *pixel[:-1], pixel[-1] * self.fold + j)
-        return Link(extents, outer, at(by_name(self.inner)[name], n, j * self.filters + k, *pixel))
+        return IndexMap(extents, outer, at(by_name(self.inner)[name], n, j * self.filters + k, *pixel))
 
-    def bias(self) -> Link:
+    def bias(self) -> IndexMap:
         extents = (self.fold, self.filters)
         j, k = counters(extents)
-        return Link(
+        return IndexMap(
             extents, at(by_name(self.problem)["bias"], k), at(by_name(self.inner)["bias"], j * self.filters + k)
         )
 

@@ -22,7 +22,7 @@ class Nesting(NamedTuple):
     makes_room_for: str | None = None  # start with this one alone, wherever it applies
 
 
-class Link(NamedTuple):
+class IndexMap(NamedTuple):
     """Which element of an inner operand is which of an outer one. The loops cover all of whichever is written."""
 
     extents: Shape
@@ -38,11 +38,11 @@ def by_name(problem: Problem) -> dict[str, Operand]:
     return {operand.name: operand for operand in problem.operands()}
 
 
-def same_indices(outer: Operand, inner: Operand) -> Link:
-    """Link elements of equal index. The inner operand may be larger, and is then padded with zeros."""
+def same_indices(outer: Operand, inner: Operand) -> IndexMap:
+    """IndexMap elements of equal index. The inner operand may be larger, and is then padded with zeros."""
     extents = tuple(extent if stride else 1 for extent, stride in zip(inner.shape, inner.strides, strict=True))
     indices = counters(extents)
-    return Link(extents, at(outer, *indices), at(inner, *indices))
+    return IndexMap(extents, at(outer, *indices), at(inner, *indices))
 
 
 def least_padding(extents: Sequence[int], multiple: int, among: Sequence[int]) -> Shape:
@@ -55,7 +55,7 @@ def least_padding(extents: Sequence[int], multiple: int, among: Sequence[int]) -
     return min(map(grown, among), key=prod)
 
 
-def staged(problem: Problem, inner: Problem, links: Mapping[str, Link] | None = None) -> Recipe:
+def staged(problem: Problem, inner: Problem, links: Mapping[str, IndexMap] | None = None) -> Recipe:
     """Run `inner` in place of `problem`. Operands with no link go by name and index. Nothing is copied in vain."""
     before, after, scratch, buffers = [], [], [], []
     outers = by_name(problem)
@@ -76,7 +76,7 @@ def staged(problem: Problem, inner: Problem, links: Mapping[str, Link] | None = 
     return Recipe((*before, Call(inner, tuple(buffers), (0,) * len(buffers)), *after), tuple(scratch))
 
 
-def _same_memory(link: Link) -> bool:
+def _same_memory(link: IndexMap) -> bool:
     outer, inner = link.outer.offset(), link.inner.offset()
     steps = zip(link.extents, outer.weights, inner.weights, strict=True)
     padded = link.outer.bounds(link.extents) or link.inner.bounds(link.extents)

@@ -28,7 +28,7 @@ def segfault():
 
 
 def plant_in_algorithms():
-    from pretune.backends.numpy_algorithms import ALGORITHMS
+    from pretune.backends.numpy.algorithms import ALGORITHMS
 
     def faulty(problem, a, b):
         if problem.m == SEGFAULTS:
@@ -48,11 +48,11 @@ def plant_in_algorithms():
     ALGORITHMS["gemm"] = {name: on_this_device(run) for name, run in (ALGORITHMS["gemm"] | {"faulty": faulty}).items()}
 
 
-def plant_in_rig():
-    from pretune.worker import rig
-    from pretune.worker.contract import DeviceBusy, DeviceLost, MemoryShort
+def plant_in_profiler():
+    from pretune.search.contract import DeviceBusy, DeviceLost, MemoryShort
+    from pretune.search.measure import devices
 
-    open_rig = rig.open_rig
+    open_profiler = devices.open_profiler
 
     def check():
         if switched_on("sick"):
@@ -64,14 +64,14 @@ def plant_in_rig():
         if switched_on("short"):
             raise MemoryShort("other processes leave too little memory")
 
-    def open_faulty_rig(device):
-        opened = open_rig(device)
+    def open_faulty_profiler(device):
+        opened = open_profiler(device)
         if device == "cpu":
             opened.backend.check, opened.require_quiet = check, require_quiet
             opened.backend.uuid = os.environ.get("FAULTS_UUID")
         return opened
 
-    rig.open_rig = open_faulty_rig
+    devices.open_profiler = open_faulty_profiler
 
 
 def write_to_an_unmapped_address():
@@ -84,18 +84,18 @@ def write_to_an_unmapped_address():
 
 
 def plant_in_search():
-    from pretune.worker import search
-    from pretune.worker.arena import Arena
-    from pretune.worker.contract import Step
+    from pretune.search import tuning
+    from pretune.search.contract import Step
+    from pretune.search.measure.arena import Arena
 
-    tune, launcher, stray_launches = search.tune, Arena.launcher, []
+    tune, launcher, stray_launches = tuning.tune, Arena.launcher, []
 
     def faulty_launcher(*arguments, **options):
         """Where `stray_launches` asks for it, the second candidate's launch is a kernel that faults."""
         stray = stray_launches and stray_launches.pop()
         return write_to_an_unmapped_address if stray else launcher(*arguments, **options)
 
-    def faulty_tune(problem, rig, options, watch):
+    def faulty_tune(problem, profiler, options, watch):
         m = getattr(problem, "m", 0)
         note("start", problem)
         while m == HELD and switched_on("hold"):
@@ -113,14 +113,14 @@ def plant_in_search():
         def impatient_watch(step):
             watch(Step(step.candidate, 2) if step.candidate else step)
 
-        tuned = tune(problem, rig, options, impatient_watch if m == HANGS else watch)
+        tuned = tune(problem, profiler, options, impatient_watch if m == HANGS else watch)
         note("end", problem)
         return tuned
 
-    search.tune, Arena.launcher = faulty_tune, faulty_launcher
+    tuning.tune, Arena.launcher = faulty_tune, faulty_launcher
 
 
-if "pretune.worker.device_main" in sys.orig_argv and "FAULTS" in os.environ:
+if "pretune.worker.device.main" in sys.orig_argv and "FAULTS" in os.environ:
     plant_in_algorithms()
-    plant_in_rig()
+    plant_in_profiler()
     plant_in_search()

@@ -1,0 +1,1 @@
+"""cuBLASLt's plans."""

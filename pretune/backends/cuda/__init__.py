@@ -1,0 +1,1 @@
+"""The CUDA driver and compiler. Importing anything here loads CUDA libraries."""

@@ -1,1 +1,0 @@
-"""The CUDA back end. Importing anything here loads CUDA libraries."""

@@ -1,0 +1,60 @@
+"""Depthwise filter gradients of one or two axes, channels last, in two passes that repeat bit for bit."""
+
+from itertools import product
+from math import prod
+
+from pretune.backends.kernels.depthwise import (
+    MOST_PRODUCTS,
+    MOST_REGISTERS,
+    THREADS,
+    geometry,
+    is_depthwise,
+    planar,
+)
+from pretune.backends.kernels.source import assemble, blocks_for, widest
+from pretune.backends.program import Kernel
+from pretune.backends.steps import Sum
+from pretune.schema.conv import Conv
+from pretune.schema.dtypes import itemsize
+from pretune.schema.problem import Problem
+from pretune.schema.tensor import Operand
+
+_BLOCKS = (256, 384, 512, 1024)  # a few for each SM: each costs one more set of partial sums
+
+
+def variants(problem: Problem) -> list[dict[str, int]]:
+    if not is_depthwise(problem) or problem.direction != "backward_filter" or problem.layout != "channels_last":
+        return []
+    (taps_h, taps_w), (height, width) = planar(problem.weight[2:], 1), planar(problem.output[2:], 1)
+    together, costs = widest(problem.alignment // itemsize(problem.dtype), problem.groups), {}
+    for lanes, tile_h, tile_w in product((1, 2, 4), (1, 2, 4, 7), (1, 2, 4, 7, 8)):
+        span_w = (tile_w - 1) * problem.stride[-1] + (taps_w - 1) * problem.dilation[-1] + 1
+        products = lanes * tile_h * tile_w * taps_h * taps_w
+        registers = lanes * (taps_h * taps_w + tile_h * tile_w + span_w)
+        fits = registers <= MOST_REGISTERS and products <= MOST_PRODUCTS and tile_h <= height and tile_w <= width
+        if fits and together % lanes == 0:
+            loads = ((tile_h - 1) * planar(problem.stride, 1)[0] + taps_h) * span_w + tile_h * tile_w
+            tiles = blocks_for(problem.groups, 32 * lanes) * blocks_for(height, tile_h) * blocks_for(width, tile_w)
+            costs[lanes, tile_h, tile_w] = tiles * (products + loads * (lanes + 2))
+    shapes = sorted(costs, key=costs.__getitem__)
+    names = ("blocks", "lanes", "tile_h", "tile_w")
+    return [dict(zip(names, (blocks, *shape), strict=True)) for blocks in _BLOCKS for shape in shapes]
+
+
+def kernel(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> Kernel:
+    """It writes the source of `reduction`, and not the result."""
+    partial = reduction(problem, blocks, lanes, tile_h, tile_w).source
+    sizes = {"BATCH": problem.input[0], "CHANNELS": problem.groups, "PARTS": partial.shape[1]}
+    largest = 2 * max(operand.span for operand in (*problem.operands(), partial))
+    source = assemble("depthwise_filter", geometry(problem, lanes, tile_h, tile_w) | sizes, largest=largest)
+    slices = blocks_for(problem.groups, 32 * lanes)
+    return Kernel(source, "pretune_depthwise_filter", 3, partial.shape[1] * slices, THREADS)
+
+
+def reduction(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> Sum:
+    height, width = planar(problem.output[2:], 1)
+    rounds = blocks_for(problem.input[0] * blocks_for(height, tile_h) * blocks_for(width, tile_w), THREADS // 32)
+    most = max(1, blocks // blocks_for(problem.groups, 32 * lanes))
+    parts, size = blocks_for(rounds, blocks_for(rounds, most)), prod(problem.weight)  # an even share for each
+    partial = Operand("partial", "f32", (1, parts, size), (0, size, 1))
+    return Sum(partial, Operand("w", problem.operands()[2].dtype, (1, size), (size, 1)))

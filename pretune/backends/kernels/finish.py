@@ -1,0 +1,53 @@
+"""The epilogue kernel and the bias gradient's."""
+
+from pretune.backends.kernels.source import assemble, blocks_for, widest
+from pretune.backends.program import Kernel
+from pretune.backends.steps import Finish, Sum
+from pretune.schema.dtypes import itemsize
+from pretune.schema.tensor import Operand
+
+
+def real_type(dtype: str) -> str:
+    return "double" if dtype == "f64" else "float"
+
+
+def finish_kernel(step: Finish) -> Kernel:
+    batch, rows, columns = step.target.shape
+    has_mask = step.aux is not None and step.aux.dtype == "u8"
+    span = 8 if has_mask else widest(16 // itemsize(step.target.dtype), columns)  # a mask's byte is one thread's
+
+    def parameter(role: str, operand: Operand) -> str:
+        strides = (0, 0, 0) if role.startswith("scale") else operand.strides
+        steps = (stride for stride, extent in zip(strides[:2], (batch, rows), strict=True) if extent > 1)
+        width = widest(step.alignment // itemsize(operand.dtype), span, columns, *steps) if strides[2] == 1 else 1
+        return f"Matrix<{operand.dtype}, {', '.join(map(str, strides))}, {width}> {role}"
+
+    threads = batch * rows * blocks_for(columns, span)
+    definitions: dict[str, object] = {f"HAS_{role.upper()}": 1 for role in step.operands} | {
+        "PARAMETERS": ", ".join(parameter(role, operand) for role, operand in step.operands.items()),
+        "REAL": real_type(step.target.dtype),
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "SPAN": span,
+        "THREADS": threads,
+        "ACTIVATION": step.activation,
+        "NEGATIVE_SLOPE": repr(step.negative_slope),
+    }
+    if step.aux:
+        definitions[f"{'READS' if step.activation.startswith('d') else 'WRITES'}_{'MASK' if has_mask else 'AUX'}"] = 1
+    source = assemble(
+        "finish", definitions, largest=max(threads, *(operand.span for operand in step.operands.values()))
+    )
+    return Kernel(source, "pretune_finish", len(step.buffers), blocks_for(threads))
+
+
+def sum_kernel(step: Sum) -> Kernel:
+    batch, rows, columns = step.source.shape
+    definitions: dict[str, object] = dict(
+        zip(("BATCH_STRIDE", "ROW_STRIDE", "COLUMN_STRIDE"), step.source.strides, strict=True)
+    )
+    definitions |= {"SOURCE": step.source.dtype, "TARGET": step.target.dtype, "REAL": real_type(step.target.dtype)}
+    source = assemble(
+        "sum", definitions | {"ROWS": rows, "COLUMNS": columns}, largest=max(step.source.span, step.target.span)
+    )
+    return Kernel(source, "pretune_sum", 2, batch * blocks_for(columns, 32), 1024)

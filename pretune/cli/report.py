@@ -1,0 +1,80 @@
+"""`pretune report`."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from pretune import settings
+from pretune.cache.atomic import replacing
+from pretune.cache.library import open_library
+from pretune.cli.common import JsonOption, UrlOption, choose_target, note
+from pretune.cli.workload_options import takes_optional_workload
+from pretune.report.findings import Findings, gather
+from pretune.report.page import lead, render_page
+from pretune.report.sheet import render_csv
+from pretune.schema.errors import BadInput
+from pretune.workloads import Workload
+
+FORMATS: dict[str, Callable[[Findings], str]] = {
+    "html": render_page,
+    "csv": render_csv,
+    "json": lambda findings: msgspec.json.encode(findings).decode() + "\n",
+}
+
+
+@takes_optional_workload
+def report(
+    workload: Workload | None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: report.html. - is standard output.")
+    ] = None,
+    kind: Annotated[
+        str | None, typer.Option("--format", metavar="html|csv|json", help="Default: by FILE's ending.")
+    ] = None,
+    targets: Annotated[
+        list[str] | None, typer.Option("--target", metavar="ID", help="A target id. Give two to compare them.")
+    ] = None,
+    url: UrlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write what tuning gained, for a workload or for everything that is tuned."""
+    config = settings.load(url)
+    kind, output = _destination("json" if as_json else kind, output)
+    for source in (*(workload.sources if workload else ()), config.snapshot or ""):
+        if output and output.exists() and Path(source).is_file() and output.samefile(source):
+            raise BadInput(f"{output} is an input of this report; write it to another file")
+    with open_library(config) as library:
+        findings = gather(library, _targets(targets, [known.id for known in library.targets()]), workload, config.url)
+    text = FORMATS[kind](findings)
+    if output is None:
+        sys.stdout.buffer.write(text.encode())
+        return
+    with replacing(output) as file:
+        # Excel takes a CSV file for UTF-8 only if it is marked so.
+        file.write(text.encode("utf-8-sig" if kind == "csv" and not text.isascii() else "utf-8"))
+    note("{}. {}\nWrote {}".format(*lead(findings), output))
+
+
+def _destination(kind: str | None, output: Path | None) -> tuple[str, Path | None]:
+    ending = output.suffix.lower().lstrip(".") if output and str(output) != "-" else "html"
+    chosen = (kind or {"htm": "html"}.get(ending, ending)).lower()
+    if kind and chosen not in FORMATS:
+        raise BadInput(f"--format is html, csv or json, not {kind!r}")
+    if chosen not in FORMATS:
+        raise BadInput(f"cannot tell the format of {output}: end it in .html, .csv or .json, or give --format")
+    if output is None:
+        return chosen, Path("report.html") if chosen == "html" else None
+    return chosen, None if str(output) == "-" else output
+
+
+def _targets(given: list[str] | None, known: list[str]) -> list[str]:
+    chosen = list(dict.fromkeys(choose_target(each, known) for each in given or ())) or [choose_target(None, known)]
+    if len(chosen) > 2:
+        raise BadInput("a report compares two targets at most")
+    if unknown := [each for each in chosen if each not in known]:
+        raise BadInput(f"there is nothing for target {unknown[0]}; known targets: {', '.join(known) or 'none'}")
+    return chosen

@@ -1,6 +1,0 @@
-"""Read workloads: files in any known format, standard input and built-in names."""
-
-from pretune.producer.workloads.reading import read_workloads
-from pretune.producer.workloads.workload import Item, ReadOptions, Workload
-
-__all__ = ["Item", "ReadOptions", "Workload", "read_workloads"]

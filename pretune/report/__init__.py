@@ -1,0 +1,1 @@
+"""What tuning gained, as findings, a page or CSV."""

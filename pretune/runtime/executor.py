@@ -1,0 +1,223 @@
+"""The lookup executor of one device: process memory, then the cache, then the instant heuristic."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec.structs import replace
+
+from pretune.backends import planner
+from pretune.backends.devices import Device, open_backend
+from pretune.backends.interface import Backend, Executable
+from pretune.runtime.replays import Replays
+from pretune.runtime.source import Miss, PlanSource
+from pretune.runtime.switches import Disabled
+from pretune.schema.bounded import remember
+from pretune.schema.errors import PlanError
+from pretune.schema.plan import Plan
+from pretune.schema.problem import Problem, describe_problem
+from pretune.schema.record import Policy, Record
+from pretune.settings import Settings
+
+MOST_LOOKUPS = 65536
+MOST_BUILT = 4096
+_WORTH_TUNING = ("absent", "damaged", "unreachable")
+_DISABLED = Miss("disabled", "PRETUNE_DISABLE covers it")
+
+_executors: "weakref.WeakSet[Executor]" = weakref.WeakSet()
+_captured: set[Executable] = set()  # a CUDA graph may launch their code at any time, so they are never unloaded
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    """The plan that runs a problem under a policy, and where it came from."""
+
+    problem: Problem
+    source: Literal["cache", "heuristic"]
+    plan: Plan
+    workspace_bytes: int
+    reason: str | None  # why it is not from the cache: absent, unreachable, damaged, newer, disabled, policy or failed
+    time_us: float | None  # as tuned
+    _executable: Executable = field(repr=False)
+    _capturable: bool | None = field(repr=False)
+    _has_run: bool = field(default=False, repr=False)
+
+
+class _Thread(threading.local):
+    activated = False
+
+
+class Executor:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self.backend = backend
+        self.source = PlanSource(settings, backend.target)
+        self.choices: dict[tuple[Problem, Policy], Choice] = {}
+        self.launching = threading.Lock()
+        self._choosing = threading.RLock()
+        self._thread = _Thread()
+        self._disabled = Disabled(settings.disable)
+        self._lookups: dict[Problem, Record | Miss] = {}
+        self._failures: dict[Problem, set[Plan]] = {}
+        self.replays: Replays | None = None
+        _executors.add(self)
+
+    @classmethod
+    def on(cls, device: Device, settings: Settings) -> "Executor":
+        return cls(open_backend(device), settings)
+
+    @staticmethod
+    def is_worth_tuning(miss: Miss) -> bool:
+        return miss.reason in _WORTH_TUNING
+
+    def fetch(self, problems: Iterable[Problem], timeout_s: float | None = None) -> list[Record | Miss]:
+        """What the cache holds for each. Those not in memory are asked for together."""
+        wanted = list(problems)
+        known = {problem: lookup for problem in wanted if (lookup := self._lookups.get(problem))}
+        known |= {problem: _DISABLED for problem in wanted if self._disabled.covers(problem)}
+        new = [problem for problem in dict.fromkeys(wanted) if problem not in known]
+        for problem, found in zip(new, self.source.fetch(new, timeout_s), strict=True):
+            with self._choosing:
+                known[problem] = remember(self._lookups, problem, found, MOST_LOOKUPS)
+            self.source.count("hits" if isinstance(found, Record) else "misses")
+        return [known[problem] for problem in wanted]
+
+    def choose(self, problem: Problem, policy: Policy) -> Choice:
+        """Raises PlanError if nothing can run the problem within the policy."""
+        choice = self.choices.get((problem, policy)) or self._first(problem, policy, self._candidates)
+        if choice is None:
+            raise self._no_plan(problem, policy)
+        return choice
+
+    def choose_cached(self, problem: Problem, policy: Policy) -> Choice | None:
+        """The same, for a caller that has its own fallback."""
+        return self.choices.get((problem, policy)) or self._first(problem, policy, self._cached)
+
+    def run(
+        self, problem: Problem, policy: Policy, pointers: Sequence[int], allocate: Callable[[int], int], stream: int
+    ) -> None:
+        """Launch the chosen plan or, if that fails, the next. Demand `capturable` when the stream is capturing."""
+        while True:
+            # A capture gets the plan of ordinary calls if it can, so that a graph repeats their results.
+            choice = self.choose(problem, replace(policy, capturable=False) if policy.capturable else policy)
+            if policy.capturable and choice._capturable is False:
+                choice = self.choose(problem, policy)
+            if policy.capturable and choice._capturable is False:
+                self.give_up(choice)
+                continue
+            try:
+                workspace = allocate(choice.workspace_bytes) if choice.workspace_bytes else 0
+                if self.launch(choice, pointers, workspace, stream, capturing=policy.capturable):
+                    break
+            except (PlanError, MemoryError):
+                self.give_up(choice)
+                if self._first(problem, policy, self._candidates) is None:
+                    self.forget([problem])  # it may be the moment's fault, such as a full GPU
+                    raise
+        if choice.reason in _WORTH_TUNING and choice._has_run:  # its first call was noted when it was chosen
+            self.source.note_miss(problem)
+        choice._has_run = True
+
+    def launch(self, choice: Choice, pointers: Sequence[int], workspace: int, stream: int, *, capturing: bool) -> bool:
+        """Returns False, having done nothing, if a capture is under way and this plan would spoil it."""
+        if not self._thread.activated:  # after that, CuPy and PyTorch keep the thread's context with their device
+            self.backend.activate()
+            self._thread.activated = True
+        with self.launching:
+            if capturing:
+                if choice._capturable is None:
+                    choice._capturable = self.backend.can_capture(choice._executable, pointers, workspace)
+                if not choice._capturable:
+                    return False
+                _captured.add(choice._executable)
+            elif choice._capturable and self.replays is not None:
+                self.replays.launch(choice._executable, pointers, workspace, stream)
+                return True
+            choice._executable.launch(pointers, workspace, stream)
+        return True
+
+    def start_replaying(self, is_safe: Callable[[], bool]) -> Replays:
+        """Replay those launches that repeat, of plans that a worker has verified in a graph."""
+        self.replays = Replays(self.backend, is_safe)
+        return self.replays
+
+    def drop_recordings(self) -> None:
+        with self.launching:
+            if self.replays is not None:
+                self.replays.close()
+
+    def give_up(self, choice: Choice) -> None:
+        """Stop using a plan that failed."""
+        with self._choosing:
+            self._fail(choice.problem, choice.plan)
+            for key in [key for key, other in self.choices.items() if other is choice]:
+                del self.choices[key]
+
+    def forget(self, problems: Iterable[Problem] | None = None) -> None:
+        """Look these problems, or all, up afresh when they next come."""
+        with self._choosing:
+            chosen = {*self._lookups, *self._failures} if problems is None else set(problems)
+            for problem in chosen:
+                self._lookups.pop(problem, None)
+                self._failures.pop(problem, None)
+            for key in [key for key in self.choices if problems is None or key[0] in chosen]:
+                del self.choices[key]
+
+    def _first(
+        self, problem: Problem, policy: Policy, candidates: Callable[[Problem, Policy, Record | Miss], Iterator[Choice]]
+    ) -> Choice | None:
+        (found,) = self.fetch([problem])  # outside the lock: other threads need not wait for Redis
+        with self._choosing, self.backend.building():
+            choice = self.choices.get((problem, policy)) or next(candidates(problem, policy, found), None)
+            if choice and choice.reason in _WORTH_TUNING:
+                self.source.note_miss(problem)
+            return choice and remember(self.choices, (problem, policy), choice, MOST_BUILT)
+
+    def _cached(self, problem: Problem, policy: Policy, found: Record | Miss) -> Iterator[Choice]:
+        for ranked in found.plans if isinstance(found, Record) else ():
+            if policy.admits(ranked) and ranked.plan not in self._failed(problem):
+                attachment = self.source.attachment(ranked.attachment) if ranked.attachment else None
+                try:
+                    built = planner.build(self.backend, problem, ranked.plan, planner.unpack_code(attachment))
+                except PlanError:
+                    built = None
+                if built and built.workspace_bytes <= policy.workspace_limit:
+                    need = built.workspace_bytes
+                    yield Choice(problem, "cache", ranked.plan, need, None, ranked.time_us, built, ranked.capturable)
+                else:
+                    self._fail(problem, ranked.plan)
+
+    def _candidates(self, problem: Problem, policy: Policy, found: Record | Miss) -> Iterator[Choice]:
+        yield from self._cached(problem, policy, found)
+        failed = self._failed(problem)
+        reason = found.reason if isinstance(found, Miss) else "failed" if failed else "policy"
+        for plan, built in planner.defaults(self.backend, problem, policy):
+            if plan not in failed:
+                yield Choice(problem, "heuristic", plan, built.workspace_bytes, reason, None, built, None)
+
+    def _failed(self, problem: Problem) -> frozenset[Plan]:
+        return frozenset(self._failures.get(problem, ()))
+
+    def _fail(self, problem: Problem, plan: Plan) -> None:
+        remember(self._failures, problem, set(), MOST_LOOKUPS).add(plan)
+        self.source.count("fallbacks")
+
+    def _no_plan(self, problem: Problem, policy: Policy) -> PlanError:
+        demands = [name for name in ("deterministic", "capturable", "full_precision") if getattr(policy, name)]
+        with self.backend.building():
+            roomy = next(planner.defaults(self.backend, problem, replace(policy, workspace_limit=1 << 62)), None)
+        message = f"no {', '.join(demands) or 'working'} plan runs {describe_problem(problem)}"
+        if roomy and roomy.executable.workspace_bytes > policy.workspace_limit:
+            need = roomy.executable.workspace_bytes
+            message += f" in {policy.workspace_limit} bytes of workspace: raise workspace_limit to {need}"
+        return PlanError(message)
+
+
+def _after_fork() -> None:
+    for executor in _executors:  # another thread may have held them, and it does not exist here
+        executor.launching, executor._choosing = threading.Lock(), threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,85 @@
+"""Decide which candidates to time, within the effort's time."""
+
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from pretune.schema.plan import Plan
+from pretune.schema.record import Effort
+from pretune.search.screen import Screen
+from pretune.search.space import Space, family_of
+
+
+class EffortTimes(NamedTuple):
+    """Seconds from the search's start. The libraries' lists are timed whole, however long that takes."""
+
+    moves_s: float
+    unlisted_s: float = 0.0
+
+
+EFFORT_TIMES: dict[Effort, EffortTimes] = {
+    "quick": EffortTimes(0.0),
+    "standard": EffortTimes(2.2),
+    "exhaustive": EffortTimes(60.0, 40.0),
+}
+_LISTS_S = 120.0  # a compiler that never answers must not hold the job
+_LEAST_SHARE = 0.3  # of the effort's time is left for moves even after slow lists
+_MOST_BACKLOG = 24
+_HOPELESS = 2.0
+_MOVES_AT_ONCE = 6
+_PATIENCE, _PATIENT_FOR = 0.4, 200  # give up after this share of the time, and this many candidates, with no gain
+
+
+def queue_starts(screen: Screen, space: Space, effort: Effort) -> list[Plan]:
+    """Queue the libraries' lists and, if the effort has time for them, the rewrites. Returns what must be timed."""
+    problem = screen.arena.problem
+    screen.idle()
+    listed = space.listed(problem)
+    rewritten = list(space.rewritten(problem)) if EFFORT_TIMES[effort].moves_s or not listed else []
+    for plan in (*listed, *rewritten):
+        screen.queue(plan)
+    return listed or rewritten[:1]
+
+
+def explore(screen: Screen, space: Space, required: list[Plan], effort: Effort, started: float) -> None:
+    moves_s, unlisted_s = (seconds * screen.arena.profiler.time_scale for seconds in EFFORT_TIMES[effort])
+    screen.time_compiled(required)
+    screen.idle()
+    for plan in space.everything(screen.arena.problem) if unlisted_s else ():
+        if time.monotonic() > started + unlisted_s:
+            break
+        screen.offer(plan)
+    _climb(screen, space, max(started + moves_s, time.monotonic() + _LEAST_SHARE * moves_s), moves_s)
+    while screen.time_when_compiled(required, started + _LISTS_S):
+        pass
+    screen.abandon_backlog()
+
+
+def _climb(screen: Screen, space: Space, deadline: float, budget_s: float) -> None:
+    """Try moves from the best plan that has any left. A family pays for the time it has had, so others get a turn."""
+    moves: dict[Plan, Iterator[Plan]] = {}
+    families: dict[Plan, Hashable] = {}
+    exhausted: set[Plan] = set()
+    spent_s: defaultdict[Hashable, float] = defaultdict(float)
+    while time.monotonic() < deadline:
+        screen.time_compiled(until=deadline)
+        leaders = screen.leaders()
+        hopeful = [c for c in leaders if c.plan not in exhausted and c.time_us < _HOPELESS * leaders[0].time_us]
+        gained_at, timed_by_then = screen.last_gain
+        stalled = time.monotonic() - gained_at > _PATIENCE * budget_s and len(leaders) - timed_by_then > _PATIENT_FOR
+        if stalled or not hopeful or screen.backlog > _MOST_BACKLOG:
+            if not screen.time_when_compiled(None, deadline):
+                return
+            continue
+        families |= {c.plan: family_of(c.plan) for c in hopeful if c.plan not in families}
+        plan = min(hopeful, key=lambda c: c.time_us * (1 + 0.5 * spent_s[families[c.plan]] / budget_s)).plan
+        began, offered = time.monotonic(), 0
+        screen.idle()
+        for move in moves.setdefault(plan, space.moves(screen.arena.problem, plan)):
+            offered += screen.offer(move)
+            if offered == _MOVES_AT_ONCE or time.monotonic() > deadline:
+                break
+        else:
+            exhausted.add(plan)
+        spent_s[families[plan]] += time.monotonic() - began

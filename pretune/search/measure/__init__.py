@@ -1,0 +1,1 @@
+"""Timing, guarded memory, references and ceilings."""

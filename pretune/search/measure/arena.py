@@ -1,0 +1,118 @@
+"""A problem's tensors on the device: random inputs between poisoned guard bands, and a workspace."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from pretune.backends.interface import Executable
+from pretune.schema.dtypes import FP8, itemsize, numpy_dtype
+from pretune.schema.problem import Problem
+from pretune.schema.tensor import Operand, round_up
+from pretune.search.contract import Untunable
+from pretune.search.measure.profiler import Array, Launch, Profiler
+from pretune.search.measure.reference import product_of
+
+GUARD_BYTES = 64 << 10
+_DISTINCT_VALUES = 1 << 14
+_SPARES = 3  # copies of the outputs: the one being judged, and two witnesses
+
+
+class Block(NamedTuple):
+    """An allocation, guard bands included."""
+
+    start: int
+    nbytes: int
+
+
+class Arena(ExitStack):
+    """Leaving it frees its memory."""
+
+    def __init__(self, profiler: Profiler, problem: Problem) -> None:
+        super().__init__()
+        self.profiler, self.problem = profiler, problem
+        self.operands = {operand.name: operand for operand in problem.operands()}
+        self.outputs = [operand for operand in self.operands.values() if operand.role != "in"]
+        need = sum(operand.nbytes for operand in (*self.operands.values(), *self.outputs * _SPARES))
+        profiler.require_memory(need)
+        self._values = {
+            name: _random_values(problem, operand, seed) for seed, (name, operand) in enumerate(self.operands.items())
+        }
+        self.pointers: dict[str, int] = {}
+        self._workspace = Block(0, 0)
+        self.callback(self._drop_workspace)
+        try:
+            self.blocks = {name: self._block(operand.nbytes) for name, operand in self.operands.items()}
+            self.spares = [
+                {output.name: self._block(output.nbytes).start for output in self.outputs} for _ in range(_SPARES)
+            ]
+        except MemoryError:
+            self.close()
+            raise Untunable(f"does not fit in memory: tuning needs {need >> 20} MiB") from None
+        self.lay_out(strict=False)
+
+    def lay_out(self, *, strict: bool) -> None:
+        """Fill the tensors afresh. Strict pointers have the promised alignment and no more; the others are as an
+        allocator gives them where the problem allows, since that is what real calls will see."""
+        shift = self.problem.alignment if strict or self.problem.alignment < 16 else 0
+        for name, block in self.blocks.items():
+            self.pointers[name] = block.start + GUARD_BYTES + round_up(shift, itemsize(self.operands[name].dtype))
+            self.profiler.poison(*block)
+            if self.operands[name].role != "out":
+                self.profiler.fill(self.pointers[name], self.operands[name], self._values[name])
+
+    def reset_outputs(self) -> None:
+        """Put every output element back as `lay_out` left it, and nothing around it."""
+        for output in self.outputs:
+            self.profiler.fill(self.pointers[output.name], output, self._values[output.name])
+
+    def digests(self) -> dict[str, int]:
+        return {name: self.profiler.digest(*block) for name, block in self.blocks.items()}
+
+    def launcher(self, executable: Executable) -> Launch:
+        """Raises MemoryError if the workspace cannot be had."""
+        need = round_up(executable.workspace_bytes, 256) + 2 * GUARD_BYTES
+        if need > self._workspace.nbytes:
+            self._drop_workspace()
+            size = round_up(need, 32 << 20) if executable.workspace_bytes else need
+            self._workspace = Block(self.profiler.allocate(size), size)
+        pointers, stream = list(self.pointers.values()), self.profiler.stream
+        return lambda: executable.launch(pointers, self._workspace.start + GUARD_BYTES, stream)
+
+    def guard_workspace(self, executable: Executable) -> Callable[[], bool]:
+        """Poison the workspace. The function returned tells whether the bands round the plan's share are intact."""
+        start, end = (
+            self._workspace.start,
+            self._workspace.start + GUARD_BYTES + round_up(executable.workspace_bytes, 256),
+        )
+        self.profiler.poison(start, end - start + GUARD_BYTES)
+        intact = self.profiler.digest(start, GUARD_BYTES)
+        return lambda: all(self.profiler.digest(band, GUARD_BYTES) == intact for band in (start, end))
+
+    def _block(self, nbytes: int) -> Block:
+        size = round_up(nbytes + 16, 256) + 2 * GUARD_BYTES
+        block = Block(self.profiler.allocate(size), size)
+        self.callback(self.profiler.free, block.start)
+        return block
+
+    def _drop_workspace(self) -> None:
+        start, self._workspace = self._workspace.start, Block(0, 0)
+        if start:
+            self.profiler.free(start)
+
+
+def _random_values(problem: Problem, operand: Operand, seed: int) -> Array:
+    """Values to draw an operand from, scaled so that results are near 1, where activations bend."""
+    dtype, rng = numpy_dtype(operand.dtype), np.random.default_rng(seed)
+    if operand.role == "out":
+        return np.frombuffer(b"\xff" * dtype.itemsize, dtype)
+    if operand.dtype == "u8":
+        return np.arange(256, dtype=np.uint8)
+    scale = prod(product_of(problem).summed) ** -0.25
+    if operand.name.startswith("scale_"):
+        return np.array([rng.uniform(0.7, 1.4) * scale], dtype)
+    is_factor = seed < 2 and problem.dtype not in FP8
+    values = rng.standard_normal(_DISTINCT_VALUES // 2) * (scale if is_factor else 1)
+    return np.concatenate([values, -values]).astype(dtype)  # a mean of exactly zero, or long sums would drift

@@ -1,0 +1,203 @@
+"""Tune one problem: list, screen, verify, final."""
+
+import time
+from collections.abc import Hashable, Iterator, Mapping
+from itertools import islice
+from statistics import median
+
+from msgspec.structs import replace
+
+from pretune import __version__
+from pretune.backends import planner
+from pretune.backends.interface import Executable
+from pretune.schema.errors import PlanError
+from pretune.schema.plan import Plan, plan_id
+from pretune.schema.problem import Problem
+from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, Evidence, Policy, Ranked, Record, Tuned
+from pretune.schema.wire import attachment_digest
+from pretune.search import selection
+from pretune.search.contract import SearchOptions, Untunable, Watch
+from pretune.search.explore import explore, queue_starts
+from pretune.search.final import race, rounds_within
+from pretune.search.measure.arena import Arena
+from pretune.search.measure.profiler import Profiler
+from pretune.search.screen import Candidate, Screen
+from pretune.search.space import Space, engine_of
+from pretune.search.verify import Verifier
+
+_SEMIFINALISTS = 12
+_FASTEST_KEPT = 4
+_TRIES_PER_POLICY = 3
+_SLOWEST_KEPT = 4.0  # times the best. A runtime whose policy needs a slower plan does as well with the heuristic's
+_WORKSPACE_STEPS = (DEFAULT_WORKSPACE_LIMIT, 32 << 20, 0)
+
+
+def tune(problem: Problem, profiler: Profiler, options: SearchOptions, watch: Watch) -> Tuned:
+    """Raises Untunable, DeviceBusy or DeviceLost."""
+    started = time.monotonic()
+    profiler.require_quiet()
+    with Arena(profiler, problem) as arena:
+        screen = Screen(arena, options, watch)
+        space = Space(profiler.backend, options.workspace_limit)
+        required = queue_starts(screen, space, options.effort)  # they compile while the heuristic's plan is built
+        listed = time.monotonic()
+        heuristic = _time_heuristic(screen, options)
+        # A default that cuDNN compiles would take the whole of the effort's time, and so has its own.
+        excused_s = time.monotonic() - listed if heuristic and heuristic.executable.library_compiled else 0.0
+        explore(screen, space, required, options.effort, started + excused_s)
+        _semifinal(screen)
+        finalists = _verify_finalists(screen, heuristic, options)
+        heuristic = heuristic or screen.timed[next(iter(finalists))]
+        arena.lay_out(strict=False)
+        runners = [screen.timed[plan] for plan in finalists if plan != heuristic.plan] + [heuristic]
+        rounds = race(screen, runners, rounds_within(runners, 0.5 * profiler.time_scale, 5, 11), flushed=True)
+        medians = {plan: [round(median(times), 3) for times in taken] for plan, taken in rounds.items()}
+        ranked = {
+            plan: replace(verified, time_us=medians[plan][0], flushed_us=medians[plan][1])
+            for plan, verified in finalists.items()
+            if plan in screen.timed
+        }
+        if not ranked or heuristic.plan not in rounds:
+            raise Untunable(f"no plan runs it reliably; the last to fail: {screen.last_rejection}")
+    front = selection.rank([(entry, rounds[plan]) for plan, entry in ranked.items()], ranked.get(heuristic.plan))
+    codes = [planner.pack_code(screen.timed[entry.plan].executable) for entry in front]
+    evidence = Evidence(
+        effort=options.effort,
+        tried=screen.tried,
+        rejected=dict(screen.rejected),
+        seconds=round(time.monotonic() - started, 3),
+        workspace_limit=options.workspace_limit,
+        driver=profiler.backend.driver,
+        tuner=__version__,
+        tuned_at=int(time.time()),
+    )
+    record = Record(
+        problem=problem,
+        target=profiler.backend.target.id,
+        heuristic=heuristic.plan,
+        heuristic_us=medians[heuristic.plan][0],
+        heuristic_flushed_us=medians[heuristic.plan][1],
+        plans=tuple(
+            replace(entry, attachment=attachment_digest(code) if code else None)
+            for entry, code in zip(front, codes, strict=True)
+        ),
+        evidence=evidence,
+        heuristic_compiled=heuristic.executable.library_compiled,
+    )
+    return Tuned(record, {attachment_digest(code): code for code in codes if code})
+
+
+def recheck(
+    tuned: Tuned, profiler: Profiler, watch: Watch, barred: Mapping[str, str] | None = None
+) -> dict[str, str | None]:
+    """Build each stored plan as a runtime would and verify it again. For each plan id: why it fails, or None."""
+    problem, failures = tuned.record.problem, dict[str, str | None]()
+    options = SearchOptions(workspace_limit=tuned.record.evidence.workspace_limit, barred=dict(barred or {}))
+    with Arena(profiler, problem) as arena:
+        screen = Screen(arena, options, watch)
+        for plan in Space(profiler.backend, options.workspace_limit).listed(problem)[:8]:
+            screen.offer(plan)  # witnesses
+        screen.abandon_backlog()
+        verifier = Verifier(arena, lambda: _engines(screen))
+        for entry in tuned.record.plans:
+            name = plan_id(entry.plan)
+            failures[name] = options.barred.get(name)
+            if failures[name]:
+                continue
+            verifier.witness_for(engine_of(entry.plan))
+            before = screen.rejected.total()
+            with screen.attempt(entry.plan):
+                code = planner.unpack_code(tuned.attachments.get(entry.attachment or ""))
+                verdict = verifier.verify(
+                    engine_of(entry.plan), planner.build(profiler.backend, problem, entry.plan, code)
+                )
+                if verdict.repeatable < entry.deterministic or verdict.capturable < entry.capturable:
+                    raise PlanError("no longer deterministic or capturable, as its record says it is")
+            failures[name] = screen.last_rejection if screen.rejected.total() > before else None
+    return failures
+
+
+def _time_heuristic(screen: Screen, options: SearchOptions) -> Candidate | None:
+    """Time what a runtime with the default limit would run on a miss."""
+    for limit in dict.fromkeys((min(DEFAULT_WORKSPACE_LIMIT, options.workspace_limit), options.workspace_limit)):
+        screen.idle()
+        for plan, built in islice(
+            planner.defaults(screen.arena.profiler.backend, screen.arena.problem, Policy(limit)), 16
+        ):
+            screen.offer_built(plan, built)
+            if plan in screen.timed:
+                return screen.timed[plan]
+            screen.idle()
+    return None
+
+
+def _semifinal(screen: Screen) -> None:
+    """Of hundreds timed three times, the first few are partly the luckiest. Reorder them by a better measure."""
+    leaders = screen.leaders()
+    runners = [runner for runner in leaders[:_SEMIFINALISTS] if runner.time_us < 1.2 * leaders[0].time_us]
+    if len(runners) > _FASTEST_KEPT:
+        rounds = race(
+            screen, runners, rounds_within(runners, 0.2 * screen.arena.profiler.time_scale, 2, 5), flushed=True
+        )
+        places = sorted(runner.time_us for runner in runners)
+        for plan, time_us in zip(sorted(rounds, key=lambda plan: selection.score(rounds[plan])), places, strict=False):
+            screen.timed[plan].time_us = time_us
+
+
+def _verify_finalists(screen: Screen, heuristic: Candidate | None, options: SearchOptions) -> dict[Plan, Ranked]:
+    """Verify the fastest few, the heuristic's plan, and the fastest for each policy that those do not serve."""
+    screen.idle()
+    verifier = Verifier(screen.arena, lambda: _engines(screen))
+    verified: dict[Plan, Ranked] = {}
+
+    def verify(candidate: Candidate) -> Ranked | None:
+        plan, executable = candidate.plan, candidate.executable
+        if plan not in verified and plan in screen.timed:
+            verifier.witness_for(engine_of(plan))
+            with screen.attempt(plan):
+                verdict, traits = verifier.verify(engine_of(plan), executable), executable.traits()
+                verified[plan] = Ranked(
+                    plan,
+                    candidate.time_us,
+                    candidate.time_us,
+                    executable.workspace_bytes,
+                    deterministic=traits.deterministic and verdict.repeatable,
+                    capturable=verdict.capturable,
+                    full_precision=traits.full_precision,
+                    compiled=executable.compiled,
+                )
+        return verified.get(plan)
+
+    leaders = screen.leaders()
+    for candidate in leaders:
+        if len(verified) == _FASTEST_KEPT or (
+            verified and candidate.time_us > 1.2 * next(iter(verified.values())).time_us
+        ):
+            break
+        verify(candidate)
+    if not verified:
+        raise Untunable(f"no plan runs it; the last to fail: {screen.last_rejection}")
+    slowest_us = _SLOWEST_KEPT * next(iter(verified.values())).time_us
+    if heuristic:
+        verify(heuristic)
+    for policy in _policies(options.workspace_limit):
+        fitting = (c for c in leaders if c.time_us < slowest_us and planner.meets(c.executable, policy))
+        for candidate in islice(fitting, _TRIES_PER_POLICY):
+            if (entry := verify(candidate)) and policy.admits(entry):
+                break
+    return verified
+
+
+def _policies(search_limit: int) -> Iterator[Policy]:
+    for limit in _WORKSPACE_STEPS:
+        yield Policy(limit)
+        yield Policy(limit, deterministic=True, capturable=True, full_precision=True)
+    for demand in ("deterministic", "capturable", "full_precision"):
+        yield Policy(min(search_limit, DEFAULT_WORKSPACE_LIMIT), **{demand: True})
+
+
+def _engines(screen: Screen) -> Iterator[tuple[Hashable, Executable]]:
+    """Possible witnesses, the fastest first, each announced before it runs."""
+    for candidate in screen.leaders():
+        screen.announce(candidate.plan)
+        yield engine_of(candidate.plan), candidate.executable

@@ -1,0 +1,169 @@
+"""Prove a plan right on one problem's random inputs, or say how it is wrong."""
+
+from collections.abc import Callable, Hashable, Iterable
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from pretune.backends.interface import Executable
+from pretune.schema.errors import PlanError
+from pretune.schema.gemm import Gemm
+from pretune.schema.tensor import Operand
+from pretune.search.measure import reference
+from pretune.search.measure.arena import Arena
+from pretune.search.measure.profiler import Array, Launch
+
+
+class Rejected(Exception):
+    """A candidate is out. `reason` is one of a few words that records count by."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(f"{reason}: {detail}" if detail else reason)
+        self.reason = reason
+
+
+class Verified(NamedTuple):
+    repeatable: bool
+    capturable: bool
+
+
+Outputs = dict[str, int]  # copies of a run's outputs, by name
+Others = Callable[[], Iterable[tuple[Hashable, Executable]]]
+
+
+class Verifier:
+    """Checks plans against the float64 reference: everywhere for a small result, else at sampled points and wherever
+    they disagree with a witness, which is the whole output of another engine. `others` offers engines for that."""
+
+    def __init__(self, arena: Arena, others: Others) -> None:
+        self._arena, self._profiler, self._others = arena, arena.profiler, others
+        self._result = arena.problem.operands()[2]
+        arena.lay_out(strict=True)
+        self._pristine = arena.digests()
+        terms = prod(reference.product_of(arena.problem).summed)
+        self._points = reference.choose_points(self._result.shape, terms, self._profiler.reference_terms)
+        self._expected = reference.outcome(self._profiler, arena.problem, arena.pointers, self._points)
+        self._witnesses: dict[Hashable, Outputs] = {}
+        self._asked: set[Hashable] = set()
+
+    def witness_for(self, engine: Hashable) -> None:
+        """Have another engine's output ready, if the result is too large to check whole and there is one."""
+        if len(self._points) == self._result.size or self._witnesses.keys() - {engine}:
+            return
+        for other, executable in self._others():
+            if other != engine and other not in self._asked:
+                self._asked.add(other)
+                try:
+                    self._check(executable, self._arena.launcher(executable))
+                except Rejected:
+                    continue
+                self._keep(other)
+                return
+
+    def verify(self, engine: Hashable, executable: Executable) -> Verified:
+        """Raises Rejected. Call `witness_for` first."""
+        launch = self._arena.launcher(executable)
+        witness = next((output for other, output in self._witnesses.items() if other != engine), None)
+        first = self._check(executable, launch, witness)
+        second = self._check(executable, launch, witness, known=first)
+        self._keep(engine)
+        captured: list[bool] = []
+        try:
+            self._check(executable, lambda: captured.append(self._profiler.run_captured(launch)), witness, known=first)
+        except Rejected:
+            captured = []
+        return Verified(repeatable=first == second, capturable=captured == [True])
+
+    def _check(
+        self, executable: Executable, launch: Launch, witness: Outputs | None = None, known: list[int] | None = None
+    ) -> list[int]:
+        """Run once and return the outputs' digests. Outputs whose digests are `known` have been judged before."""
+        arena, profiler = self._arena, self._profiler
+        workspace_intact = arena.guard_workspace(executable)
+        try:
+            launch()
+            profiler.synchronize()
+            digests = [profiler.digest(*arena.blocks[output.name]) for output in arena.outputs]
+            outputs = self._spare()
+            for output in arena.outputs:
+                profiler.copy(outputs[output.name], arena.pointers[output.name], output.nbytes)
+            arena.reset_outputs()
+            if not workspace_intact():
+                raise Rejected("out_of_bounds", "wrote outside its workspace")
+            for name, digest in arena.digests().items():
+                if digest != self._pristine[name]:
+                    is_input = arena.operands[name].role == "in"
+                    raise Rejected("input_changed" if is_input else "out_of_bounds", f"wrote to or around {name}")
+        except (Rejected, PlanError) as error:
+            arena.lay_out(strict=True)
+            raise error if isinstance(error, Rejected) else Rejected("launch_failed", str(error)) from None
+        if digests != known:
+            self._judge(outputs, witness)
+        return digests
+
+    def _judge(self, outputs: Outputs, witness: Outputs | None) -> None:
+        arena, profiler, problem = self._arena, self._profiler, self._arena.problem
+        for output in arena.outputs:
+            if len(profiler.suspects(outputs[output.name], outputs[output.name], output, 0, 0)):
+                raise Rejected("unwritten", f"{output.name} still holds poison, or is not finite")
+        self._judge_points(outputs, self._points, self._expected)
+        if witness:
+            compared = [output for output in arena.outputs if output.name != "bias_grad"]
+            points = np.unique(np.concatenate([self._disputed(output, outputs, witness) for output in compared]))
+            if len(points):
+                self._judge_points(outputs, points, reference.outcome(profiler, problem, arena.pointers, points))
+        if "bias_grad" in outputs and isinstance(problem, Gemm):
+            points = np.arange(arena.operands["bias_grad"].size)
+            expected = reference.bias_gradient(profiler, problem, arena.pointers | outputs, points)
+            _require(expected, profiler.gather(outputs["bias_grad"], problem.result_dtype, points), "bias_grad")
+
+    def _judge_points(self, outputs: Outputs, points: Array, expected: reference.Outcome) -> None:
+        index = np.unravel_index(points, self._result.shape)
+
+        def found(output: Operand) -> Array:
+            return self._profiler.gather(outputs[output.name], output.dtype, reference.offsets_of(output, index))
+
+        _require(expected.result, found(self._result), self._result.name)
+        aux = self._arena.operands["aux"] if "aux" in outputs else None
+        if aux and aux.dtype == "u8":
+            values, tolerance = expected.argument
+            either = np.abs(values) <= tolerance  # so near zero that rounding decides
+            bits = reference.mask_bits(self._profiler, outputs["aux"], aux, index)
+            _require(reference.Expected((values > 0) * 1.0, either * 1.0), bits, "the mask")
+        elif aux:
+            _require(expected.argument, found(aux), "aux")
+
+    def _disputed(self, output: Operand, outputs: Outputs, witness: Outputs) -> Array:
+        """The points of the result at which this output and the witness's are too far apart for both to be right."""
+        columns, is_mask = self._result.shape[-1], output.dtype == "u8"
+        if is_mask:  # the bytes that pad its rows may hold anything
+            output = output._replace(shape=(*output.shape[:2], -(-columns // 8)))
+        bounds = (
+            (0.0, 0.0) if is_mask else (self._expected.result.tolerance.min(), reference.ROUNDOFF[output.dtype] * 2)
+        )
+        offsets = self._profiler.suspects(outputs[output.name], witness[output.name], output, *bounds)
+        index = [np.zeros_like(offsets)] * len(output.shape)
+        for axis in sorted(range(len(index)), key=lambda axis: -output.strides[axis]):
+            if output.shape[axis] > 1:
+                index[axis], offsets = np.divmod(offsets, output.strides[axis])
+        if is_mask:
+            index = [*(np.repeat(part, 8) for part in index[:2]), (index[2][:, None] * 8 + np.arange(8)).ravel()]
+        points: Array = np.ravel_multi_index(tuple(index), self._result.shape, mode="clip")
+        return points
+
+    def _spare(self) -> Outputs:
+        return next(spare for spare in self._arena.spares if spare not in self._witnesses.values())
+
+    def _keep(self, engine: Hashable) -> None:
+        """Keep the outputs just checked as a witness. Two of different engines are enough for any third."""
+        if engine not in self._witnesses and len(self._witnesses) < len(self._arena.spares) - 1:
+            self._witnesses[engine] = self._spare()
+
+
+def _require(expected: reference.Expected, found: Array, what: str) -> None:
+    wrong = np.flatnonzero(~expected.admits(found))
+    if len(wrong):
+        value, tolerance = (part[wrong[0]] for part in expected)
+        first = f"{found[wrong[0]]:.6g} for {value:.6g} +- {tolerance:.2g}"
+        raise Rejected("wrong", f"{what} is off at {len(wrong)} of {len(found)} points, such as {first}")

@@ -1,0 +1,1 @@
+"""The supervised process that runs searches."""

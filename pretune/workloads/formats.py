@@ -1,0 +1,41 @@
+"""The known file formats. Each is a module with TITLE, `recognises(source)` and `read(source, tally)`."""
+
+from pretune.workloads import (
+    cublaslt_log,
+    json_array,
+    json_lines,
+    miopen,
+    onnx_model,
+    spreadsheet,
+    torch_trace,
+    tunableop,
+)
+from pretune.workloads.source import Source
+from pretune.workloads.tally import Tally, Unreadable
+
+FORMATS = (  # the first that recognises a source reads it
+    onnx_model,
+    torch_trace,
+    cublaslt_log,
+    miopen,
+    tunableop,
+    json_array,
+    json_lines,
+    spreadsheet,
+)
+_HINTS = {
+    b"PK\x03\x04": "it is a zip archive or a workbook: unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "it is a workbook: save the sheet as CSV",
+}
+
+
+def read_source(source: Source, tally: Tally) -> None:
+    if hint := _HINTS.get(source.head[:4]):
+        raise Unreadable(f"{tally.label}: {hint}")
+    for known in FORMATS:
+        if known.recognises(source):
+            known.read(source, tally)
+            return
+    if first := next(source.content(tally), None):
+        titles = "; ".join(known.TITLE for known in reversed(FORMATS))
+        raise Unreadable(f"{tally.label}, line {first[0]}: {first[1][:40]!r} begins no known format ({titles})")

@@ -1,0 +1,60 @@
+"""From the names on a command line to one workload."""
+
+import difflib
+import os
+from collections.abc import Sequence
+from dataclasses import fields
+
+from pretune.schema.errors import BadInput
+from pretune.workloads.built_in import BUILT_IN
+from pretune.workloads.formats import read_source
+from pretune.workloads.source import open_source
+from pretune.workloads.tally import Tally, printable
+from pretune.workloads.workload import ReadOptions, Workload
+
+_DEFAULTS = ReadOptions()
+
+
+def read_workloads(sources: Sequence[str], options: ReadOptions = _DEFAULTS) -> Workload:
+    """Read and merge files, `-` and built-in names. Raises BadInput, naming file, line and field."""
+    merged = Tally("the workload", options)
+    notes: list[str] = []
+    for source in sources:
+        tally = _read(source, options)
+        if not tally.items:
+            tally.note("holds no convolution or GEMM")
+        notes += tally.notes()
+        merged.used |= tally.used
+        if not merged.items:
+            merged.items = tally.items
+            continue
+        for item in tally.items.values():
+            merged.add(item.problem, item.name, item.count)
+    if not merged.items:
+        raise BadInput("\n".join(notes) or "no workload was named")
+    notes += [f"--{name.replace('seq_len', 'seq-len')} had no effect" for name in _unused(options, merged.used)]
+    return Workload(list(merged.items.values()), list(dict.fromkeys(notes)), tuple(map(printable, sources)))
+
+
+def _read(source: str, options: ReadOptions) -> Tally:
+    tally = Tally("standard input" if source == "-" else printable(source), options)
+    if source in BUILT_IN:
+        try:
+            BUILT_IN[source](tally)
+        except BadInput as error:
+            raise BadInput(f"{source}: {error}") from error
+    elif source == "-" or os.path.lexists(source):
+        with open_source(source, tally.label) as opened:
+            read_source(opened, tally)
+    else:
+        close = difflib.get_close_matches(source[:100].lower(), BUILT_IN, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"those are {', '.join(BUILT_IN)}"
+        raise BadInput(f"{tally.label}: no such file, and not a built-in workload; {hint}")
+    return tally
+
+
+def _unused(options: ReadOptions, used: set[str]) -> list[str]:
+    names = (field.name for field in fields(options) if field.name not in ("dim", "assume", "skip_bad"))
+    given = [name for name in names if getattr(options, name) != getattr(_DEFAULTS, name)]
+    given += [f"dim {name}" for name in options.dim] + [f"assume {name}" for name in options.assume]
+    return [printable(name) for name in given if name not in used]

@@ -1,0 +1,168 @@
+"""The ways in which people and spreadsheets write a problem's field names and values."""
+
+import re
+import reprlib
+from functools import lru_cache
+from typing import Any
+
+from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, LAYOUTS, RESIDUALS, Conv
+from pretune.schema.dtypes import FLOATS, FP8
+from pretune.schema.errors import ProblemError
+from pretune.schema.gemm import EPILOGUES, Gemm
+from pretune.workloads.tally import Unsupported
+
+
+def _bare(word: str) -> str:
+    return re.sub(r"[\s_.:-]", "", word.lower())
+
+
+def _table(canonical: Any, **others: str) -> dict[str, str]:
+    table = {_bare(word): word for word in canonical}
+    return table | {_bare(other): word for word, listed in others.items() for other in listed.split()}
+
+
+_FIELDS = _table(
+    ("op", "name", "count", *Conv.__struct_fields__, *Gemm.__struct_fields__),
+    op="operation",
+    name="label",
+    count="calls",
+    dtype="data_type precision",
+    input="input_shape",
+    weight="weight_shape filter filter_shape",
+    stride="strides",
+    dilation="dilations",
+    padding="pad",
+    groups="group",
+    batch="batch_count batch_size",
+    trans_a="transpose_a",
+    trans_b="transpose_b",
+    ldd="ldc",
+    stride_d="stride_c",
+    out_dtype="output_dtype",
+)
+KNOWN = frozenset(_FIELDS.values())
+_DTYPES = _table(
+    FLOATS + FP8,
+    f16="float16 fp16 half",
+    bf16="bfloat16 bfp16",
+    f32="float32 fp32 float single",
+    tf32="tfloat32 tensorfloat32",
+    f64="float64 fp64 double",
+    e4m3="float8_e4m3fn float8_e4m3 fp8_e4m3 f8_e4m3 e4m3fn",
+    e5m2="float8_e5m2 fp8_e5m2 f8_e5m2",
+)
+WORDS = {
+    "op": _table(("conv", "gemm"), conv="convolution conv1d conv2d conv3d", gemm="matmul mm bmm"),
+    "dtype": _DTYPES,
+    "b_dtype": _DTYPES,
+    "out_dtype": _DTYPES,
+    "direction": _table(
+        DIRECTIONS,
+        forward="fwd fprop",
+        backward_data="dgrad bwd_data backward_input grad_input",
+        backward_filter="wgrad wrw bwd_filter bwd_weight bwd_weights backward_weight backward_weights grad_weight",
+    ),
+    "layout": _table(
+        LAYOUTS,
+        channels_first="ncw ncl nchw ncdhw contiguous contiguous_format",
+        channels_last="nwc nlc nhwc ndhwc channels_last_3d",
+    ),
+    "activation": _table(ACTIVATIONS, identity="none linear", swish="silu", leaky_relu="lrelu"),
+    "residual": _table(RESIDUALS, none="false no", before_activation="before", after_activation="after"),
+    "epilogue": _table(EPILOGUES, none="default", relu_bias="bias_relu", gelu_bias="bias_gelu"),
+}
+FLAGS = frozenset({"accumulate", "bias", "trans_a", "trans_b"})
+PER_AXIS = frozenset({"input", "weight", "stride", "dilation", "padding"})
+
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
+_TRUTH |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
+_PREFIX = re.compile(r"^(torch|numpy|np|c10|(cublaslt)?epilogue)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,. '_\u2019\xa0\u202f])\d{3}(\1\d{3})*")
+_NUMBER = re.compile(r"[+-]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})(e[+-]?\d{1,3})?", re.IGNORECASE)
+_TOKEN = re.compile(r"[\[\]()]|[^\[\]()\s,;|\u00d7]+")
+_BY = re.compile(r"(?<=\d)\s*+[xX]\s*(?=\d)")
+
+
+@lru_cache(maxsize=1024)
+def field_name(written: str) -> str:
+    """Our name for a field. One that is not ours comes back as it was, for the schema to refuse."""
+    return _FIELDS.get(_bare(written), written)
+
+
+@lru_cache(maxsize=1024)
+def word(field: str, written: str) -> str:
+    return WORDS[field].get(_PREFIX.sub("", _bare(written)), written)
+
+
+def float_type(written: str) -> str:
+    """The dtype that a recording names. Calls in any other are not ours to tune."""
+    dtype = word("dtype", written)
+    if dtype not in FLOATS + FP8:
+        raise Unsupported("calls with an unsupported dtype", written)
+    return dtype
+
+
+def spelled(field: str, value: Any) -> Any:
+    """A value as the schema spells it. Lists and ranges that are sweeps stay what they are."""
+    if type(value) is int and field not in FLAGS:
+        return value
+    if isinstance(value, str):
+        value = _from_text(field, value.strip())
+    return _respelled(field, value, depth=2)
+
+
+def _respelled(field: str, value: Any, depth: int) -> Any:
+    if isinstance(value, list) and depth:
+        return [
+            each if type(each) is int and field not in FLAGS else _respelled(field, each, depth - 1) for each in value
+        ]
+    if isinstance(value, str):
+        if field in WORDS:
+            return word(field, value)
+        return _TRUTH.get(value.lower(), value) if field in FLAGS else _number(value)
+    if field in FLAGS and value in (0, 1):
+        return bool(value)
+    return "none" if field == "residual" and value is False else value
+
+
+def _from_text(field: str, text: str) -> Any:
+    if field in WORDS and word(field, text) in WORDS[field].values():
+        return text
+    if field == "negative_slope":
+        text = text.replace(",", ".") if text.startswith("0,") else text
+    elif field in PER_AXIS:
+        text = _BY.sub(" ", text.removeprefix("torch.Size"))
+    elif grouped := _GROUPED.fullmatch(text):
+        mark, plain = grouped[1], text.replace(grouped[1], "")
+        if mark == "." or (mark in ", " and f"{mark}0" not in text):  # 64,128 may be two sizes, and 1.000 may be 1
+            other = "" if mark == "." else f", or [{text.replace(mark, ', ')}] for a sweep"
+            raise ProblemError(field, f"{text!r} is ambiguous: write {plain} for that number{other}")
+        return plain
+    elif re.fullmatch(r"\d+,0+", text):
+        return text.partition(",")[0]
+    return _nested(field, text)
+
+
+def _nested(field: str, text: str) -> Any:
+    """Text such as "[1, (2, 3)]" as nested lists. Text with one item and no brackets is that item."""
+    open_lists: list[list[Any]] = [[]]
+    for token in _TOKEN.findall(re.sub(r"\s*(\.\.|[:*])\s*", r"\1", " ".join(text.split()))):
+        if token in ("[", "("):
+            open_lists[-1].append([])
+            open_lists.append(open_lists[-1][-1])
+        elif token in ("]", ")"):
+            open_lists.pop()
+        else:
+            open_lists[-1].append(_number(token.strip("'\"")))
+        if not 1 <= len(open_lists) <= 4:
+            break
+    if len(open_lists) != 1:
+        raise ProblemError(field, f"the brackets of {reprlib.repr(text)} do not match, or nest too deeply")
+    (items,) = open_lists
+    return items[0] if len(items) == 1 else items or text
+
+
+def _number(text: str) -> Any:
+    if not _NUMBER.fullmatch(text):
+        return "all" if text.lower() == "all" else text
+    return int(text) if text.lstrip("+-").isdigit() else float(text)

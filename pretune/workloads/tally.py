@@ -1,0 +1,123 @@
+"""What a reader reports to: the problems of one source, and all that it assumed, skipped or could not read."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from pretune.schema.errors import BadInput, PretuneError
+from pretune.schema.problem import Problem
+from pretune.workloads.workload import Item, ReadOptions
+
+T = TypeVar("T")
+
+MAX_PROBLEMS = 1_000_000
+_MAX_KINDS = 10_000
+_SHOWN = 5
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Unsupported(PretuneError):
+    """A well-formed call that is no problem of ours. It is counted under `reason`, and reading goes on."""
+
+    def __init__(self, reason: str, kind: str = "") -> None:
+        super().__init__(reason, kind)
+        self.reason, self.kind = reason, kind
+
+
+class Unreadable(BadInput):
+    """A fault of the whole source, which --skip-bad does not pass over. The message names the source."""
+
+
+class Tally:
+    def __init__(self, label: str, options: ReadOptions) -> None:
+        self.label = label
+        self.items: dict[Problem, Item] = {}
+        self.swept = 0
+        self.used: set[str] = set()
+        self._options = options
+        self._reporter: dict[str, None] = {}
+        self._skipped: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._bad = 0
+
+    def add(self, problem: Problem, name: str = "", count: int = 1) -> None:
+        if item := self.items.get(problem):
+            item.count += count
+            item.name = item.name or printable(name)
+        elif len(self.items) < MAX_PROBLEMS:
+            self.items[problem] = Item(problem, printable(name), count)
+        else:
+            raise Unreadable(f"{self.label}: more than {MAX_PROBLEMS:,} distinct problems; split the workload")
+
+    def each(self, numbered: Iterable[tuple[int, T]], take: Callable[[T], None]) -> None:
+        """Pass each entry to `take`, and blame its line for what `take` raises."""
+        for line, entry in numbered:
+            try:
+                take(entry)
+            except Unsupported as call:
+                self.skip(call.reason, call.kind)
+            except Unreadable:
+                raise
+            except BadInput as error:
+                self.bad(f"line {line}", error)
+
+    def bad(self, place: str, error: object) -> None:
+        if not self._options.skip_bad:
+            raise Unreadable(printable(f"{self.label}, {place}: {error}"))
+        self._bad += 1
+        if self._bad <= _SHOWN:
+            self.note(f"skipped {place}: {error}")
+
+    def skip(self, reason: str, kind: str = "", count: int = 1) -> None:
+        kinds = self._skipped[reason]
+        kinds[kind[:80] if len(kinds) < _MAX_KINDS else ""] += count
+
+    def note(self, text: str) -> None:
+        self._reporter[text] = None
+
+    def option(self, name: str, default: Any = None) -> Any:
+        """An option's value. Asking marks it as used, so that the user can be told of those that did nothing."""
+        self.used.add(name)
+        value = getattr(self._options, name)
+        return default if value is None else value
+
+    def assume(self, note: str, **defaults: Any) -> dict[str, Any]:
+        """Values for fields that the source does not record: those of --assume, or else the defaults."""
+        given = {name: value for name, value in self._options.assume.items() if name in defaults}
+        self.used.update(f"assume {name}" for name in given)
+        if not given:
+            self.note(f"{note} (--assume sets {', '.join(defaults)})")
+        return defaults | given
+
+    def math(self, dtype: str, op: str) -> str:
+        """The dtype of a call whose source tells only what memory holds."""
+        if dtype != "f32":
+            return dtype
+        if self.option("tf32") is None:
+            verb = "convolutions allow TF32" if op == "conv" else "GEMMs do not allow TF32"
+            self.note(f"assumed that f32 {verb}, as is PyTorch's default (--tf32 or --no-tf32 sets it)")
+        return "tf32" if self.option("tf32", op == "conv") else "f32"
+
+    def per_step(self, marked_steps: int = 0) -> None:
+        """Turn the counts of a whole recording into calls per step."""
+        steps = self.option("steps", max(marked_steps, 1))
+        if steps > 1:
+            self.note(f"counts are divided by {steps} steps, rounding up (--steps sets it)")
+            for item in self.items.values():
+                item.count = -(-item.count // steps)
+
+    def notes(self) -> list[str]:
+        notes = list(self._reporter)
+        if self._bad > _SHOWN:
+            notes.append(f"skipped {self._bad:,} bad entries in all")
+        for reason, kinds in self._skipped.items():
+            named = [f"{kind} {count:,}" for kind, count in kinds.most_common() if kind]
+            more = [f"{len(named) - _SHOWN} more kinds"] if len(named) > _SHOWN else []
+            listing = f" ({', '.join(named[:_SHOWN] + more)})" if named else ""
+            notes.append(f"skipped {reason}: {kinds.total():,}{listing}")
+        return [printable(f"{self.label}: {note}") for note in notes]
+
+
+def printable(text: str) -> str:
+    """Without the control characters that would steer a terminal."""
+    return _CONTROL.sub(" ", text)
