@@ -17,7 +17,7 @@ import pretune
 import pretune.torch
 from benchmarks.kernels import in_pytorch, random_tensors
 from pretune.schema.plan import Composite
-from pretune.schema.problem import describe_problem, op_name, parse_problem, problem_fields
+from pretune.schema.problem import describe_problem, parse_problem, problem_fields
 from pretune.torch import control
 from pretune.workloads import read_workloads
 
@@ -51,7 +51,7 @@ def main(suite):
         taken = defaultdict(list)
         for problem in (problem for problem in problems if problem.flops < 1e11):
             way, row = measure(problem, isinstance(runtime.plan(problem).plan, Composite))
-            taken[op_name(problem), way].append((*row, describe_problem(problem)))
+            taken[problem.op, way].append((*row, describe_problem(problem)))
         for (op, way), rows in sorted(taken.items()):
             print(
                 f"  {op} {way}, {len(rows)} problems: {ROW.format(*(median(row[i] for row in rows) for i in range(3)))}"

@@ -13,6 +13,7 @@ _EXPORTS = {
     "CacheWarning": "pretune.schema.errors",
     "Conv": "pretune.schema.conv",
     "Gemm": "pretune.schema.gemm",
+    "Pool": "pretune.schema.pool",
     "PretuneError": "pretune.schema.errors",
     "Runtime": "pretune.runtime.runtime",
     "Target": "pretune.schema.target",

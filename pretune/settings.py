@@ -17,6 +17,7 @@ class Settings:
     snapshot: Path | None
     disable: str
     timeout_ms: str = ""  # as typed: a runtime warns of a bad value, where raising here would stop it
+    baseline: str = "auto"  # as typed: auto is PyTorch's call where a worker has PyTorch, else library
     run_options: Path | None = None  # where `pretune run` left its options for the processes under it
 
 
@@ -32,6 +33,7 @@ def load(url: str | None = None) -> Settings:
         snapshot=_path(env["PRETUNE_SNAPSHOT"]) if "PRETUNE_SNAPSHOT" in env else None,
         disable=env.get("PRETUNE_DISABLE", ""),
         timeout_ms=env.get("PRETUNE_TIMEOUT_MS", ""),
+        baseline=env.get("PRETUNE_BASELINE", "auto"),
         run_options=Path(env["PRETUNE_RUN"]) if "PRETUNE_RUN" in env else None,
     )
 

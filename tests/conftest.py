@@ -22,6 +22,7 @@ def pretune_home(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("PRETUNE_HOME", str(home))
+    monkeypatch.setenv("PRETUNE_BASELINE", "library")  # or every device process would import PyTorch
     yield home
     # An outage is paid for, and warned of, once a process.
     if source := sys.modules.get("pretune.runtime.source"):

@@ -55,7 +55,7 @@ def defaults(backend: Backend, problem: Problem, policy: Policy, inside: str | N
                 yield Built(plan, executable)
     for name, options in rewrites.rescues(problem, inside):
         recipe = rewrites.recipe(name, options, problem)
-        room = policy.workspace_limit - scratch_bytes(recipe)
+        room = policy.most_bytes - scratch_bytes(recipe)
         if room < 0 or recipe.full_precision < policy.full_precision:
             continue
         inner_policy = msgspec.structs.replace(policy, workspace_limit=room)
@@ -68,7 +68,7 @@ def defaults(backend: Backend, problem: Problem, policy: Policy, inside: str | N
 
 
 def meets(executable: Executable, policy: Policy) -> bool:
-    if executable.workspace_bytes > policy.workspace_limit:
+    if executable.workspace_bytes > policy.most_bytes:
         return False
     if not (policy.deterministic or policy.full_precision):
         return True  # asking cuDNN for an engine's notes takes a millisecond

@@ -13,7 +13,7 @@ from pretune.report.results import PlanResult, Result, add_job_states, result_of
 from pretune.report.units import duration, size
 from pretune.schema.conv import Conv
 from pretune.schema.errors import PlanError
-from pretune.schema.fusion import Fusion, can_fuse, is_fused
+from pretune.schema.fusion import Fusion, can_fuse
 from pretune.schema.plan import Plan, describe_plan
 from pretune.schema.problem import Problem, describe_problem, problem_fields, problem_key
 from pretune.schema.record import Evidence, Record
@@ -40,7 +40,7 @@ def explain(
     heuristics = _Heuristics(info)
     for item, found, result in zip(workload.items, stored, results, strict=True):
         record = found if isinstance(found, Record) else None
-        fusion = can_fuse(item.problem, info.target, record) if is_fused(item.problem) else None
+        fusion = can_fuse(item.problem, info.target, record) if item.problem.fused else None
         instant = heuristics.of(item.problem)
         if as_json:
             about = {"problem": problem_fields(item.problem), "key": problem_key(item.problem), "name": item.name}

@@ -14,6 +14,7 @@ from pretune.cli.workload_options import takes_workload
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import describe_problem, problem_fields, problem_key
 from pretune.schema.record import Record
+from pretune.schema.serving import serving
 from pretune.schema.target import Target
 from pretune.workloads import Item, Workload
 
@@ -57,7 +58,7 @@ def _row(item: Item, target_id: str | None, found: Record | Miss) -> dict[str, A
         "hit": record is not None,
         "best_us": record and record.best.time_us,
         "heuristic_us": record and record.heuristic_us,
-        "speedup": record and record.speedup,
+        "speedup": record and serving(record).speedup,
         "plan": record and describe_plan(record.best.plan),
         "plan_id": record and plan_id(record.best.plan),
         "effort": record and record.evidence.effort,
@@ -75,6 +76,6 @@ def _table(items: Sequence[Item], results: Sequence[Record | Miss]) -> Table:
             table.add_row(label, "", "", "", "not tuned" if found == ABSENT else printable(found.detail), style="dim")
         else:
             best = found.best
-            times = f"{found.heuristic_us:.1f}", f"{best.time_us:.1f}", f"{found.speedup:.2f}x"
+            times = f"{found.heuristic_us:.1f}", f"{best.time_us:.1f}", f"{serving(found).speedup:.2f}x"
             table.add_row(label, *times, printable(describe_plan(best.plan, brief=True)), plan_id(best.plan))
     return table

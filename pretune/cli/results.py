@@ -14,6 +14,7 @@ from pretune.jobs.job import Failure
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import describe_problem, problem_fields, problem_key
 from pretune.schema.record import Record
+from pretune.schema.serving import serving
 from pretune.workloads import Item
 
 PLANS_FROM_WIDTH = 110
@@ -43,7 +44,7 @@ def _figures(record: Record) -> dict[str, Any]:
     return {
         "heuristic_us": record.heuristic_us,
         "best_us": best.time_us,
-        "speedup": record.speedup,
+        "speedup": serving(record).speedup,
         "tflops": _tflops(record),
         "heuristic_flushed_us": record.heuristic_flushed_us,
         "best_flushed_us": best.flushed_us,
@@ -74,7 +75,7 @@ def print_table(results: Sequence[TuneResult]) -> None:
     if with_plans:
         table.add_column("plan", overflow="fold")
     for item, record in tuned:
-        speedup = Text(f"{record.speedup:.2f}x", style="bold green" if record.speedup >= 1.05 else "")
+        speedup = Text(f"{serving(record).speedup:.2f}x", style="bold green" if serving(record).speedup >= 1.05 else "")
         times = f"{record.heuristic_us:.1f}", f"{record.best.time_us:.1f}"
         rate = f"{_tflops(record):.{1 if _tflops(record) >= 10 else 3}f}"
         plan = [describe_plan(record.best.plan, brief=True)] if with_plans else []
@@ -84,7 +85,7 @@ def print_table(results: Sequence[TuneResult]) -> None:
         out.print(table)
         before = sum(item.count * record.heuristic_us for item, record in tuned)
         after = sum(item.count * record.best.time_us for item, record in tuned)
-        mean = geometric_mean(record.speedup for _, record in tuned)
+        mean = geometric_mean(serving(record).speedup for _, record in tuned)
         print(f"Geometric mean speedup {mean:.2f}x. With counts, {before / 1e3:.3f} ms becomes {after / 1e3:.3f} ms.")
     cached = sum(result.cached for result in results)
     print(f"{len(tuned) - cached} tuned, {cached} already tuned, {len(results) - len(tuned)} failed.")

@@ -13,10 +13,10 @@ from typing import Annotated, Any
 import typer
 
 from pretune.cli.common import note
-from pretune.schema.conv import LAYOUTS
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.fields import MAX_SIZE, choice, whole
+from pretune.schema.tensor import LAYOUTS
 from pretune.workloads import ReadOptions, read_workloads
 from pretune.workloads.spellings import field_name, spelled, word
 

@@ -24,6 +24,7 @@ class Spec(msgspec.Struct, frozen=True):
 
     problem: Problem
     workspace_limit: int = DEFAULT_SEARCH_WORKSPACE_LIMIT
+    limit_is_default: bool = False  # the user set none, so a plan may also take as much as the baseline
 
 
 class Wake(msgspec.Struct, frozen=True):

@@ -22,6 +22,7 @@ from pretune.jobs.job import (
 )
 from pretune.schema.errors import DamagedData
 from pretune.schema.record import EFFORTS, Effort, Record
+from pretune.schema.serving import serving
 from pretune.schema.wire import pack, unpack
 
 T = TypeVar("T")
@@ -119,7 +120,16 @@ class JobStore:
         amounts: list[str | float] = []
         if record is not None:
             bucket = next((edge for edge in SECONDS_BUCKETS if seconds <= edge), "+Inf")
-            amounts = ["tuned", 1, "seconds", seconds, f"seconds:{bucket}", 1, "log_speedup", math.log(record.speedup)]
+            amounts = [
+                "tuned",
+                1,
+                "seconds",
+                seconds,
+                f"seconds:{bucket}",
+                1,
+                "log_speedup",
+                math.log(serving(record).speedup),
+            ]
         self._do("finish", worker, claim.key, EFFORTS.index(claim.effort), seconds, *amounts)
 
     def fail(self, worker: str, key: str, failure: Failure, seconds: float, *, final: bool = True) -> None:

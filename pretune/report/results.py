@@ -10,6 +10,7 @@ from pretune.cache.reading import batches
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import Problem, moved_bytes, problem_key
 from pretune.schema.record import Evidence, Record
+from pretune.schema.serving import serving
 from pretune.schema.target import Ceilings, Target, TargetInfo
 
 Status = Literal["tuned", "untuned", "queued", "running", "failed", "damaged", "newer"]
@@ -71,7 +72,7 @@ def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None)
         "tuned",
         best_us=found.best.time_us,
         heuristic_us=found.heuristic_us,
-        speedup=found.speedup,
+        speedup=serving(found).speedup,
         tflops=problem.flops / found.best.time_us / 1e6,
         heuristic=describe_plan(found.heuristic),
         heuristic_flushed_us=found.heuristic_flushed_us,

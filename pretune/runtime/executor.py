@@ -183,7 +183,7 @@ class Executor:
                     built = planner.build(self.backend, problem, ranked.plan, planner.unpack_code(attachment))
                 except PlanError:
                     built = None
-                if built and built.workspace_bytes <= policy.workspace_limit:
+                if built and built.workspace_bytes <= policy.most_bytes:
                     need = built.workspace_bytes
                     yield Choice(problem, "cache", ranked.plan, need, None, ranked.time_us, built, ranked.capturable)
                 else:
@@ -209,9 +209,9 @@ class Executor:
         with self.backend.building():
             roomy = next(planner.defaults(self.backend, problem, replace(policy, workspace_limit=1 << 62)), None)
         message = f"no {', '.join(demands) or 'working'} plan runs {describe_problem(problem)}"
-        if roomy and roomy.executable.workspace_bytes > policy.workspace_limit:
+        if roomy and roomy.executable.workspace_bytes > policy.most_bytes:
             need = roomy.executable.workspace_bytes
-            message += f" in {policy.workspace_limit} bytes of workspace: raise workspace_limit to {need}"
+            message += f" in {policy.most_bytes} bytes of workspace: raise workspace_limit to {need}"
         return PlanError(message)
 
 

@@ -47,6 +47,11 @@ def torch_conv_layout(input: Strided, weight: Strided, dtype: str) -> str:
     return "channels_last" if looks_channels_last(input) or looks_channels_last(weight) else "channels_first"
 
 
+def with_axes(shape: Sequence[int], axes: int) -> tuple[int, ...]:
+    """A pooling operand's shape, with the leading spatial axes of size 1 that its canonical form has dropped."""
+    return (*shape[:2], *[1] * (axes - len(shape)), *shape[2:])
+
+
 def conv_call(
     computes: str,
     input: Sequence[int],

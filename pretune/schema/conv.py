@@ -4,16 +4,15 @@ import reprlib
 from math import prod
 from typing import Any
 
-import msgspec
 from msgspec.structs import force_setattr, replace
 
 from pretune.schema import fields
 from pretune.schema.dtypes import FLOATS, storage
 from pretune.schema.errors import ProblemError
-from pretune.schema.tensor import Operand, Shape, layout_strides
+from pretune.schema.operation import Operation
+from pretune.schema.tensor import LAYOUTS, Operand, Shape, by, layout_strides, window_words
 
 DIRECTIONS = ("forward", "backward_data", "backward_filter")
-LAYOUTS = ("channels_first", "channels_last")
 ACTIVATIONS = ("identity", "relu", "leaky_relu", "sigmoid", "swish")
 RESIDUALS = ("none", "before_activation", "after_activation")
 DEFAULT_SLOPE = 0.01
@@ -21,22 +20,13 @@ _UNFUSED = {"bias": False, "activation": "identity", "residual": None}
 _READ_AND_WRITTEN = {"forward": "xwy", "backward_data": "ywx", "backward_filter": "xyw"}
 
 
-class Conv(
-    msgspec.Struct,
-    frozen=True,
-    cache_hash=True,
-    kw_only=True,
-    omit_defaults=True,
-    repr_omit_defaults=True,
-    forbid_unknown_fields=True,
-    tag_field="op",
-    tag="conv",
-):
+class Conv(Operation, frozen=True, kw_only=True, tag="conv"):
     """A cross-correlation y = x * w, or one of its two gradients.
 
-    `input` is x's shape and `weight` is w's, whatever the direction and layout. Construction validates the fields and
-    puts them in canonical form, so equal problems compare equal however they were spelled.
+    `input` is x's shape and `weight` is w's, whatever the direction and layout.
     """
+
+    op = "conv"
 
     dtype: str
     input: Shape
@@ -70,8 +60,8 @@ class Conv(
         force_setattr(self, "layout", layout)
 
     def _settle_shapes(self) -> None:
-        force_setattr(self, "input", _shape("input", self.input))
-        force_setattr(self, "weight", _shape("weight", self.weight))
+        force_setattr(self, "input", fields.shape("input", self.input))
+        force_setattr(self, "weight", fields.shape("weight", self.weight))
         force_setattr(self, "groups", fields.whole("groups", self.groups))
         if len(self.weight) != len(self.input):
             raise ProblemError("weight", f"has {len(self.weight)} axes, but input has {len(self.input)}")
@@ -84,9 +74,9 @@ class Conv(
 
     def _settle_window(self) -> None:
         axes = len(self.input) - 2
-        stride = tuple(fields.whole("stride", step) for step in _per_axis("stride", self.stride, axes, 1))
-        dilation = [fields.whole("dilation", step) for step in _per_axis("dilation", self.dilation, axes, 1)]
-        padding = [_pair(pad) for pad in _per_axis("padding", self.padding, axes, 0)]
+        stride = tuple(fields.whole("stride", step) for step in fields.per_axis("stride", self.stride, axes, 1))
+        dilation = [fields.whole("dilation", step) for step in fields.per_axis("dilation", self.dilation, axes, 1)]
+        padding = [fields.padding(pad) for pad in fields.per_axis("padding", self.padding, axes, 0)]
         for axis, (size, taps) in enumerate(zip(self.input[2:], self.weight[2:], strict=True)):
             before, after = padding[axis]
             reach = dilation[axis] * (taps - 1) + 1
@@ -141,6 +131,11 @@ class Conv(
         """The same convolution with nothing after it."""
         return replace(self, accumulate=False, negative_slope=DEFAULT_SLOPE, **_UNFUSED)
 
+    def words(self, fields: dict[str, Any]) -> list[str]:
+        shapes = [fields.pop("direction", "forward"), by(fields.pop("input")), "*", by(fields.pop("weight"))]
+        window = window_words(fields.pop("padding"), s=fields.pop("stride"), d=fields.pop("dilation"))
+        return [*shapes, fields.pop("layout", ""), *window]
+
     def operands(self) -> tuple[Operand, ...]:
         """The pointers in launch order: the two factors, the result, then bias and residual where present."""
         shapes = {"x": self.input, "w": self.weight, "y": self.output}
@@ -155,26 +150,3 @@ class Conv(
         if self.residual:
             operands.append(result._replace(name="residual"))
         return tuple(operands)
-
-
-def _shape(field: str, value: Any) -> Shape:
-    if not isinstance(value, list | tuple) or not 3 <= len(value) <= 5:
-        raise ProblemError(field, f"expected a list of 3 to 5 sizes, got {reprlib.repr(value)}")
-    shape = tuple(fields.whole(field, size) for size in value)
-    fields.bounded(field, prod(shape))
-    return shape
-
-
-def _per_axis(field: str, value: Any, axes: int, default: int) -> list[Any]:
-    if not isinstance(value, list | tuple):
-        return [value] * axes
-    if len(value) not in (0, 1, axes):
-        raise ProblemError(field, f"expected a number or one per spatial axis ({axes}), got {len(value)}")
-    return list(value) if len(value) == axes else [value[0] if value else default] * axes
-
-
-def _pair(pad: Any) -> tuple[int, int]:
-    ends = pad if isinstance(pad, list | tuple) else (pad, pad)
-    if len(ends) != 2:
-        raise ProblemError("padding", f"expected a number or [before, after] for an axis, got {reprlib.repr(pad)}")
-    return fields.whole("padding", ends[0], least=0), fields.whole("padding", ends[1], least=0)

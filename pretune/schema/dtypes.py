@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 FLOATS = ("f16", "bf16", "f32", "tf32", "f64")
 FP8 = ("e4m3", "e5m2")
 
-_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "tf32": 4, "f64": 8, "e4m3": 1, "e5m2": 1, "u8": 1}
+_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "tf32": 4, "f64": 8, "e4m3": 1, "e5m2": 1, "u8": 1, "i64": 8}
 
 # As NumPy with ml_dtypes, and PyTorch, spell them.
 LONG_NAMES = {
@@ -20,6 +20,7 @@ LONG_NAMES = {
     "e4m3": "float8_e4m3fn",
     "e5m2": "float8_e5m2",
 }
+INTEGERS = {"u8": "uint8", "i64": "int64"}  # masks and indices
 
 
 def storage(dtype: str) -> str:
@@ -37,4 +38,4 @@ def numpy_dtype(dtype: str) -> "np.dtype[Any]":
     import ml_dtypes  # noqa: F401 - teaches NumPy the names
     import numpy as np
 
-    return np.dtype("uint8" if dtype == "u8" else LONG_NAMES[storage(dtype)])
+    return np.dtype((LONG_NAMES | INTEGERS)[storage(dtype)])

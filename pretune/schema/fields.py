@@ -1,11 +1,13 @@
-"""Checks of single fields, shared by both kinds of problem. Each returns the canonical value."""
+"""Checks of single fields, shared by the ops. Each returns the canonical value."""
 
 import reprlib
+from math import prod
 from numbers import Integral
 from typing import Any
 
 from pretune.schema.dtypes import itemsize
 from pretune.schema.errors import ProblemError
+from pretune.schema.tensor import Shape
 
 MAX_SIZE = 2**31 - 1
 MAX_ELEMENTS = 2**40
@@ -48,3 +50,26 @@ def sm_count(value: Any) -> int | None:
 def bounded(field: str, elements: int) -> None:
     if elements > MAX_ELEMENTS:
         raise ProblemError(field, f"the tensor spans {elements} elements; the limit is 2^40")
+
+
+def shape(field: str, value: Any) -> Shape:
+    if not isinstance(value, list | tuple) or not 3 <= len(value) <= 5:
+        raise ProblemError(field, f"expected a list of 3 to 5 sizes, got {reprlib.repr(value)}")
+    sizes = tuple(whole(field, size) for size in value)
+    bounded(field, prod(sizes))
+    return sizes
+
+
+def per_axis(field: str, value: Any, axes: int, default: int) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * axes
+    if len(value) not in (0, 1, axes):
+        raise ProblemError(field, f"expected a number or one per spatial axis ({axes}), got {len(value)}")
+    return list(value) if len(value) == axes else [value[0] if value else default] * axes
+
+
+def padding(pad: Any) -> tuple[int, int]:
+    ends = pad if isinstance(pad, list | tuple) else (pad, pad)
+    if len(ends) != 2:
+        raise ProblemError("padding", f"expected a number or [before, after] for an axis, got {reprlib.repr(pad)}")
+    return whole("padding", ends[0], least=0), whole("padding", ends[1], least=0)

@@ -8,7 +8,6 @@ import msgspec
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 from pretune.schema.errors import BadInput
-from pretune.schema.gemm import Gemm
 from pretune.schema.plan import Composite, CublasLtPlan, CudnnPlan, KernelPlan, Plan
 from pretune.schema.problem import Problem, parse_problem
 from pretune.schema.record import Record
@@ -42,7 +41,7 @@ def can_fuse(problem: Problem | Mapping[str, Any], target: Target | str, record:
     problem, target = resolve(problem, target)
     if record is not None and (record.problem, record.target) != (problem, target.id):
         raise BadInput("the record is of another problem or target")
-    found = [_route(problem, ranked.plan) for ranked in record.plans] if record and is_fused(problem) else []
+    found = [_route(problem, ranked.plan) for ranked in record.plans] if record and problem.fused else []
     cudnn = _verdict(_cudnn_objections(problem, target), "within cuDNN's documented rules; only tuning proves it")
     if any(route == "cudnn" for route, _ in found):
         cudnn = Verdict(True, ("a fused cuDNN plan was verified on this target",))
@@ -55,7 +54,7 @@ def can_fuse(problem: Problem | Mapping[str, Any], target: Target | str, record:
 
 
 def resolve(problem: Problem | Mapping[str, Any], target: Target | str) -> tuple[Problem, Target]:
-    if not isinstance(problem, Conv | Gemm | Mapping):
+    if not isinstance(problem, Problem | Mapping):
         raise BadInput(f"expected a Conv, a Gemm or a dict of their fields, got {type(problem).__name__}")
     if not isinstance(target, Target | str):
         raise BadInput(f"expected a Target or its id, got {type(target).__name__}")
@@ -65,10 +64,6 @@ def resolve(problem: Problem | Mapping[str, Any], target: Target | str) -> tuple
     )
 
 
-def is_fused(problem: Problem) -> bool:
-    return problem.fused if isinstance(problem, Conv) else problem.epilogue != "none"
-
-
 def _verdict(objections: Iterator[str], ground: str) -> Verdict:
     reasons = tuple(objections)
     return Verdict(not reasons, reasons or (ground,))
@@ -76,8 +71,8 @@ def _verdict(objections: Iterator[str], ground: str) -> Verdict:
 
 def _route(problem: Problem, plan: Plan) -> tuple[Route, str]:
     match plan:
-        case Composite() if plan.rewrite != "unfuse" and any(is_fused(inner.problem) for inner in plan.inner):
-            routes = [_route(inner.problem, inner.plan) for inner in plan.inner if is_fused(inner.problem)]
+        case Composite() if plan.rewrite != "unfuse" and any(inner.problem.fused for inner in plan.inner):
+            routes = [_route(inner.problem, inner.plan) for inner in plan.inner if inner.problem.fused]
             return next((route for route in routes if route[0] == "epilogue_kernel"), routes[0])
         case Composite() if plan.rewrite != "unfuse":
             return "epilogue_kernel", f"the {plan.rewrite} rewrite, whose own kernel applies the epilogue"

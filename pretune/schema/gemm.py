@@ -1,13 +1,13 @@
 """The matrix product problem, in row-major terms."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import msgspec
 from msgspec.structs import force_setattr
 
 from pretune.schema import fields
 from pretune.schema.dtypes import FLOATS, FP8, storage
 from pretune.schema.errors import ProblemError
+from pretune.schema.operation import Operation
 from pretune.schema.tensor import Operand, packed_strides, round_up
 
 
@@ -41,22 +41,14 @@ EPILOGUES = {
 MASK_ROW_BITS = 128  # cuBLASLt pads each row of a ReLU mask to a multiple of this
 
 
-class Gemm(
-    msgspec.Struct,
-    frozen=True,
-    cache_hash=True,
-    kw_only=True,
-    omit_defaults=True,
-    repr_omit_defaults=True,
-    forbid_unknown_fields=True,
-    tag_field="op",
-    tag="gemm",
-):
+class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
     """D[m,n] = epilogue(A[m,k] B[k,n]), `batch` times over.
 
-    Construction validates the fields and puts them in canonical form, in which a packed leading dimension or batch
-    stride and a default `b_dtype` or `out_dtype` are None. `operands()` gives them resolved.
+    In canonical form a packed leading dimension or batch stride and a default `b_dtype` or `out_dtype` are None.
+    `operands()` gives them resolved.
     """
+
+    op = "gemm"
 
     dtype: str
     m: int
@@ -131,6 +123,13 @@ class Gemm(
     @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def fused(self) -> bool:
+        return self.epilogue != "none"
+
+    def words(self, fields: dict[str, Any]) -> list[str]:
+        return [f"{name}={fields.pop(name)}" for name in "mnk"]
 
     def operands(self) -> tuple[Operand, ...]:
         """The pointers in launch order: a, b, d, then bias, aux, bias_grad, scale_a and scale_b where present.

@@ -1,10 +1,10 @@
-"""Either kind of problem: from and to plain data, its key, and a line that describes it."""
+"""The table of ops, and any problem: from and to plain data, its key, and a line that describes it."""
 
 import difflib
 import hashlib
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
@@ -12,18 +12,19 @@ from pretune.schema import fields
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.gemm import Gemm
+from pretune.schema.pool import Pool
 
-Problem = Conv | Gemm
+Problem = Conv | Gemm | Pool
 
-_KINDS: dict[str, type[Problem]] = {"conv": Conv, "gemm": Gemm}
-_DEFAULTS = {op: {field.name: field.default for field in msgspec.structs.fields(kind)} for op, kind in _KINDS.items()}
+OPS: dict[str, type[Problem]] = {kind.op: kind for kind in get_args(Problem)}
+_DEFAULTS = {op: {field.name: field.default for field in msgspec.structs.fields(kind)} for op, kind in OPS.items()}
 
 
 def parse_problem(data: Mapping[str, Any]) -> Problem:
     """Build a problem from its fields. `name` and `count` are allowed, and are not part of it."""
     if "op" not in data:
-        raise ProblemError("op", "missing; it is conv or gemm")
-    op = fields.choice("op", data["op"], tuple(_KINDS))
+        raise ProblemError("op", f"missing; it is one of {', '.join(OPS)}")
+    op = fields.choice("op", data["op"], tuple(OPS))
     known = _DEFAULTS[op]
     given = {name: value for name, value in data.items() if name not in ("op", "name", "count")}
     for name in given:
@@ -34,7 +35,7 @@ def parse_problem(data: Mapping[str, Any]) -> Problem:
     for name, default in known.items():
         if default is msgspec.NODEFAULT and name not in given:
             raise ProblemError(name, f"missing; every {op} needs it")
-    return _KINDS[op](**given)
+    return OPS[op](**given)
 
 
 def as_problem(problem: Problem | Mapping[str, Any]) -> Problem:
@@ -42,20 +43,16 @@ def as_problem(problem: Problem | Mapping[str, Any]) -> Problem:
         return problem
     if isinstance(problem, Mapping):
         return parse_problem(problem)
-    raise BadInput(f"a problem is a Conv, a Gemm or a dict of its fields, not {type(problem).__name__}")
+    raise BadInput(f"a problem is a Conv, a Gemm, a Pool or a dict of its fields, not {type(problem).__name__}")
 
 
 def workload_line(problem: Problem, count: int) -> bytes:
     return msgspec.json.encode(problem_fields(problem) | {"count": count}) + b"\n"
 
 
-def op_name(problem: Problem) -> str:
-    return "conv" if isinstance(problem, Conv) else "gemm"
-
-
 def problem_fields(problem: Problem) -> dict[str, Any]:
     """The canonical fields, less those at their defaults, so that a field added later leaves keys as they are."""
-    op = op_name(problem)
+    op = problem.op
     values = ((name, getattr(problem, name), default) for name, default in _DEFAULTS[op].items())
     return {"op": op} | {name: value for name, value, default in values if value != default}
 
@@ -76,19 +73,6 @@ def moved_bytes(problem: Problem) -> int:
 def describe_problem(problem: Problem) -> str:
     """One short line for tables and messages."""
     rest = problem_fields(problem)
-    words = [rest.pop("op"), rest.pop("dtype")]
-    if isinstance(problem, Conv):
-        words += [rest.pop("direction", "forward"), _by(rest.pop("input")), "*", _by(rest.pop("weight"))]
-        words.append(rest.pop("layout", ""))
-        pads = [str(before) if before == after else f"{before}+{after}" for before, after in rest.pop("padding")]
-        for label, values in (("s", rest.pop("stride")), ("d", rest.pop("dilation")), ("p", pads)):
-            if set(values) not in ({1}, {"0"}):
-                words.append(label + (str(values[0]) if len(set(values)) == 1 else _by(values)))
-    else:
-        words += [f"{name}={rest.pop(name)}" for name in "mnk"]
+    words = [rest.pop("op"), rest.pop("dtype"), *problem.words(rest)]
     words += [name if value is True else f"{name}={value}" for name, value in rest.items()]
     return " ".join(filter(None, words))
-
-
-def _by(sizes: Any) -> str:
-    return "x".join(map(str, sizes))

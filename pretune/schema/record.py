@@ -10,8 +10,11 @@ from pretune.schema.problem import Problem
 Effort = Literal["quick", "standard", "exhaustive"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)  # lowest first
 
+# Where the user sets no limit, these hold unless the baseline takes more.
 DEFAULT_WORKSPACE_LIMIT = 256 << 20
 DEFAULT_SEARCH_WORKSPACE_LIMIT = 1 << 30
+
+_ANY_SIZE = 1 << 62
 
 Microseconds = Annotated[float, msgspec.Meta(gt=0, lt=1e12)]
 
@@ -41,23 +44,37 @@ class Evidence(msgspec.Struct, frozen=True):
     tuned_at: int  # Unix time
 
 
+class Baseline(msgspec.Struct, frozen=True):
+    """What a program runs without pretune, timed in the same final as the plans.
+
+    `source` is PyTorch's own call, or the library's first heuristic under no workspace limit. "heuristic" is never
+    stored: it stands in for a record that has no baseline.
+    """
+
+    source: Literal["pytorch", "library", "heuristic"]
+    version: str
+    time_us: Microseconds
+    flushed_us: Microseconds
+    memory_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0  # beyond its operands
+    noise_us: Annotated[float, msgspec.Meta(ge=0, lt=1e12)] = 0.0  # of the best plan's lead, from round to round
+    compiled: bool = False  # its first call compiles code
+    wrong: bool = False  # verification proved it so
+
+
 class Record(msgspec.Struct, frozen=True):
     problem: Problem
     target: str
-    heuristic: Plan  # the baseline: what a runtime runs on a miss
+    heuristic: Plan  # what a `Runtime` runs on a miss
     heuristic_us: Microseconds
     heuristic_flushed_us: Microseconds
     plans: Annotated[tuple[Ranked, ...], msgspec.Meta(min_length=1)]  # best first
     evidence: Evidence
     heuristic_compiled: bool = False  # a miss compiles code at run time
+    baseline: Baseline | None = None  # format 1 has none
 
     @property
     def best(self) -> Ranked:
         return self.plans[0]
-
-    @property
-    def speedup(self) -> float:
-        return self.heuristic_us / self.best.time_us
 
 
 class Tuned(msgspec.Struct, frozen=True):
@@ -70,14 +87,26 @@ class Tuned(msgspec.Struct, frozen=True):
 class Policy(msgspec.Struct, frozen=True, cache_hash=True):
     """A runtime's limits. A flag that is set is demanded; one that is not is a matter of indifference."""
 
-    workspace_limit: int = DEFAULT_WORKSPACE_LIMIT
+    workspace_limit: int | None = None
     deterministic: bool = False
     capturable: bool = False
     full_precision: bool = False
 
+    def within(self, baseline: Baseline | None) -> "Policy":
+        """With a limit, which by default allows what the baseline takes."""
+        if self.workspace_limit is not None:
+            return self
+        limit = max(DEFAULT_WORKSPACE_LIMIT, baseline.memory_bytes if baseline else 0)
+        return msgspec.structs.replace(self, workspace_limit=limit)
+
+    @property
+    def most_bytes(self) -> int:
+        """With no limit and no record, a plan takes what the library asks for, as it would under PyTorch."""
+        return _ANY_SIZE if self.workspace_limit is None else self.workspace_limit
+
     def admits(self, ranked: Ranked) -> bool:
         return (
-            ranked.workspace_bytes <= self.workspace_limit
+            ranked.workspace_bytes <= self.most_bytes
             and ranked.deterministic >= self.deterministic
             and ranked.capturable >= self.capturable
             and ranked.full_precision >= self.full_precision

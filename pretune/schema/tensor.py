@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from pretune.schema.dtypes import itemsize
 
 Shape = tuple[int, ...]
+LAYOUTS = ("channels_first", "channels_last")
 
 
 class Operand(NamedTuple):
@@ -50,3 +51,18 @@ def layout_strides(shape: Sequence[int], layout: str) -> Shape:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def by(sizes: Sequence[object]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def window_words(padding: Sequence[tuple[int, int]], **steps: Shape) -> list[str]:
+    """Such as s2 and p1x0+1. Steps of 1 and paddings of 0 are left out."""
+    pads = [str(before) if before == after else f"{before}+{after}" for before, after in padding]
+    named: dict[str, Sequence[object]] = {**steps, "p": pads}
+    return [
+        label + by(values[:1] if len(set(values)) == 1 else values)
+        for label, values in named.items()
+        if set(values) not in ({1}, {"0"})
+    ]

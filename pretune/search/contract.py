@@ -5,13 +5,14 @@ from collections.abc import Callable
 import msgspec
 
 from pretune.schema.errors import PretuneError
-from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, Effort
+from pretune.schema.record import Effort, Tuned
 
 
 class SearchOptions(msgspec.Struct, frozen=True):
     effort: Effort = "standard"
-    workspace_limit: int = DEFAULT_SEARCH_WORKSPACE_LIMIT
+    workspace_limit: int | None = None  # by default 1 GiB, or as much as the baseline takes
     barred: dict[str, str] = {}  # plan id, and the reason under which it counts as rejected: crashed, hung, banned
+    earlier: Tuned | None = None  # its plans run again beside the new ones, and its effort stands if it is the higher
 
 
 class Step(msgspec.Struct, frozen=True):

@@ -13,7 +13,16 @@ from pretune.backends.interface import Executable
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, plan_id
 from pretune.schema.problem import Problem
-from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, Evidence, Policy, Ranked, Record, Tuned
+from pretune.schema.record import (
+    DEFAULT_SEARCH_WORKSPACE_LIMIT,
+    DEFAULT_WORKSPACE_LIMIT,
+    Baseline,
+    Evidence,
+    Policy,
+    Ranked,
+    Record,
+    Tuned,
+)
 from pretune.schema.wire import attachment_digest
 from pretune.search import selection
 from pretune.search.contract import SearchOptions, Untunable, Watch
@@ -35,6 +44,8 @@ _WORKSPACE_STEPS = (DEFAULT_WORKSPACE_LIMIT, 32 << 20, 0)
 def tune(problem: Problem, profiler: Profiler, options: SearchOptions, watch: Watch) -> Tuned:
     """Raises Untunable, DeviceBusy or DeviceLost."""
     started = time.monotonic()
+    if options.workspace_limit is None:
+        options = replace(options, workspace_limit=DEFAULT_SEARCH_WORKSPACE_LIMIT)
     profiler.require_quiet()
     with Arena(profiler, problem) as arena:
         screen = Screen(arena, options, watch)
@@ -83,6 +94,7 @@ def tune(problem: Problem, profiler: Profiler, options: SearchOptions, watch: Wa
         ),
         evidence=evidence,
         heuristic_compiled=heuristic.executable.library_compiled,
+        baseline=Baseline("library", "", *medians[heuristic.plan]),
     )
     return Tuned(record, {attachment_digest(code): code for code in codes if code})
 

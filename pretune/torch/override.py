@@ -59,7 +59,7 @@ class Override:
 
     def install(self) -> None:
         if not self.installed:
-            self._library = torch.library.PlanReader("aten", "IMPL")
+            self._library = torch.library.Library("aten", "IMPL")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 self._library.impl(self.name, self.kernel, self._key)

@@ -9,6 +9,7 @@ from pretune.jobs.job import Claim, Failure, Spec, needs_tuning
 from pretune.schema.errors import DamagedData, NewerVersion
 from pretune.schema.problem import describe_problem, problem_key
 from pretune.schema.record import Record, Tuned
+from pretune.schema.serving import serving
 from pretune.schema.wire import unpack
 from pretune.search.contract import DeviceBusy, SearchOptions, Untunable
 from pretune.worker.device.process import DeviceFault, SearchError, without_traceback
@@ -99,8 +100,10 @@ class Runner:
         seconds = time.monotonic() - started
         self._patiently(lambda: self._jobs.finish(self._name, claim, record, seconds))
         if record is not None:
-            figures = {"job": claim.key, "target": self._target, "seconds": seconds, "speedup": record.speedup}
-            log.info("job %s tuned in %.2f s: %.2fx", claim.key, seconds, record.speedup, extra={"fields": figures})
+            figures = {"job": claim.key, "target": self._target, "seconds": seconds, "speedup": serving(record).speedup}
+            log.info(
+                "job %s tuned in %.2f s: %.2fx", claim.key, seconds, serving(record).speedup, extra={"fields": figures}
+            )
 
     def _tune(self, claim: Claim) -> Record | None:
         """Search and publish. None means that a good enough record is there already."""

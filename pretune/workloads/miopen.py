@@ -6,9 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from pretune.schema.calls import conv_call
-from pretune.schema.conv import LAYOUTS, Conv
+from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.fields import choice, whole
+from pretune.schema.tensor import LAYOUTS
 from pretune.workloads import spreadsheet
 from pretune.workloads.source import Source
 from pretune.workloads.spellings import word

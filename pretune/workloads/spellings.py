@@ -5,10 +5,11 @@ import reprlib
 from functools import lru_cache
 from typing import Any
 
-from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, LAYOUTS, RESIDUALS, Conv
+from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, RESIDUALS, Conv
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import ProblemError
 from pretune.schema.gemm import EPILOGUES, Gemm
+from pretune.schema.tensor import LAYOUTS
 from pretune.workloads.tally import Unsupported
 
 

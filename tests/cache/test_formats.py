@@ -42,7 +42,7 @@ PLANS = (
     KernelPlan("direct"),
     NumpyPlan("im2col"),
 )
-RESULT = tuned(parse_problem(STEM), H200, PLANS, attachment=b"compiled")
+RESULT = tuned(parse_problem(STEM), H200, PLANS, attachment=b"compiled", baseline=None)
 
 
 @pytest.fixture(scope="module")

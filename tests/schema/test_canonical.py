@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import asdict
 
-from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, LAYOUTS, Conv
+from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
 from pretune.schema.gemm import EPILOGUES, Gemm
 from pretune.schema.problem import moved_bytes, parse_problem, problem_fields, problem_key
+from pretune.schema.tensor import LAYOUTS
 from pretune.schema.wire import pack, unpack_problem
 
 CONV = {"op": "conv", "dtype": "f16", "input": [2, 8, 10, 12], "weight": [16, 8, 3, 3]}

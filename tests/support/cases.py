@@ -4,10 +4,11 @@ import random
 
 from msgspec.structs import replace
 
-from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, LAYOUTS, Conv
+from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import ProblemError
 from pretune.schema.gemm import EPILOGUES, Gemm
+from pretune.schema.tensor import LAYOUTS
 
 PLAIN = Conv(dtype="f16", input=(3, 16, 12, 14), weight=(24, 16, 3, 3), padding=1, layout="channels_last")
 DEPTHWISE = replace(PLAIN, weight=(16, 1, 3, 3), groups=16)

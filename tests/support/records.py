@@ -2,18 +2,19 @@
 
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import NumpyPlan
-from pretune.schema.record import Evidence, Ranked, Record, Tuned
+from pretune.schema.record import Baseline, Evidence, Ranked, Record, Tuned
 from pretune.schema.wire import attachment_digest
 
 H200 = "h200-sm90x132-cu13-cudnn9.19.0-lt13.1.0"
 H200_UPGRADED = "h200-sm90x132-cu13-cudnn9.20.0-lt13.1.0"
+BASELINE = Baseline("pytorch", "2.11.0", 20.0, 21.0)
 
 
 def gemm(m=8):
     return Gemm(dtype="f32", m=m, n=16, k=32)
 
 
-def tuned(problem, target="cpu", plans=("fast", "slow"), time_us=10.0, attachment=None):
+def tuned(problem, target="cpu", plans=("fast", "slow"), time_us=10.0, attachment=None, baseline=BASELINE):
     """A result whose plans are NumPy's of those names, or those given. The attachment is the first plan's."""
     attachments = {attachment_digest(attachment): attachment} if attachment else {}
     ranked = tuple(
@@ -30,4 +31,4 @@ def tuned(problem, target="cpu", plans=("fast", "slow"), time_us=10.0, attachmen
         for place, plan in enumerate(plans)
     )
     evidence = Evidence("standard", 3, {"slow": 1}, 0.5, 1 << 30, "none", "0.1.0", 1_700_000_000)
-    return Tuned(Record(problem, target, ranked[-1].plan, 20.0, 21.0, ranked, evidence), attachments)
+    return Tuned(Record(problem, target, ranked[-1].plan, 20.0, 21.0, ranked, evidence, baseline=baseline), attachments)

@@ -74,7 +74,7 @@ class CublasLt(Library):
             schemes &= ~Reduction.INPLACE
         if policy.full_precision and itemsize(problem.result_dtype) == 2:
             schemes &= Reduction.COMPUTE_TYPE
-        for limit in dict.fromkeys((min(policy.workspace_limit, _HEURISTIC_WORKSPACE), policy.workspace_limit)):
+        for limit in dict.fromkeys((min(policy.most_bytes, _HEURISTIC_WORKSPACE), policy.most_bytes)):
             yield from self._ask(problem, limit, schemes)
 
     def listed(self, problem: Problem, workspace_limit: int) -> Iterator[Plan]:

@@ -11,7 +11,7 @@ from pretune.backends.numpy.algorithms import ALGORITHMS
 from pretune.backends.steps import Copy, Finish, KernelStep
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import NumpyPlan, Plan
-from pretune.schema.problem import Problem, op_name
+from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 from pretune.schema.target import CPU
 
@@ -29,10 +29,10 @@ class NumpyLibrary(Library):
     """Plain products only. Epilogues, scales and accumulation are left to rewrites."""
 
     def heuristics(self, problem: Problem, policy: Policy) -> Iterable[Plan]:
-        return [NumpyPlan(name) for name in ALGORITHMS[op_name(problem)]] if _is_plain(problem) else []
+        return [NumpyPlan(name) for name in ALGORITHMS[problem.op]] if _is_plain(problem) else []
 
     def build(self, problem: Problem, plan: NumpyPlan, code: Code) -> Executable:
-        algorithm = ALGORITHMS[op_name(problem)].get(plan.algorithm)
+        algorithm = ALGORITHMS[problem.op].get(plan.algorithm)
         if algorithm is None or plan.options or not _is_plain(problem):
             raise PlanError(f"NumPy has no algorithm {plan.algorithm!r} for this problem")
         *factors, result = problem.operands()

@@ -33,7 +33,7 @@ from pretune.backends.rewrites.staging import Nesting
 from pretune.backends.steps import Recipe
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Options, options
-from pretune.schema.problem import Problem, op_name
+from pretune.schema.problem import Problem
 
 # A rescue may have inside it only those that are listed after it.
 _REWRITES: dict[str, list[ModuleType]] = {
@@ -63,7 +63,7 @@ def variants(problem: Problem, without: Collection[str] = ()) -> Iterator[tuple[
 
 def rescues(problem: Problem, inside: str | None = None) -> list[tuple[str, Options]]:
     """In the order to try them: splitting the batch is the last resort."""
-    names = list(_BY_NAME[op_name(problem)])
+    names = list(_BY_NAME[problem.op])
     offered = _offered("rescues", problem, names[: names.index(inside) + 1] if inside else ())
     return sorted(offered, key=lambda rescue: rescue[0] == "split_batch")
 
@@ -72,12 +72,12 @@ def rescues(problem: Problem, inside: str | None = None) -> list[tuple[str, Opti
 def recipe(name: str, chosen: Options, problem: Problem) -> Recipe:
     if (name, chosen) not in (*variants(problem), *rescues(problem)):
         raise PlanError(f"this release has no rewrite {name!r} with {dict(chosen)} for this problem")
-    steps: Recipe = _BY_NAME[op_name(problem)][name].recipe(problem, **dict(chosen))
+    steps: Recipe = _BY_NAME[problem.op][name].recipe(problem, **dict(chosen))
     return steps
 
 
 def _offered(kind: str, problem: Problem, without: Collection[str]) -> Iterator[tuple[str, Options]]:
-    for name, module in _BY_NAME[op_name(problem)].items():
+    for name, module in _BY_NAME[problem.op].items():
         if name not in without and hasattr(module, kind):
             for chosen in getattr(module, kind)(problem):
                 yield name, options(**chosen)

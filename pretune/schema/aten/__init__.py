@@ -1,0 +1,15 @@
+"""The one table from ATen calls to problems, for the PyTorch runtime, `problems()` and the trace reader alike.
+
+An entry takes whether TF32 is allowed, then the operator's arguments with a TensorMeta for each tensor and our name for
+each dtype. Keyword-only arguments may also come in order, as a trace has them. It gives the problems that the call
+poses, or raises NotServed, or another BadInput for a call that PyTorch would refuse.
+"""
+
+from collections.abc import Callable
+
+from pretune.schema.aten import conv, gemm, pool
+from pretune.schema.aten.call import NotServed, Posed, TensorMeta
+
+__all__ = ["ATEN", "NotServed", "Posed", "TensorMeta"]
+
+ATEN: dict[str, Callable[..., list[Posed]]] = conv.OPERATORS | gemm.OPERATORS | pool.OPERATORS
