@@ -51,7 +51,7 @@ def _read_options(
     tf32: Annotated[
         bool | None, typer.Option("--tf32/--no-tf32", help="Whether f32 calls allow TF32, where it is not recorded.")
     ] = None,
-    steps: Annotated[int | None, _size("How many steps a trace or log covers.")] = None,
+    steps: Annotated[int | None, _size("How many steps a trace, a log or a file's counts cover.")] = None,
     dim: Annotated[
         list[str] | None, typer.Option(metavar="NAME=N", help="A symbolic size of an ONNX model. Repeatable.")
     ] = None,

@@ -17,16 +17,17 @@ from pretune.schema.pool import Pool
 Problem = Conv | Gemm | Pool
 
 OPS: dict[str, type[Problem]] = {kind.op: kind for kind in get_args(Problem)}
+ANNOTATIONS = ("name", "count", "steps", "processes", "per_step")  # what a workload says about a problem
 _DEFAULTS = {op: {field.name: field.default for field in msgspec.structs.fields(kind)} for op, kind in OPS.items()}
 
 
 def parse_problem(data: Mapping[str, Any]) -> Problem:
-    """Build a problem from its fields. `name` and `count` are allowed, and are not part of it."""
+    """Build a problem from its fields. ANNOTATIONS are allowed, and are not part of it."""
     if "op" not in data:
         raise ProblemError("op", f"missing; it is one of {', '.join(OPS)}")
     op = fields.choice("op", data["op"], tuple(OPS))
     known = _DEFAULTS[op]
-    given = {name: value for name, value in data.items() if name not in ("op", "name", "count")}
+    given = {name: value for name, value in data.items() if name != "op" and name not in ANNOTATIONS}
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(str(name)[:100], known, n=1)

@@ -54,6 +54,7 @@ def resnet50(tally: Tally) -> None:
                 conv(f"{name}.downsample", channels, size, 4 * width, 1, stride)
             channels, size = 4 * width, size // stride
     _linear(tally, "fc", batch, 2048, 1000, bias=True)
+    tally.divide(1)
 
 
 def bert_base(tally: Tally) -> None:
@@ -62,6 +63,7 @@ def bert_base(tally: Tally) -> None:
     _linear(tally, "intermediate", batch * length, 768, 3072, bias=True, count=12)
     _linear(tally, "output", batch * length, 3072, 768, bias=True, count=12)
     _linear(tally, "pooler", batch, 768, 768, bias=True, row_stride=length * 768)  # each sequence's first token
+    tally.divide(1)
 
 
 def llama_8b(tally: Tally) -> None:
@@ -71,6 +73,7 @@ def llama_8b(tally: Tally) -> None:
     _linear(tally, "gate_proj, up_proj", tokens, 4096, 14336, count=2 * 32)
     _linear(tally, "down_proj", tokens, 14336, 4096, count=32)
     _linear(tally, "lm_head", tokens, 4096, 128256)
+    tally.divide(1)
 
 
 def _linear(

@@ -45,7 +45,7 @@ def read(source: Source, tally: Tally) -> None:
         tally.add(parse(function, _ADDRESS.sub("=", line[header.end() :])))
 
     tally.each(source.content(tally), take)
-    tally.per_step()
+    tally.divide(tally.option("steps"))
     if not tally.items:
         tally.note("launches are logged with CUBLASLT_LOG_LEVEL=2")
 

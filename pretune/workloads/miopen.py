@@ -62,7 +62,7 @@ def read(source: Source, tally: Tally) -> None:
             tally.add(problem)
 
     tally.each(_joined(source.content(tally)), take)
-    tally.per_step()
+    tally.divide(tally.option("steps"))
 
 
 def _joined(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:

@@ -41,6 +41,7 @@ def read(source: Source, tally: Tally) -> None:
             raise
         except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:  # attributes can hold anything
             tally.bad(f"node {str(node.name)[:200] or index} ({node.op_type})", error)
+    tally.divide(1)
 
 
 def _inferred(source: Source, tally: Tally) -> Any:

@@ -29,9 +29,10 @@ def read_workloads(sources: Sequence[str], options: ReadOptions = _DEFAULTS) -> 
             merged.items = tally.items
             continue
         for item in tally.items.values():
-            merged.add(item.problem, item.name, item.count)
+            merged.add(item.problem, item.name, item.count, item.per_step)
     if not merged.items:
         raise BadInput("\n".join(notes) or "no workload was named")
+    notes += merged.notes()
     notes += [f"--{name.replace('seq_len', 'seq-len')} had no effect" for name in _unused(options, merged.used)]
     return Workload(list(merged.items.values()), list(dict.fromkeys(notes)), tuple(map(printable, sources)))
 

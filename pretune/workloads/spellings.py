@@ -9,6 +9,7 @@ from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, RESIDUALS, Conv
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import ProblemError
 from pretune.schema.gemm import EPILOGUES, Gemm
+from pretune.schema.problem import ANNOTATIONS
 from pretune.schema.tensor import LAYOUTS
 from pretune.workloads.tally import Unsupported
 
@@ -23,10 +24,11 @@ def _table(canonical: Any, **others: str) -> dict[str, str]:
 
 
 _FIELDS = _table(
-    ("op", "name", "count", *Conv.__struct_fields__, *Gemm.__struct_fields__),
+    ("op", *ANNOTATIONS, *Conv.__struct_fields__, *Gemm.__struct_fields__),
     op="operation",
     name="label",
     count="calls",
+    per_step="calls_per_step",
     dtype="data_type precision",
     input="input_shape",
     weight="weight_shape filter filter_shape",
@@ -131,6 +133,8 @@ def _from_text(field: str, text: str) -> Any:
         return text
     if field == "negative_slope":
         text = text.replace(",", ".") if text.startswith("0,") else text
+    elif field == "per_step" and ("." in text or not _GROUPED.fullmatch(text)):
+        text = text.replace(",", ".")
     elif field in PER_AXIS:
         text = _BY.sub(" ", text.removeprefix("torch.Size"))
     elif grouped := _GROUPED.fullmatch(text):

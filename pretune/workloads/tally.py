@@ -12,6 +12,7 @@ from pretune.workloads.workload import Item, ReadOptions
 T = TypeVar("T")
 
 MAX_PROBLEMS = 1_000_000
+MAX_COUNT = 10**12
 _MAX_KINDS = 10_000
 _SHOWN = 5
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -40,14 +41,18 @@ class Tally:
         self._skipped: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._bad = 0
 
-    def add(self, problem: Problem, name: str = "", count: int = 1) -> None:
+    def add(self, problem: Problem, name: str = "", count: int = 1, per_step: float | None = None) -> None:
         if item := self.items.get(problem):
             item.count += count
+            item.per_step = None if item.per_step is None or per_step is None else item.per_step + per_step
             item.name = item.name or printable(name)
         elif len(self.items) < MAX_PROBLEMS:
-            self.items[problem] = Item(problem, printable(name), count)
+            item = self.items[problem] = Item(problem, printable(name), count, per_step)
         else:
             raise Unreadable(f"{self.label}: more than {MAX_PROBLEMS:,} distinct problems; split the workload")
+        if max(item.count, item.per_step or 0) > MAX_COUNT:
+            self.note(f"counts that add up to more than the limit of {MAX_COUNT:,} were cut to it")
+            item.count, item.per_step = min(item.count, MAX_COUNT), item.per_step and min(item.per_step, MAX_COUNT)
 
     def each(self, numbered: Iterable[tuple[int, T]], take: Callable[[T], None]) -> None:
         """Pass each entry to `take`, and blame its line for what `take` raises."""
@@ -98,13 +103,14 @@ class Tally:
             self.note(f"assumed that f32 {verb}, as is PyTorch's default (--tf32 or --no-tf32 sets it)")
         return "tf32" if self.option("tf32", op == "conv") else "f32"
 
-    def per_step(self, marked_steps: int = 0) -> None:
-        """Turn the counts of a whole recording into calls per step."""
-        steps = self.option("steps", max(marked_steps, 1))
+    def divide(self, steps: int | None) -> None:
+        """Turn the counts of so many steps into those of one. With None they stay counts of an unknown time."""
+        if not steps:
+            return
         if steps > 1:
             self.note(f"counts are divided by {steps} steps, rounding up (--steps sets it)")
-            for item in self.items.values():
-                item.count = -(-item.count // steps)
+        for item in self.items.values():
+            item.count, item.per_step = -(-item.count // steps), item.count / steps
 
     def notes(self) -> list[str]:
         notes = list(self._reporter)

@@ -116,7 +116,7 @@ class _Trace:
                 self._tally.skip(call.reason, call.kind, counts[index])
 
         self._tally.each(((self._lines[index], index) for index in counts), take)
-        self._tally.per_step(len(self._steps))
+        self._tally.divide(self._tally.option("steps", len(self._steps)))
 
     def _outermost(self, names: list[str]) -> Counter[int]:
         """How often each call ran outside any other, in order of first start. Ops nest, and events may be unsorted."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pretune.schema.problem import Problem
+from pretune.schema.problem import Problem, problem_fields
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,15 @@ class ReadOptions:
 class Item:
     problem: Problem
     name: str = ""
-    count: int = 1  # calls per step
+    count: int = 1  # calls, over as long a time as the source covers; for a model or a trace with steps, one step
+    per_step: float | None = None  # calls in one step of one process, or None where the steps are unknown
+
+    def line(self) -> dict[str, Any]:
+        """The fields that read back as this item."""
+        line = problem_fields(self.problem) | ({"name": self.name} if self.name else {}) | {"count": self.count}
+        if self.per_step is not None:
+            line["per_step"] = int(self.per_step) if self.per_step % 1 == 0 else self.per_step
+        return line
 
 
 @dataclass

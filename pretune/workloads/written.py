@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable
+from math import ceil
 from typing import Any
 
 from pretune.schema import fields
@@ -9,10 +10,9 @@ from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.problem import parse_problem
 from pretune.workloads.spellings import field_name, spelled
 from pretune.workloads.sweeps import MAX_SWEPT, Sweep
-from pretune.workloads.tally import Tally
+from pretune.workloads.tally import MAX_COUNT, Tally
 
 MAX_NAME = 500
-MAX_COUNT = 10**12
 
 
 def add_object(value: Any, tally: Tally) -> None:
@@ -23,7 +23,7 @@ def add_object(value: Any, tally: Tally) -> None:
 
 def add_written(written: Iterable[tuple[str, Any]], tally: Tally) -> None:
     entry = _respelled(written)
-    name, count = _name(entry.pop("name", "")), fields.whole("count", entry.pop("count", 1), most=MAX_COUNT)
+    name, calls = _name(entry.pop("name", "")), _calls(entry, tally)
     if "op" not in entry and ("m" in entry) != ("input" in entry):
         entry["op"] = "gemm" if "m" in entry else "conv"
     for open_field in ("dtype", "layout") if entry.get("op") == "conv" else ("dtype",):
@@ -31,7 +31,7 @@ def add_written(written: Iterable[tuple[str, Any]], tally: Tally) -> None:
             entry[open_field] = value
     sweep = Sweep(entry)
     if not sweep.swept_fields:
-        tally.add(parse_problem(entry), name, count)
+        tally.add(parse_problem(entry), name, *calls)
         return
     if tally.swept + sweep.size > MAX_SWEPT:
         earlier = f" on top of {tally.swept:,}" if tally.swept else ""
@@ -39,7 +39,7 @@ def add_written(written: Iterable[tuple[str, Any]], tally: Tally) -> None:
         raise ProblemError(", ".join(sweep.swept_fields)[:100], reason)
     tally.swept += sweep.size
     for problem in [parse_problem(each) for each in sweep]:  # all of the entry, or none of it
-        tally.add(problem, name, count)
+        tally.add(problem, name, *calls)
 
 
 def _respelled(written: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,6 +52,23 @@ def _respelled(written: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise ProblemError(name[:50], "given twice")
         entry[name] = value if name == "name" else spelled(name, value)
     return entry
+
+
+def _calls(entry: dict[str, Any], tally: Tally) -> tuple[int, float | None]:
+    """Take out the fields that count. A recording's `steps` are summed over its `processes`, as its `count` is."""
+    given = {
+        name: fields.whole(name, entry.pop(name), most=MAX_COUNT)
+        for name in ("count", "steps", "processes")
+        if name in entry
+    }
+    if (per_step := entry.pop("per_step", None)) is None:
+        count, steps = given.get("count", 1), given.get("steps") or tally.option("steps")
+        return count, count / steps if steps else None
+    if type(per_step) not in (int, float) or not 0 < per_step <= MAX_COUNT:
+        raise ProblemError("per_step", f"expected a number above 0, up to {MAX_COUNT}, got {reprlib.repr(per_step)}")
+    if "steps" in given:
+        raise ProblemError("per_step", "cannot be given together with steps")
+    return given.get("count", ceil(per_step)), float(per_step)
 
 
 def _name(name: Any) -> str:
