@@ -1,7 +1,7 @@
 """What commands share: options, consoles, JSON output, and choosing a target."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -10,6 +10,7 @@ from rich.console import Console
 
 from pretune.schema.errors import BadInput
 from pretune.schema.target import Target
+from pretune.settings import Settings
 
 UrlOption = Annotated[
     str | None,
@@ -21,6 +22,13 @@ TargetOption = Annotated[
 ]
 TargetsOption = Annotated[
     list[str] | None, typer.Option("--target", metavar="ID", help="A target id. May be given several times.")
+]
+PoolOption = Annotated[
+    str | None, typer.Option("--pool", metavar="NAME", help="A worker pool, in place of its target's id.")
+]
+PoolsOption = Annotated[
+    list[str] | None,
+    typer.Option("--pool", metavar="NAME", help="A worker pool, in place of its target's id. Repeatable."),
 ]
 
 
@@ -53,6 +61,33 @@ def printable(text: str) -> str:
 def require_known(target_id: str, known: Collection[str]) -> None:
     if target_id not in known:
         raise BadInput(f"the cache does not know {target_id}; its targets are: {', '.join(known) or 'none'}")
+
+
+def named_targets(config: Settings, targets: Sequence[str] | None, pools: Sequence[str] | None) -> list[str]:
+    """The distinct ids that --target and --pool name."""
+    target_ids = [Target.parse(text).id for text in targets or ()]
+    if pools:
+        if config.broker_url is None:
+            raise BadInput("--pool needs the fleet's Redis: set PRETUNE_URL or give --url, or name a --target")
+        from pretune.cache.connection import connect
+        from pretune.jobs.pools import check_pool_name, pool_targets
+
+        with connect(config.broker_url) as client:
+            registered = pool_targets(client)
+        for pool in map(check_pool_name, pools):
+            if pool not in registered:
+                known = printable(", ".join(sorted(registered))) or "none"
+                raise BadInput(f"the pool {pool} has no target yet; the pools that have one are: {known}")
+            target_ids.append(registered[pool])
+    return list(dict.fromkeys(target_ids))
+
+
+def named_target(config: Settings, target: str | None, pool: str | None) -> str | None:
+    """The same for a command that works on one target."""
+    if target is not None and pool is not None:
+        raise BadInput("give --target or --pool, not both")
+    found = named_targets(config, () if target is None else [target], () if pool is None else [pool])
+    return next(iter(found), None)
 
 
 def choose_target(given: str | None, known: Collection[str]) -> str:

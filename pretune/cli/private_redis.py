@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 from urllib.parse import quote
 
+from pretune.cache.scratch import scratch_folder
 from pretune.schema.errors import PretuneError
 from pretune.worker import children
 
@@ -37,8 +38,8 @@ def private_redis(log: TextIO) -> Iterator[str]:
         len(os.fsencode(tempfile.gettempdir())) <= MAX_FOLDER_BYTES
         and quote(tempfile.gettempdir()) == tempfile.gettempdir()
     )
-    with tempfile.TemporaryDirectory(prefix="pretune-", dir=None if plain else "/tmp") as folder:
-        socket = Path(folder, "redis.sock")
+    with scratch_folder("redis", None if plain else "/tmp") as folder:
+        socket = folder / "redis.sock"
         options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--loglevel", "warning"]
         process = children.spawn([program, *options], cwd=folder, stdout=log, stderr=log)
         try:
