@@ -14,6 +14,7 @@ from pretune.cli.main import main
 from pretune.jobs.fleet import Fleet
 from tests.support.fleet import Lab
 from tests.support.redis_server import RedisServer
+from tests.support.release import Release
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +54,11 @@ def lab(tmp_path):
     lab.close()
     for command in lab.commands:
         print(f"--- {' '.join(command.args[2:])}\n{command.output}")
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    return Release(tmp_path_factory.mktemp("release"))
 
 
 def pytest_configure():

@@ -24,7 +24,7 @@ def register(client: redis.Redis, info: TargetInfo) -> None:
     """A worker announces its target. Calling it again is harmless, and mends a Redis that has lost its data."""
     pipeline = client.pipeline(transaction=False)
     pipeline.hset(keys.TARGETS, info.target.id, wire.pack(info))
-    pipeline.zadd(keys.WORKERS_SEEN, {info.target.id: time.time()})
+    pipeline.zadd(keys.WORKERS_SEEN, {info.target.id: client.time()[0]})
     pipeline.execute()
 
 

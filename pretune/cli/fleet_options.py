@@ -16,7 +16,8 @@ EffortOption = Annotated[
     Effort, typer.Option(case_sensitive=False, help="How hard to search. A higher effort than last time retunes.")
 ]
 WorkspaceOption = Annotated[
-    str, typer.Option(metavar="SIZE", help="The most scratch memory that a candidate may use, such as 256MiB.")
+    str | None,
+    typer.Option(metavar="SIZE", help="A candidate's most scratch memory. By default 1GiB, or the baseline's."),
 ]
 DevicesOption = Annotated[
     list[str] | None,
@@ -26,7 +27,6 @@ DeviceOption = Annotated[str, typer.Option("--device", metavar="N|cpu", help="A 
 RetryOption = Annotated[bool, typer.Option("--retry-failed", help="Give failed jobs another three tries.")]
 PoolOption = Annotated[str | None, typer.Option(metavar="NAME", help="The worker pool that serves this target.")]
 
-DEFAULT_WORKSPACE = "1GiB"
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?) ?(?:([kmgt])(i?))?(b?)", re.ASCII)
 
 
@@ -41,6 +41,10 @@ def parse_size(text: str) -> int:
     raise BadInput(
         f"--workspace-limit: expected a size up to 1TiB, such as 0, 256MiB or 1GiB; got {reprlib.repr(text)}"
     )
+
+
+def parse_limit(text: str | None) -> int | None:
+    return None if text is None else parse_size(text)
 
 
 def choose_devices(given: list[str] | None) -> list[DeviceName]:

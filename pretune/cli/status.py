@@ -19,7 +19,6 @@ from pretune.cli.common import JsonOption, TargetsOption, UrlOption, note, out, 
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.jobs.store import Counts
 from pretune.monitoring.overview import FailedJob, Setback, TargetState, failed_jobs, overview, setback
-from pretune.producer.submit import is_stale
 from pretune.schema.errors import BadInput
 from pretune.schema.target import Target
 
@@ -72,7 +71,7 @@ def fleet_rows(fleet: Fleet, failures: int) -> list[Row]:
 def _local_rows(config: settings.Settings) -> list[Row]:
     idle = Counts(0, 0, 0, 0, {}, {}, 0.0)
     with open_library(config) as library:
-        return [_row(TargetState(known, idle, 0, {}, [], None), []) | {"stale": False} for known in library.targets()]
+        return [_row(TargetState(known, idle, 0, {}, [], None, False), []) for known in library.targets()]
 
 
 def _row(state: TargetState, failures: list[FailedJob], put_back: Setback | None = None) -> Row:
@@ -83,6 +82,8 @@ def _row(state: TargetState, failures: list[FailedJob], put_back: Setback | None
         "workers": jobs.workers,
         "unready": jobs.unready,
         "queued": jobs.queued,
+        "too_new": jobs.too_new,
+        "newer": jobs.newer,
         "running": jobs.running,
         "tuned": state.known.records,
         "failed": sum(jobs.failed.values()),
@@ -93,7 +94,7 @@ def _row(state: TargetState, failures: list[FailedJob], put_back: Setback | None
         "runtime": state.runtime,
         "budget_spent_s": jobs.spent_today_s,
         "last_seen": state.known.last_seen,
-        "stale": is_stale(state.known),
+        "stale": state.stale,
         "mismatch": state.mismatch,
     }
 
@@ -125,6 +126,10 @@ def _remarks(row: Row) -> Iterator[str]:
         yield f"{target_id}: no worker in the last 7 days, so it gets only jobs that name it with --target"
     elif row["queued"] + row["running"] and not row["workers"]:
         yield f"{target_id}: jobs are waiting, and no worker is running"
+    if row["too_new"]:
+        yield f"{target_id}: {row['too_new']} jobs wait for a worker of a later release than those that are running"
+    if row["newer"]:
+        yield f"{target_id}: {row['newer']} queued jobs are newer than this release, which leaves them alone"
     if row["unready"]:
         yield f"{target_id}: {row['unready']} of its workers are not ready; see their logs"
     if job := row["setback"]:

@@ -15,12 +15,11 @@ from redis import RedisError
 from pretune import settings
 from pretune.cli.common import JsonOption, TargetsOption, UrlOption, note, print_json, printable
 from pretune.cli.fleet_options import (
-    DEFAULT_WORKSPACE,
     EffortOption,
     RetryOption,
     WorkspaceOption,
     interrupt_on_sigterm,
-    parse_size,
+    parse_limit,
 )
 from pretune.cli.progress import follow_visibly
 from pretune.cli.workload_options import takes_optional_workload
@@ -32,7 +31,7 @@ from pretune.producer import submit as producer
 from pretune.producer.destinations import Destinations
 from pretune.producer.follow import Progress
 from pretune.producer.misses import submit_misses, with_budget
-from pretune.producer.submit import Order, Submission, is_stale
+from pretune.producer.submit import Order, Submission
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import describe_problem
 from pretune.schema.target import Target, TargetInfo
@@ -58,7 +57,7 @@ def submit(
     target: TargetsOption = None,
     pool: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A worker pool's target. Repeatable.")] = None,
     effort: EffortOption = "standard",
-    workspace_limit: WorkspaceOption = DEFAULT_WORKSPACE,
+    workspace_limit: WorkspaceOption = None,
     priority: Annotated[
         Priority | None, typer.Option(case_sensitive=False, help="By default normal, or bulk with --from-target.")
     ] = None,
@@ -90,7 +89,7 @@ def submit(
     if gpu_hours is not None and not math.isfinite(gpu_hours):
         raise BadInput(f"--gpu-hours: expected a number of hours, got {gpu_hours}")
     old = None if from_target is None else Target.parse(from_target)
-    order = Order(effort, parse_size(workspace_limit), priority or ("bulk" if old else "normal"), retry_failed)
+    order = Order(effort, parse_limit(workspace_limit), priority or ("bulk" if old else "normal"), retry_failed)
     if follow or gpu_hours is not None:
         order = with_budget(order, FOLLOW_GPU_HOURS if gpu_hours is None else gpu_hours)
     destinations = Destinations(
@@ -124,7 +123,8 @@ def _settle(fleet: Fleet, destinations: Destinations, timeout_s: float) -> list[
     target_ids = destinations.wait_for(fleet, timeout_s)
     for target_id in target_ids:
         fleet.plans.add_target(TargetInfo(Target.parse(target_id)))
-    for known in filter(is_stale, fleet.plans.targets()):
+    live = fleet.live_targets()
+    for known in (known for known in fleet.plans.targets() if known.id not in live):
         if known.id in target_ids:
             note(f"{known.id} has had no worker in the last 7 days; its jobs will wait for one")
         elif destinations == Destinations([], []):

@@ -8,7 +8,6 @@ from pretune.cache.library import describe_store
 from pretune.cache.reading import Miss
 from pretune.cli.common import JsonOption, UrlOption, note
 from pretune.cli.fleet_options import (
-    DEFAULT_WORKSPACE,
     DevicesOption,
     EffortOption,
     RetryOption,
@@ -16,7 +15,7 @@ from pretune.cli.fleet_options import (
     choose_devices,
     devices_or_refusal,
     interrupt_on_sigterm,
-    parse_size,
+    parse_limit,
 )
 from pretune.cli.local_fleet import LocalFleet, local_fleet
 from pretune.cli.progress import follow_visibly
@@ -35,13 +34,13 @@ def tune(
     workload: Workload,
     device: DevicesOption = None,
     effort: EffortOption = "standard",
-    workspace_limit: WorkspaceOption = DEFAULT_WORKSPACE,
+    workspace_limit: WorkspaceOption = None,
     retry_failed: RetryOption = False,
     url: UrlOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Tune a workload with one worker for each device. Plans go to PRETUNE_HOME, or to Redis if a URL is set."""
-    order = Order(effort, parse_size(workspace_limit), "urgent", retry_failed)
+    order = Order(effort, parse_limit(workspace_limit), "urgent", retry_failed)
     config = settings.load(url)
     devices = _devices(device, workload)
     interrupt_on_sigterm()

@@ -1,5 +1,6 @@
 """A fleet's two stores, which are usually one Redis: the plans, and the queue with its jobs."""
 
+import math
 from typing import TYPE_CHECKING, Self
 
 from redis import RedisError
@@ -12,6 +13,8 @@ from pretune.settings import Settings
 
 if TYPE_CHECKING:
     from celery import Celery
+
+STALE_AFTER_S = 7 * 86400
 
 
 class Fleet:
@@ -43,10 +46,24 @@ class Fleet:
     def jobs(self, target_id: str) -> JobStore:
         return JobStore(self.queue, target_id)
 
-    def wake(self, target_id: str) -> bool:
+    def wake(self, target_id: str, format: int = 1) -> bool:
         from pretune.jobs.app import wake
 
-        return wake(self.app, target_id)
+        return wake(self.app, target_id, format)
+
+    def absences(self) -> dict[str, float]:
+        """For how many seconds each known target has had no worker, by Redis's clock."""
+        now = self.cache.time()[0]
+        since = {known.id: now - (known.last_seen or -math.inf) for known in self.plans.targets()}
+        # A worker of format 1 stamps its target by its own clock, but its lease runs on Redis's.
+        return {
+            target_id: 0.0 if seconds > 3600 and self.jobs(target_id).counts().workers else seconds
+            for target_id, seconds in since.items()
+        }
+
+    def live_targets(self) -> list[str]:
+        """The others are stale: so long without a worker that they get only jobs that name them."""
+        return [target_id for target_id, seconds in self.absences().items() if seconds <= STALE_AFTER_S]
 
     def ping(self) -> None:
         for url, client in {self.url: self.cache, self.broker_url: self.queue}.items():

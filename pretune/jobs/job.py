@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 import msgspec
 
 from pretune.cache.reading import Miss
-from pretune.schema.problem import Problem
+from pretune.schema.problem import OPS, Problem
 from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, EFFORTS, Effort, Record
 
 Priority = Literal["urgent", "normal", "bulk"]
@@ -15,22 +15,32 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # first served first
 Reason = Literal["untunable", "error", "crashed", "lost", "damaged", "newer"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
+FORMAT = max(op.since_format for op in OPS.values())  # the latest whose jobs this release can run
 MAX_DETAIL_CHARACTERS = 4000
 SECONDS_BUCKETS = (0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
-class Spec(msgspec.Struct, frozen=True):
+class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a producer asks for. Effort is kept beside it, because a later submit may raise that."""
 
     problem: Problem
     workspace_limit: int = DEFAULT_SEARCH_WORKSPACE_LIMIT
     limit_is_default: bool = False  # the user set none, so a plan may also take as much as the baseline
 
+    @classmethod
+    def within(cls, problem: Problem, limit: int | None) -> "Spec":
+        return cls(problem, limit_is_default=True) if limit is None else cls(problem, limit)
 
-class Wake(msgspec.Struct, frozen=True):
+    @property
+    def limit(self) -> int | None:
+        return None if self.limit_is_default else self.workspace_limit
+
+
+class Wake(msgspec.Struct, frozen=True, omit_defaults=True):
     """The Celery message: this target has a job waiting. The worker takes whichever is first in line."""
 
     target: str
+    format: int = 1  # of the job; only workers that read it get the message
 
 
 class Claim(NamedTuple):
@@ -40,7 +50,8 @@ class Claim(NamedTuple):
     spec: bytes  # packed, and perhaps by another release
     effort: Effort
     barred: dict[str, str]
-    waiting: int  # jobs still queued behind it
+    format: int
+    waiting: list[int]  # the formats of the jobs still queued
 
 
 class Failure(NamedTuple):
@@ -64,3 +75,19 @@ def needs_tuning(stored: Record | Miss, effort: Effort) -> bool:
     if isinstance(stored, Miss):
         return stored.reason != "newer"
     return EFFORTS.index(stored.evidence.effort) < EFFORTS.index(effort)
+
+
+def lacks_baseline(stored: Record | Miss) -> bool:
+    """Such a record serves, and a quick search completes it."""
+    return isinstance(stored, Record) and stored.baseline is None
+
+
+def is_improved_by(stored: Record | Miss, result: Record) -> bool:
+    if needs_tuning(stored, result.evidence.effort):
+        return True
+    return isinstance(stored, Record) and stored.baseline is None and not needs_tuning(result, stored.evidence.effort)
+
+
+def of_format(name: str, format: int) -> str:
+    """The name of a queue or key as it is for jobs of this format."""
+    return name if format == 1 else f"{name}:{format}"

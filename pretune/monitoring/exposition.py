@@ -32,7 +32,7 @@ def _job_seconds(state: TargetState) -> Iterator[Sample]:
 
 def _speedup(state: TargetState) -> float | None:
     totals = state.jobs.totals
-    return math.exp(totals["log_speedup"] / totals["tuned"]) if totals.get("tuned") else None
+    return math.exp(totals["log_served_speedup"] / totals["baselines"]) if totals.get("baselines") else None
 
 
 def _hit_ratio(state: TargetState) -> float | None:
@@ -55,7 +55,7 @@ METRICS: list[tuple[str, str, str, Read]] = [
         _each("reason", REASONS, lambda s, reason: s.jobs.totals.get(f"failures:{reason}", 0)),
     ),
     ("job_duration_seconds", "histogram", "Time taken by a job that was tuned.", _job_seconds),
-    ("speedup_ratio", "gauge", "Geometric mean of heuristic time over tuned time.", _one(_speedup)),
+    ("speedup_ratio", "gauge", "Geometric mean of baseline time over served time.", _one(_speedup)),
     ("records", "gauge", "Problems with a stored record.", _one(lambda s: s.known.records)),
     ("misses", "gauge", "Distinct problems that runtimes missed.", _one(lambda s: s.misses)),
     (

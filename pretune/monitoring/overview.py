@@ -8,7 +8,6 @@ from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Failure, Spec
 from pretune.jobs.pools import pool_targets
 from pretune.jobs.store import Counts
-from pretune.producer.submit import is_stale
 from pretune.schema.problem import describe_problem
 from pretune.schema.target import TargetInfo
 
@@ -35,19 +34,21 @@ class TargetState(msgspec.Struct, frozen=True):
     runtime: dict[str, int]  # hits, fallbacks and so on
     pools: list[str]
     mismatch: str | None  # why its runtimes' misses are not being served
+    stale: bool
 
 
 def overview(fleet: Fleet) -> list[TargetState]:
     """Every target that has workers or plans, or that runtimes have asked for."""
     known = {each.id: each for each in fleet.plans.targets()}
-    served = [each.info.target for each in known.values() if each.records or not is_stale(each)]
+    live = fleet.live_targets()
+    served = [each.info.target for each in known.values() if each.records or each.id in live]
     for target in targets.runtime_targets(fleet.cache):
         known.setdefault(target.id, KnownTarget(TargetInfo(target), 0))
     pools = pool_targets(fleet.queue)
     states = []
     for target_id, each in sorted(known.items()):
         missed = misses.count_misses(fleet.cache, target_id)
-        near = targets.near_misses(each.info.target, served) if missed and is_stale(each) else []
+        near = targets.near_misses(each.info.target, served) if missed and target_id not in live else []
         mismatch = (
             f"runtimes miss on {target_id}, which has no worker. The fleet has plans or workers for"
             f" {' and '.join(near)}. Run workers with the runtimes' library versions."
@@ -60,6 +61,7 @@ def overview(fleet: Fleet) -> list[TargetState]:
                 misses.event_counts(fleet.cache, target_id),
                 sorted(name for name, serves in pools.items() if serves == target_id),
                 mismatch if near else None,
+                target_id not in live,
             )
         )
     return states

@@ -2,18 +2,17 @@
 
 import json
 import logging
-import time
+import math
 from contextlib import suppress
 from typing import Any
 
 from redis import RedisError, ResponseError
 
-from pretune.jobs.fleet import Fleet
+from pretune.jobs.fleet import STALE_AFTER_S, Fleet
 from pretune.jobs.pools import pool_targets
 from pretune.monitoring.exposition import exposition
 from pretune.monitoring.http import Page
 from pretune.monitoring.overview import overview
-from pretune.producer.submit import STALE_AFTER_S
 
 PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -53,7 +52,6 @@ def pool_demand(fleet: Fleet, pool: str) -> dict[str, Any]:
     if target_id is None:
         return {"target": None, "queued": 0, "running": 0, "demand": 1}
     jobs = fleet.jobs(target_id).counts()
-    seen = next((known.last_seen for known in fleet.plans.targets() if known.id == target_id), None)
-    fading = seen is None or time.time() - seen > STALE_AFTER_S / 2
+    fading = fleet.absences().get(target_id, math.inf) > STALE_AFTER_S / 2
     demand = max(jobs.queued + jobs.running, int(fading))
     return {"target": target_id, "queued": jobs.queued, "running": jobs.running, "demand": demand}

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.pools import pool_targets
-from pretune.producer.submit import is_stale
 from pretune.schema.errors import PretuneError
 from pretune.schema.target import Target
 
@@ -25,7 +24,7 @@ class Destinations(NamedTuple):
             found = [*self.target_ids, *(registered[pool] for pool in self.pools if pool in registered)]
             absent = [pool for pool in self.pools if pool not in registered]
             return list(dict.fromkeys(found)), f"the pool {absent[0]} has no target yet" if absent else None
-        live = [known.info.target for known in fleet.plans.targets() if not is_stale(known)]
+        live = [Target.parse(target_id) for target_id in fleet.live_targets()]
         if old := self.successors_of:
             found = [target.id for target in live if target.model == old.model and target != old]
             return found, None if found else f"no target with the GPU of {old.id} and other versions has a worker"

@@ -11,7 +11,7 @@ from pretune.jobs.job import Failure, needs_tuning
 from pretune.producer.submit import Submission
 
 OUTAGE_S = 120.0
-VANISHED = Failure("lost", "the job was cancelled, or Redis lost its data; submit it again")
+VANISHED = Failure("lost", "the job was cancelled, its record forgotten, or Redis lost its data; submit it again")
 
 
 class Progress:
@@ -20,10 +20,14 @@ class Progress:
     def __init__(self, fleet: Fleet, submission: Submission) -> None:
         self.submission = submission
         self.pending = [key for key, outcome in submission.outcomes.items() if outcome not in ("tuned", "over_budget")]
-        self.total = len(self.pending)
+        self._followed = set(self.pending)
         self.failures: dict[str, Failure] = {}
         self._fleet = fleet
         self._jobs = fleet.jobs(submission.target_id)
+
+    @property
+    def total(self) -> int:
+        return len(self._followed)
 
     def poll(self) -> None:
         pending = []
@@ -37,15 +41,27 @@ class Progress:
                     self.failures[key] = VANISHED
         self.pending = pending
 
+    def look_again(self) -> None:
+        """Take up again the problems whose records have gone since they were seen, as in a flush or a failover."""
+        outcomes = self.submission.outcomes
+        seen = (key for key, outcome in outcomes.items() if outcome != "over_budget" and key not in self.failures)
+        stored = self._fleet.plans.by_key(self.submission.target_id, seen)
+        self.pending = [key for key, found in stored if needs_tuning(found, self.submission.effort)]
+        self._followed.update(self.pending)
+
 
 def follow(progresses: Sequence[Progress], on_poll: Callable[[], None], outage_s: float = OUTAGE_S) -> None:
-    """Return when nothing is pending. Redis may be away for `outage_s` at a time."""
-    reached_at = time.monotonic()
+    """Return when each problem has failed or has its record. Redis may be away for `outage_s` at a time."""
+    reached_at, done = time.monotonic(), False
     while True:
         started = time.monotonic()
         try:
             for progress in progresses:
                 progress.poll()
+            if not any(progress.pending for progress in progresses):
+                for progress in progresses:
+                    progress.look_again()
+                done = not any(progress.pending for progress in progresses)
             reached_at = time.monotonic()
         except RedisError:
             if time.monotonic() - reached_at > outage_s:
@@ -53,7 +69,7 @@ def follow(progresses: Sequence[Progress], on_poll: Callable[[], None], outage_s
         # Asking after many jobs takes long, and must leave Redis and this machine mostly to others.
         resume_at = time.monotonic() + min(20 * (time.monotonic() - started), 10)
         on_poll()
-        if not any(progress.pending for progress in progresses):
+        if done:
             return
         time.sleep(0.1)
         while time.monotonic() < resume_at:

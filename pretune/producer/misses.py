@@ -21,7 +21,8 @@ def submit_misses(
 ) -> Submission:
     """A miss stays noted until it is tuned or has failed, so one whose job is lost is queued again next time."""
     problems = [missed.problem for missed in misses.most_called(fleet.cache, target_id, most, min_calls)]
-    submission = submit(fleet, target_id, problems, order)
+    # A worker of format 1 completes no record, so the miss would stay and be queued for ever.
+    submission = submit(fleet, target_id, problems, replace(order, complete=False))
     settled = (problem for problem in problems if submission.outcomes[problem_key(problem)] in ("tuned", "failed"))
     misses.remove(fleet.cache, target_id, settled)
     return submission

@@ -1,19 +1,16 @@
 """Queueing what is neither tuned nor queued."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pretune.cache.reading import KnownTarget, batches
+from pretune.cache.reading import Miss, batches
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import DailyBudget, Priority, Spec, needs_tuning
+from pretune.jobs.job import FORMAT, DailyBudget, Priority, Spec, lacks_baseline, needs_tuning
 from pretune.jobs.store import Enqueued
 from pretune.schema.problem import Problem, problem_key
-from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, Effort
-
-STALE_AFTER_S = 7 * 86400
+from pretune.schema.record import Effort, Record
 
 Outcome = Literal["tuned"] | Enqueued
 
@@ -23,10 +20,14 @@ class Order:
     """How the problems of one submit are to be tuned."""
 
     effort: Effort = "standard"
-    workspace_limit: int = DEFAULT_SEARCH_WORKSPACE_LIMIT
+    workspace_limit: int | None = None  # by default 1 GiB, or as much as the baseline takes
     priority: Priority = "normal"
     retry_failed: bool = False
     budget: DailyBudget | None = None
+    complete: bool = False  # also queue the problems whose records have no baseline
+
+    def wants(self, stored: Record | Miss) -> bool:
+        return needs_tuning(stored, self.effort) or (self.complete and lacks_baseline(stored))
 
 
 @dataclass
@@ -40,26 +41,22 @@ class Submission:
         return Counter(self.outcomes.values())
 
 
-def is_stale(known: KnownTarget) -> bool:
-    """Whether the target has been without a worker for so long that it gets only jobs that name it."""
-    return known.last_seen is None or time.time() - known.last_seen > STALE_AFTER_S
-
-
 def submit(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Order) -> Submission:
     """Each batch is queued whole or not at all, and submitting again after any failure finishes the work."""
-    submission, jobs, woken = Submission(target_id, order.effort), fleet.jobs(target_id), False
+    submission, jobs, woken = Submission(target_id, order.effort), fleet.jobs(target_id), set()
     for batch in batches(problems):
         keyed = {problem_key(problem): problem for problem in batch}
         stored = fleet.plans.by_key(target_id, keyed)
-        specs = {key: Spec(keyed[key], order.workspace_limit) for key, it in stored if needs_tuning(it, order.effort)}
+        specs = {key: Spec.within(keyed[key], order.workspace_limit) for key, it in stored if order.wants(it)}
         submission.outcomes |= dict.fromkeys(keyed, "tuned")
         if specs:
             made = jobs.enqueue(
                 specs, order.effort, order.priority, retry_failed=order.retry_failed, budget=order.budget
             )
             submission.outcomes.update(zip(specs, made, strict=True))
-            if not woken and ("queued" in made or "waiting" in made):
-                woken = fleet.wake(target_id)
+            waiting = (key for key in specs if submission.outcomes[key] in ("queued", "waiting"))
+            formats = {keyed[key].since_format for key in waiting}
+            woken |= {format for format in formats - woken if fleet.wake(target_id, format)}
     return submission
 
 
@@ -68,5 +65,6 @@ def retry_failed(fleet: Fleet, target_id: str, priority: Priority) -> Submission
     jobs = fleet.jobs(target_id)
     keys = jobs.keys("failed")[::-1]
     if jobs.retry(keys, priority):
-        fleet.wake(target_id)
+        for format in range(1, FORMAT + 1):
+            fleet.wake(target_id, format)
     return Submission(target_id, "quick", dict.fromkeys(keys, "queued"))

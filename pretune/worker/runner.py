@@ -4,11 +4,13 @@ import logging
 import time
 import traceback
 
+from msgspec.structs import replace
+
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import Claim, Failure, Spec, needs_tuning
+from pretune.jobs.job import Claim, Failure, Spec, is_improved_by, lacks_baseline, needs_tuning
 from pretune.schema.errors import DamagedData, NewerVersion
 from pretune.schema.problem import describe_problem, problem_key
-from pretune.schema.record import Record, Tuned
+from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, Record, Tuned
 from pretune.schema.serving import serving
 from pretune.schema.wire import unpack
 from pretune.search.contract import DeviceBusy, SearchOptions, Untunable
@@ -37,12 +39,12 @@ class Runner:
         self._searches = 0
         self._setbacks = 0  # in a row
 
-    def run_next(self) -> None:
+    def run_next(self, woken_for: int) -> None:
         """Returns only when the device is fit for another job, so that a sick worker takes no more messages."""
         self.idle_since = None
         try:
             with self._leased.held():
-                self._take_one()
+                self._take_one(woken_for)
             self._setbacks = 0
         except DeviceBusy as busy:
             self._vitals.set("waiting", str(busy))
@@ -66,12 +68,12 @@ class Runner:
             except DeviceFailing as still:
                 failing = still
 
-    def _take_one(self) -> None:
+    def _take_one(self, woken_for: int) -> None:
         claim = self._patiently(lambda: self._jobs.claim(self._name, self._lease_s))
         if claim is None:
             return
-        if claim.waiting:
-            self._fleet.wake(self._target)
+        if claim.waiting:  # one message in and one out, so that each format's workers keep theirs while it has jobs
+            self._fleet.wake(self._target, woken_for if woken_for in claim.waiting else claim.waiting[0])
         try:
             self._see_through(claim)
         except (DeviceBusy, DeviceFailing) as setback:
@@ -81,7 +83,7 @@ class Runner:
             raise
         finally:
             if not claim.waiting:  # it may be back in line
-                self._fleet.wake(self._target)
+                self._fleet.wake(self._target, claim.format)
 
     def _see_through(self, claim: Claim) -> None:
         started = time.monotonic()
@@ -100,10 +102,12 @@ class Runner:
         seconds = time.monotonic() - started
         self._patiently(lambda: self._jobs.finish(self._name, claim, record, seconds))
         if record is not None:
-            figures = {"job": claim.key, "target": self._target, "seconds": seconds, "speedup": serving(record).speedup}
-            log.info(
-                "job %s tuned in %.2f s: %.2fx", claim.key, seconds, serving(record).speedup, extra={"fields": figures}
-            )
+            served = serving(record)
+            figures = {"job": claim.key, "target": self._target, "seconds": seconds, "speedup": served.speedup}
+            figures |= {"baseline": served.baseline.source, "served": served.plan is not None}
+            gain = f"{served.speedup:.2f}x over" if served.plan else "no plan beats"
+            words = claim.key, seconds, gain, served.baseline.source
+            log.info("job %s tuned in %.2f s: %s the baseline (%s)", *words, extra={"fields": figures})
 
     def _tune(self, claim: Claim) -> Record | None:
         """Search and publish. None means that a good enough record is there already."""
@@ -111,30 +115,45 @@ class Runner:
         problem, plans = spec.problem, self._fleet.plans
         if problem_key(problem) != claim.key:
             raise DamagedData("the job is damaged: it is filed under another problem's key")
-
-        def wanted() -> bool:
-            return needs_tuning(plans.get_many(self._target, [problem])[0], claim.effort)
-
-        if not self._patiently(wanted):
+        options = self._patiently(lambda: self._search_options(spec, claim))
+        if options is None:
             return None
-        log.info("job %s: %s, %s effort", claim.key, describe_problem(problem), claim.effort)
+        log.info("job %s: %s, %s effort", claim.key, describe_problem(problem), options.effort)
         banned = self._patiently(lambda: plans.barred(self._target, problem))
         self._searches += 1
         if self._searches % JOBS_PER_PROCESS == 0:
             self._leased.device.close()
         tuned = supervise(
             self._leased.device,
-            lambda barred: Tune(problem, SearchOptions(claim.effort, spec.workspace_limit, barred | banned)),
+            lambda barred: Tune(problem, replace(options, barred=barred | banned)),
             Tuned,
             claim.barred,
             lambda barred: self._save_bars(claim, barred),
         )
         if self._leased.lease.lost:
             raise DeviceBusy("another worker took this GPU's lease during the search")
-        outcome = self._patiently(lambda: plans.publish(tuned, replace=True) if wanted() else "kept")
+
+        def publish() -> str:
+            [stored] = plans.get_many(self._target, [problem])
+            return plans.publish(tuned, replace=True) if is_improved_by(stored, tuned.record) else "kept"
+
+        outcome = self._patiently(publish)
         if outcome == "banned":
             raise Untunable("every plan that was found has been banned")
         return tuned.record if outcome == "stored" else None
+
+    def _search_options(self, spec: Spec, claim: Claim) -> SearchOptions | None:
+        [stored] = self._fleet.plans.get_many(self._target, [spec.problem])
+        earlier = None
+        if isinstance(stored, Record) and lacks_baseline(stored):
+            earlier = self._fleet.plans.with_attachments(stored)
+        if needs_tuning(stored, claim.effort):
+            return SearchOptions(claim.effort, spec.limit, earlier=earlier)
+        if earlier is None:
+            return None
+        limit = earlier.record.evidence.workspace_limit
+        was_set = spec.limit_is_default and limit != DEFAULT_SEARCH_WORKSPACE_LIMIT  # by whoever asked for the record
+        return SearchOptions("quick", limit if was_set else spec.limit, earlier=earlier)
 
     def _save_bars(self, claim: Claim, barred: dict[str, str]) -> None:
         self._patiently(lambda: self._jobs.bar(self._name, claim.key, barred))

@@ -14,6 +14,7 @@ from redis import RedisError
 from pretune import settings
 from pretune.cache import targets
 from pretune.jobs.fleet import Fleet, open_fleet
+from pretune.jobs.job import FORMAT
 from pretune.jobs.pools import join_pool
 from pretune.schema.errors import PretuneError
 from pretune.schema.target import TargetInfo
@@ -52,7 +53,7 @@ class Worker:
         runner = Runner(self._fleet, leased, self._vitals, options)
         log.info("serving %s", target_id)
         self._vitals.set("ready", target=target_id)
-        self._fleet.wake(target_id)
+        self._fleet.wake(target_id, FORMAT)
         threading.Thread(target=self._keep_beating, args=(leased, info, runner), daemon=True).start()
         consume(self._fleet.app, target_id, options.name, runner.run_next)
 
@@ -92,7 +93,7 @@ class Worker:
 
     def _mind_idleness(self, runner: Runner, target_id: str, queued: int) -> None:
         """A message can be lost, so an idle worker sends one for waiting jobs. If that brings none, it is stuck."""
-        if runner.idle_since is not None and (not queued or not self._fleet.wake(target_id)):
+        if runner.idle_since is not None and (not queued or not self._fleet.wake(target_id, FORMAT)):
             self._vitals.tick()
 
     def _keep_reporting(self) -> None:
@@ -127,7 +128,8 @@ class Worker:
                 # New connections: the interrupted code may be in the middle of using the old ones.
                 with suppress(RedisError), Fleet(self._fleet.url, self._fleet.broker_url) as fleet:
                     fleet.jobs(self._leased.facts.target.id).leave(self._options.name, alive=True)
-                    fleet.wake(self._leased.facts.target.id)
+                    for format in range(1, FORMAT + 1):
+                        fleet.wake(self._leased.facts.target.id, format)
             self._device.close()
             if self._leased is not None:
                 self._leased.lease.release()

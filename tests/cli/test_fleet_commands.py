@@ -180,6 +180,7 @@ def test_a_pool_starts_from_an_empty_redis_and_no_worker(fleet, jobs, lab, workl
     jobs.finish("worker", claim, None, 0)
     jobs.cancel(jobs.keys("queued"))
     assert demand() == 0
+    jobs.leave("worker", alive=True)
     register(fleet, "cpu", days_ago=4)
     assert demand() == 1
     server.terminate()

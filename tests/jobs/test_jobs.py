@@ -2,13 +2,14 @@
 
 import uuid
 
-from pretune.jobs.job import DailyBudget, Failure, Spec
+from pretune.jobs.job import FORMAT, DailyBudget, Failure, Spec
 from pretune.jobs.leases import GpuLease
-from pretune.producer.follow import VANISHED, Progress
+from pretune.producer.follow import VANISHED, Progress, follow
+from pretune.producer.submit import Order, submit
 from pretune.schema.problem import problem_key
 from pretune.schema.wire import pack, unpack
 from tests.support.fleet import queue
-from tests.support.records import gemm, tuned
+from tests.support.records import gemm, pool, tuned
 from tests.support.redis_server import eventually
 
 
@@ -34,6 +35,25 @@ def test_urgent_jobs_overtake_bulk_ones_and_order_is_otherwise_kept(fleet, jobs)
     queue(fleet, 1, 4, priority="bulk")
     assert drain(jobs) == [1, 20, 5, 4, *range(10, 20), 21]
     assert fleet.queue.keys("pretune:jobs:cpu:job:*") == []
+
+
+def test_jobs_of_all_formats_share_one_order(fleet, jobs):
+    submit(fleet, "cpu", [pool(4)], Order(priority="bulk"))
+    submit(fleet, "cpu", [gemm(1), pool(6), gemm(2)], Order())
+    submit(fleet, "cpu", [pool(8)], Order(priority="urgent"))
+    expected = [*map(problem_key, [pool(8), gemm(1), pool(6), gemm(2), pool(4)])]
+    assert jobs.keys("queued")[::-1] == expected
+    assert [jobs.claim(f"worker {n}", 60).key for n in range(5)] == expected
+    assert (jobs.counts().queued, jobs.counts().running) == (0, 5)
+
+
+def test_a_later_formats_jobs_are_counted_and_left(fleet, jobs, cli):
+    fleet.plans.publish(tuned(gemm(8)))
+    fleet.queue.hset("pretune:jobs:cpu:job:later", mapping={"state": "queued", "format": FORMAT + 1, "spec": b"?"})
+    fleet.queue.zadd(f"pretune:jobs:cpu:queued:{FORMAT + 1}", {"later": 1})
+    fleet.queue.hset("pretune:jobs:cpu:counts", "format", FORMAT + 1)
+    assert jobs.claim("worker", 60) is None and cli("cancel", "--all").status == 0
+    assert "1 queued jobs are newer than this release" in cli("status").out
 
 
 def test_only_a_higher_effort_retunes(fleet):
@@ -123,6 +143,20 @@ def test_a_follower_is_told_of_a_job_that_vanished(fleet, jobs):
     jobs.cancel([problem_key(gemm(2))])
     progress.poll()
     assert (progress.pending, progress.failures) == ([problem_key(gemm(1))], {problem_key(gemm(2)): VANISHED})
+
+
+def test_following_succeeds_only_if_every_record_is_there_at_the_end(fleet, jobs):
+    fleet.plans.publish(tuned(gemm(1)))
+    progress = Progress(fleet, queue(fleet, 1, 2, 3))
+
+    def finish_one():
+        if claim := jobs.claim("worker", 60):
+            fleet.cache.delete("pretune:plans:cpu")
+            fleet.plans.publish(tuned(unpack(claim.spec, Spec, "job").problem))
+            jobs.finish("worker", claim, None, 0)
+
+    follow([progress], finish_one)
+    assert (progress.total, progress.failures) == (3, {problem_key(gemm(m)): VANISHED for m in (1, 2)})
 
 
 def test_a_gpu_lease_has_one_holder_on_a_machine_and_in_a_fleet(fleet):

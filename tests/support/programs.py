@@ -7,14 +7,14 @@ import shutil
 import pytest
 
 
-def _missing(what):
+def missing(what):
     report = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     report(f"{what} is not installed; see scripts/programs.sh and the Makefile")
 
 
 def need_program(name):
     """The program's path. Without it the test is skipped, or fails if CI=true."""
-    return shutil.which(name) or _missing(name)
+    return shutil.which(name) or missing(name)
 
 
 def need_module(name):
@@ -22,4 +22,4 @@ def need_module(name):
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
-        return _missing(name)
+        return missing(name)

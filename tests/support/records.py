@@ -2,6 +2,7 @@
 
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import NumpyPlan
+from pretune.schema.pool import Pool
 from pretune.schema.record import Baseline, Evidence, Ranked, Record, Tuned
 from pretune.schema.wire import attachment_digest
 
@@ -12,6 +13,10 @@ BASELINE = Baseline("pytorch", "2.11.0", 20.0, 21.0)
 
 def gemm(m=8):
     return Gemm(dtype="f32", m=m, n=16, k=32)
+
+
+def pool(size=8):
+    return Pool(dtype="f32", mode="max", input=(1, 2, size, size), window=2)
 
 
 def tuned(problem, target="cpu", plans=("fast", "slow"), time_us=10.0, attachment=None, baseline=BASELINE):
