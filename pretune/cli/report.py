@@ -11,11 +11,13 @@ import typer
 from pretune import settings
 from pretune.cache.atomic import replacing
 from pretune.cache.library import open_library
-from pretune.cli.common import JsonOption, UrlOption, choose_target, note
+from pretune.cli.common import JsonOption, PoolsOption, UrlOption, choose_target, named_targets, note
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.report.findings import Findings, gather
-from pretune.report.page import lead, render_page
+from pretune.report.job_states import queue_url_of
+from pretune.report.page import render_page
 from pretune.report.sheet import render_csv
+from pretune.report.summary import summarize
 from pretune.schema.errors import BadInput
 from pretune.workloads import Workload
 
@@ -38,6 +40,7 @@ def report(
     targets: Annotated[
         list[str] | None, typer.Option("--target", metavar="ID", help="A target id. Give two to compare them.")
     ] = None,
+    pools: PoolsOption = None,
     url: UrlOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -48,7 +51,8 @@ def report(
         if output and output.exists() and Path(source).is_file() and output.samefile(source):
             raise BadInput(f"{output} is an input of this report; write it to another file")
     with open_library(config) as library:
-        findings = gather(library, _targets(targets, [known.id for known in library.targets()]), workload, config.url)
+        target_ids = _targets(named_targets(config, targets, pools), [known.id for known in library.targets()])
+        findings = gather(library, target_ids, workload, queue_url_of(config))
     text = FORMATS[kind](findings)
     if output is None:
         sys.stdout.buffer.write(text.encode())
@@ -56,7 +60,8 @@ def report(
     with replacing(output) as file:
         # Excel takes a CSV file for UTF-8 only if it is marked so.
         file.write(text.encode("utf-8-sig" if kind == "csv" and not text.isascii() else "utf-8"))
-    note("{}. {}\nWrote {}".format(*lead(findings), output))
+    headline, sentences, caveats = summarize(findings)
+    note("\n".join([f"{headline}.", *sentences, *caveats, f"Wrote {output}"]))
 
 
 def _destination(kind: str | None, output: Path | None) -> tuple[str, Path | None]:
@@ -71,8 +76,8 @@ def _destination(kind: str | None, output: Path | None) -> tuple[str, Path | Non
     return chosen, None if str(output) == "-" else output
 
 
-def _targets(given: list[str] | None, known: list[str]) -> list[str]:
-    chosen = list(dict.fromkeys(choose_target(each, known) for each in given or ())) or [choose_target(None, known)]
+def _targets(given: list[str], known: list[str]) -> list[str]:
+    chosen = given or [choose_target(None, known)]
     if len(chosen) > 2:
         raise BadInput("a report compares two targets at most")
     if unknown := [each for each in chosen if each not in known]:

@@ -19,11 +19,12 @@ from pretune.cli.fleet_options import (
 )
 from pretune.cli.local_fleet import LocalFleet, local_fleet
 from pretune.cli.progress import follow_visibly
-from pretune.cli.results import TuneResult, print_json_lines, print_table
+from pretune.cli.results import print_json_lines, print_table
 from pretune.cli.workload_options import takes_workload
 from pretune.jobs.job import Failure
 from pretune.producer.follow import Progress
 from pretune.producer.submit import Order, submit
+from pretune.report.tuning import TuneResult
 from pretune.schema.problem import problem_key
 from pretune.worker.device.process import DeviceName
 from pretune.workloads import Workload

@@ -1,10 +1,8 @@
 // Fills the page's sections from the findings.
 
-const findings = JSON.parse(document.getElementById("data").textContent);
 const targets = findings.totals.map((totals) => totals.target);
 const rows = findings.problems;
 const first = (name) => (row) => row.results[0][name];
-const toned = (text, tone) => html("span", { class: tone }, text);
 
 function show(id, nodes) {
   const section = document.getElementById(id);
@@ -12,64 +10,88 @@ function show(id, nodes) {
   section.hidden = !nodes.length;
 }
 
-function stepBars({ heuristic_us, best_us }) {
-  const bar = (name, time, kind) => [
-    html("span", {}, name),
-    html("div", { class: `bar ${kind}`, style: `width: ${(100 * time) / Math.max(heuristic_us, best_us)}%` }),
-    html("b", {}, duration(time)),
-  ];
-  return [...bar("Heuristic", heuristic_us, "before"), ...bar("Tuned", best_us, "")];
+// The figures of `gain` are those of its own problems, which may be few of the workload's.
+function scope(gain, { statuses }) {
+  const problems = Object.values(statuses).reduce((sum, count) => sum + count);
+  return { problems, part: gain.problems < problems && `${whole(gain.problems)} of ${whole(problems)}` };
 }
 
-function keyFigures({ speedup, geomean_speedup, statuses, tuning_s }, tuned) {
-  const problems = Object.values(statuses).reduce((sum, count) => sum + count);
-  return Object.entries({
-    "Speedup of the step's kernels": times(speedup),
-    "Geometric mean": times(geomean_speedup),
-    "Largest speedup": times(Math.max(...tuned.map(first("speedup")))),
-    "Problems tuned": `${whole(statuses.tuned)} of ${whole(problems)}`,
-    "Time spent tuning": duration(tuning_s * 1e6),
-  }).map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value)));
+function timeBars(gain, totals) {
+  const { part } = scope(gain, totals);
+  const bar = (name, time, kind) => [
+    html("span", {}, name),
+    html("div", { class: `bar ${kind}`, style: `width: ${(100 * time) / Math.max(gain.baseline_us, gain.served_us)}%` }),
+    html("b", {}, duration(time)),
+  ];
+  const measured = gain === totals.measured;
+  return [
+    ...(part ? [html("small", {}, `Only ${part} problems`)] : []),
+    ...bar(measured ? "Baseline" : "Heuristic", gain.baseline_us, "before"),
+    ...bar("Served", gain.served_us, measured ? "" : "before"),
+  ];
+}
+
+function keyFigures(gain, totals) {
+  const { problems, part } = scope(gain, totals);
+  const note = [part && `${part} problems only`, gain !== totals.measured && "against the heuristic only"].filter(Boolean).join(", ");
+  const tone = note ? "partial" : "";
+  return [
+    ["Problems tuned", `${whole(totals.problems)} of ${whole(problems)}`, `${whole(totals.served)} served by a plan`],
+    ["Speedup of the kernels", toned(times(gain.speedup), tone), note],
+    ["Geometric mean", toned(times(gain.geomean_speedup), tone), note],
+    ["Largest speedup", toned(times(gain.largest_speedup), tone), note],
+    ["Time spent tuning", duration(totals.tuning_s * 1e6)],
+  ].map(([name, value, small]) => html("div", {}, html("dt", {}, name), html("dd", {}, value, html("small", {}, small))));
 }
 
 function allProblems() {
-  const plan = (row) => row.results[0].plans[0]?.brief ?? row.results[0].status;
+  const remark = (text, tone) => html("small", { class: `remark ${tone}` }, text);
+  const baseline = (time, row) => [duration(time), row.results[0].baseline.wrong ? remark("wrong", "loss") : !isMeasured(row) && remark("heuristic only", "warn")];
+  const gain = (text, row) => (isMeasured(row) ? text : toned(`(${text})`, "partial"));
+  const speedup = (ratio, row) => gain(isMeasured(row) && ratio > 1 ? toned(times(ratio), "gain") : times(ratio), row);
+  const runs = (text, { results: [{ held_back, status }] }) => [
+    toned(text, status === "failed" ? "loss" : ""),
+    held_back && remark([`${times(held_back.speedup)} with `, html("code", {}, held_back.option)], "warn"),
+  ];
+  const ofRoofline = ({ results: [{ roofline, served_us }] }) => roofline && served_us && roofline.floor_us / served_us;
   return problemTable({
     rows,
     targets,
-    sortBy: "Saved per step",
+    sortBy: SAVED,
     filters: {
       "All problems": () => true,
-      Convolutions: (row) => row.problem.op === "conv",
-      GEMMs: (row) => row.problem.op === "gemm",
-      "Faster than the heuristic": (row) => saved(row) > 0,
+      ...Object.fromEntries(Object.entries(ops).map(([op, name]) => [capital(name), (row) => row.problem.op === op])),
+      "Served by a plan": first("served_plan_id"),
+      "Held back by the workspace limit": first("held_back"),
+      "With no measured baseline": (row) => isTuned(row) && !isMeasured(row),
       "Without a plan": (row) => !isTuned(row),
     },
     columns: [
-      { name: "Calls", value: (row) => row.count, show: whole },
-      { name: "Heuristic", value: first("heuristic_us"), show: duration },
-      { name: "Tuned", value: first("best_us"), show: duration },
-      { name: "Speedup", value: first("speedup"), show: (ratio) => toned(times(ratio), ratio >= 1.02 ? "gain" : "") },
-      { name: "Saved per step", value: saved, show: duration },
-      { name: "TFLOP/s", value: first("tflops"), show: figure },
-      { name: "Of roofline", value: (row) => row.results[0].roofline?.fraction, show: percent },
-      { name: "Best plan", value: plan, show: (text) => toned(text, text === "failed" ? "loss" : ""), text: true },
+      { name: findings.per_step ? "Calls per step" : "Calls", value: calls, show: figure },
+      { name: "Baseline", value: first("baseline_us"), show: baseline },
+      { name: "Served", value: first("served_us"), show: duration },
+      { name: "Speedup", value: first("speedup"), show: speedup },
+      { name: SAVED, value: saved, show: (time, row) => gain(duration(time), row) },
+      { name: "Rate", value: first("rate"), show: (rate, row) => [`${figure(rate)} `, html("small", {}, row.results[0].rate_unit)] },
+      { name: "Of roofline", value: ofRoofline, show: percent },
+      { name: "What runs", value: (row) => whatRuns(row.results[0]), show: runs, text: true },
     ],
   });
 }
 
 function comparison({ differences, common, first_us, second_us, slower, faster, missing, noise }) {
-  const time = (i) => (row) => row.results[i].best_us;
+  const time = (i) => (row) => row.results[i].served_us;
   const ratio = (row) => (time(0)(row) && time(1)(row) ? time(1)(row) / time(0)(row) : null);
   const tone = (value) => (value > 1 + noise ? "loss" : value !== null && 1 > value * (1 + noise) ? "gain" : "");
   const signed = (value, text) => (value > 0 ? "+" : "") + text;
   const change = (value) => toned(signed(value - 1, `${(100 * (value - 1)).toFixed(1)}%`), tone(value));
-  const plan = (i) => ({ name: `Plan on ${"AB"[i]}`, value: (row) => row.results[i].plans[0]?.brief ?? row.results[i].status, show: String, text: true });
+  const plan = (i) => ({ name: `Runs on ${"AB"[i]}`, value: (row) => whatRuns(row.results[i]), show: String, text: true });
+  const difference = findings.per_step ? "Per step" : "Difference";
   const table = problemTable({
     rows,
     targets,
     page: 10,
-    sortBy: "Per step",
+    sortBy: difference,
     filters: {
       "All problems": () => true,
       "Slower on B": (row) => tone(ratio(row)) === "loss",
@@ -80,14 +102,14 @@ function comparison({ differences, common, first_us, second_us, slower, faster, 
       { name: "A", value: time(0), show: duration },
       { name: "B", value: time(1), show: duration },
       { name: "Change", value: ratio, show: change },
-      { name: "Per step", value: (row) => ratio(row) && row.count * (time(1)(row) - time(0)(row)), show: (us) => signed(us, duration(us)) },
+      { name: difference, value: (row) => ratio(row) && calls(row) * (time(1)(row) - time(0)(row)), show: (us) => signed(us, duration(us)) },
       plan(0),
       plan(1),
     ],
   });
   const verdict = common
     ? [
-        `From A to B, the ${whole(common)} problems tuned on both go from ${duration(first_us)} to ${duration(second_us)} a step (`,
+        `From A to B, the time of the ${whole(common)} tuned on both goes from ${duration(first_us)} to ${duration(second_us)}${findings.per_step ? " per step" : ""} (`,
         change(second_us / first_us),
         "). ",
         toned(`${whole(slower)} slower`, slower ? "loss" : ""),
@@ -114,13 +136,20 @@ function failures() {
   return items.length ? [html("div", {}, html("ul", {}, items.slice(0, 20)), rest)] : [];
 }
 
-const tuned = rows.filter(isTuned);
+const [totals] = findings.totals;
 const problems = allProblems();
-show("step", tuned.length ? stepBars(findings.totals[0]) : []);
-show("figures", tuned.length ? keyFigures(findings.totals[0], tuned) : []);
-show("speedups", tuned.length ? speedupPlot(tuned, problems.open) : []);
-show("roofline", tuned.length ? rooflinePlot(tuned, findings.totals[0].ceilings, problems.open) : []);
+// Figures against the heuristic are never mixed with measured ones.
+const [gain, plotted] = totals.measured.problems ? [totals.measured, rows.filter(isMeasured)] : [totals, rows.filter(isTuned)];
+const roofline = plotted.length > 0 && rooflinePlot(plotted, totals.ceilings, problems.open);
+show("step", gain.problems ? timeBars(gain, totals) : []);
+show("figures", gain.problems ? keyFigures(gain, totals) : []);
+show("speedups", plotted.length ? speedupPlot(plotted, problems.open) : []);
+show("roofline", roofline ? roofline.nodes : []);
 show("comparison", findings.comparison ? comparison(findings.comparison) : []);
 show("failures", failures());
 show("problems", problems.nodes);
 show("notes", findings.notes.length ? [html("ul", {}, findings.notes.map((note) => html("li", {}, note)))] : []);
+if (roofline) {
+  roofline.redraw();
+  addEventListener("resize", roofline.redraw);
+}

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import heapq
+import re
 from html import escape
 from importlib.resources import files
 from string import Template
@@ -10,24 +11,30 @@ from string import Template
 import msgspec
 from msgspec.structs import replace
 
-from pretune.report.findings import Findings, Row
-from pretune.report.units import duration
+from pretune.report.findings import Findings
+from pretune.report.ops import style_of
+from pretune.report.rows import Row
+from pretune.report.summary import summarize
 
 MAX_ROWS = 10_000
-_SCRIPTS = ("parts.js", "plots.js", "table.js", "page.js")
+_SCRIPTS = ("parts.js", "bars.js", "roofline.js", "details.js", "table.js", "page.js")
+_CPU_NOTICE = "These are NumPy times on a CPU, and say nothing about a GPU."
 
 
 def render_page(findings: Findings) -> str:
     assets = files(__package__)
     script = "\n".join(assets.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
-    headline, summary = lead(findings)
+    target_id = findings.totals[0].target
+    headline, sentences, caveats = summarize(findings)
+    ops = {op: style_of(op).plural for op in sorted({row.problem["op"] for row in findings.problems})}
     # With no "<" in the data, nothing in it can close or confuse its script element.
-    data = msgspec.json.encode(_within_limit(findings)).decode().replace("<", "\\u003c")
+    data = msgspec.json.encode({"findings": _within_limit(findings), "ops": ops}).decode().replace("<", "\\u003c")
     return Template(assets.joinpath("page.html").read_text("utf-8")).substitute(
-        workload=escape(", ".join(findings.workload) or "All tuned problems"),
-        target=escape(findings.totals[0].target),
+        workload=escape(", ".join(findings.workload) or "Everything in the cache"),
+        target=escape(target_id),
         headline=escape(headline),
-        summary=escape(summary),
+        summary=escape(" ".join(sentences + [_CPU_NOTICE] * (target_id == "cpu"))),
+        caveats="".join(f"<li>{_with_code(caveat)}</li>" for caveat in caveats),
         style=assets.joinpath("page.css").read_text("utf-8"),
         data=data,
         script=script,
@@ -35,22 +42,8 @@ def render_page(findings: Findings) -> str:
     )
 
 
-def lead(findings: Findings) -> tuple[str, str]:
-    """The headline, and the sentence under it."""
-    totals, problems = findings.totals[0], len(findings.problems)
-    if totals.speedup is None:
-        return "Nothing is tuned yet", f"None of the {problems:,} problems has a plan on {totals.target}."
-    tuned = totals.statuses["tuned"]
-    verb = "saved" if totals.saved_us >= 0 else "lost"
-    summary = (
-        f"{f'{tuned:,} of {problems:,}' if tuned < problems else f'{tuned:,}'} "
-        f"{'problem' if problems == 1 else 'problems'} tuned: {duration(totals.best_us)} a step, against "
-        f"{duration(totals.heuristic_us)} with the heuristic's plans. "
-        + ("Each is weighted by its calls per step." if findings.workload else "With no workload, each counts once.")
-    )
-    if totals.target == "cpu":
-        summary += " These are NumPy times on a CPU, and say nothing about a GPU."
-    return f"{duration(abs(totals.saved_us))} {verb} per step", summary
+def _with_code(text: str) -> str:
+    return re.sub(r"`(.*?)`", r"<code>\1</code>", escape(text))
 
 
 def _within_limit(findings: Findings) -> Findings:
@@ -59,7 +52,7 @@ def _within_limit(findings: Findings) -> Findings:
 
     def weight(row: Row) -> tuple[bool, float]:
         failed = any(result.status == "failed" for result in row.results)
-        return failed, row.count * max(result.heuristic_us or 0 for result in row.results)
+        return failed, row.calls * max(result.baseline_us or 0 for result in row.results)
 
     note = (
         f"The plots and tables hold {MAX_ROWS:,} of {len(findings.problems):,} problems: failures, then those that "

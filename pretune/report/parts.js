@@ -1,5 +1,5 @@
 "use strict";
-// Elements and figures. Text only ever enters the page as text nodes.
+// Elements, figures and the findings. Text only ever enters the page as text nodes.
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -33,6 +33,26 @@ function size(bytes) {
   return `${figure(bytes / 1024 ** power)} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
+// Text in which `this` is code.
+const prose = (text) => text.split("`").map((part, i) => (i % 2 ? html("code", {}, part) : part));
+const toned = (text, tone) => html("span", { class: tone }, text);
+const capital = (text) => text[0].toUpperCase() + text.slice(1);
+
+const { findings, ops } = JSON.parse(document.getElementById("data").textContent);
+const SAVED = findings.per_step ? "Saved per step" : findings.workload.length ? "Saved in all" : "Saved per call";
+const hue = (op) => `hue${Object.keys(ops).indexOf(op) % 4}`;
+const legend = (rows) =>
+  Object.entries(ops)
+    .filter(([op]) => rows.some((row) => row.problem.op === op))
+    .flatMap(([op, name]) => [" ", toned(`● ${name}`, hue(op))]);
+
 const isTuned = (row) => row.results[0].status === "tuned";
-const saved = (row) => (isTuned(row) ? row.count * (row.results[0].heuristic_us - row.results[0].best_us) : null);
+const isMeasured = (row) => isTuned(row) && row.results[0].baseline.source !== "heuristic";
+const calls = (row) => row.per_step ?? row.count;
+const saved = (row) => (isTuned(row) ? calls(row) * (row.results[0].baseline_us - row.results[0].served_us) : null);
 const title = (row) => (row.name ? `${row.name}: ${row.description}` : row.description);
+const outcome = ({ results: [result] }) => `${duration(result.baseline_us)} → ${duration(result.served_us)} (${times(result.speedup)})`;
+
+function whatRuns({ status, plans, served_plan_id }) {
+  return status === "tuned" ? (plans.find((plan) => plan.id === served_plan_id)?.brief ?? "the baseline") : status;
+}

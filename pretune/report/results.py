@@ -1,16 +1,16 @@
 """One problem's result on one target, in the terms that reports and `explain` show."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 
 from pretune.cache.library import Miss, PlanReader
-from pretune.cache.reading import batches
+from pretune.report.ops import rate, style_of
+from pretune.report.reasons import describe_baseline, limit_option, rejections, verdict
 from pretune.schema.plan import describe_plan, plan_id
-from pretune.schema.problem import Problem, moved_bytes, problem_key
-from pretune.schema.record import Evidence, Record
-from pretune.schema.serving import serving
+from pretune.schema.problem import Problem, moved_bytes
+from pretune.schema.record import Baseline, Evidence, Record
+from pretune.schema.serving import Serving, is_worth_serving, serving
 from pretune.schema.target import Ceilings, Target, TargetInfo
 
 Status = Literal["tuned", "untuned", "queued", "running", "failed", "damaged", "newer"]
@@ -24,6 +24,18 @@ class PlanResult(msgspec.Struct):
     flushed_us: float
     workspace_bytes: int
     traits: list[str]  # of deterministic, capturable, full_precision, compiled and heuristic
+    verdict: str  # why it is served, or is not
+
+
+class HeldBack(msgspec.Struct):
+    """A clearly faster plan than what is served, which needs more than the default workspace limit."""
+
+    plan_id: str
+    plan: str
+    time_us: float
+    speedup: float
+    workspace_bytes: int
+    option: str  # which frees it
 
 
 class Roofline(msgspec.Struct):
@@ -33,17 +45,41 @@ class Roofline(msgspec.Struct):
 
 
 class Result(msgspec.Struct):
+    """The best plan is the one that ranks first. What is served is what a runtime with default options runs."""
+
     status: Status
     detail: str = ""  # why it failed or cannot be read
     best_us: float | None = None
     heuristic_us: float | None = None
-    speedup: float | None = None
-    tflops: float | None = None
+    speedup: float | None = None  # baseline_us over served_us
+    tflops: float | None = None  # of the best plan
     heuristic: str | None = None
     heuristic_flushed_us: float | None = None
     roofline: Roofline | None = None
     plans: list[PlanResult] = []
     evidence: Evidence | None = None
+    rejections: str = ""  # the evidence's, in words
+    baseline: Baseline | None = None
+    baseline_detail: str = ""
+    baseline_us: float | None = None
+    served_us: float | None = None  # the baseline's time where no plan is served
+    served_plan_id: str | None = None
+    rate: float | None = None  # at served_us
+    rate_unit: str | None = None
+    held_back: HeldBack | None = None
+
+    @property
+    def served(self) -> PlanResult | None:
+        return next((plan for plan in self.plans if plan.id == self.served_plan_id), None)
+
+    @property
+    def saved_us(self) -> float:
+        return (self.baseline_us or 0.0) - (self.served_us or 0.0)
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it was timed against what a program runs without pretune."""
+        return self.baseline is not None and self.baseline.source != "heuristic"
 
 
 def target_info(library: PlanReader, target_id: str) -> TargetInfo:
@@ -55,6 +91,7 @@ def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None)
     if isinstance(found, Miss):
         status: Status = found.reason if found.reason in ("damaged", "newer") else "untuned"
         return Result(status, found.detail, roofline=_roofline(problem, ceilings, None))
+    served = serving(found)
     plans = [
         PlanResult(
             plan_id(ranked.plan),
@@ -65,6 +102,7 @@ def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None)
             ranked.workspace_bytes,
             [trait for trait in ("deterministic", "capturable", "full_precision", "compiled") if getattr(ranked, trait)]
             + ["heuristic"] * (ranked.plan == found.heuristic),
+            verdict(found, served, ranked),
         )
         for ranked in found.plans
     ]
@@ -72,13 +110,36 @@ def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None)
         "tuned",
         best_us=found.best.time_us,
         heuristic_us=found.heuristic_us,
-        speedup=serving(found).speedup,
+        speedup=served.speedup,
         tflops=problem.flops / found.best.time_us / 1e6,
         heuristic=describe_plan(found.heuristic),
         heuristic_flushed_us=found.heuristic_flushed_us,
         roofline=_roofline(problem, ceilings, found.best.time_us),
         plans=plans,
         evidence=found.evidence,
+        rejections=rejections(found.evidence.rejected),
+        baseline=served.baseline,
+        baseline_detail=describe_baseline(found, served.baseline),
+        baseline_us=served.baseline.time_us,
+        served_us=served.time_us,
+        served_plan_id=plan_id(served.plan.plan) if served.plan else None,
+        rate=rate(problem, served.time_us),
+        rate_unit=style_of(problem.op).rate_unit,
+        held_back=_held_back(served),
+    )
+
+
+def _held_back(served: Serving) -> HeldBack | None:
+    held = served.held_back
+    if held is None or not is_worth_serving(held, served.baseline):
+        return None
+    return HeldBack(
+        plan_id(held.plan),
+        describe_plan(held.plan, brief=True),
+        held.time_us,
+        served.baseline.time_us / held.time_us,
+        held.workspace_bytes,
+        limit_option(held.workspace_bytes),
     )
 
 
@@ -89,33 +150,3 @@ def _roofline(problem: Problem, ceilings: Ceilings | None, best_us: float | None
     floor_us = ceilings.floor_us(problem.dtype, problem.flops, traffic)
     memory_bound = floor_us == ceilings.floor_us(problem.dtype, 0, traffic)
     return Roofline(floor_us, "memory" if memory_bound else "compute", best_us and floor_us / best_us)
-
-
-def add_job_states(url: str | None, target_id: str, problems: Sequence[Problem], results: Sequence[Result]) -> None:
-    """Tell which untuned problems are waiting or have failed. Only a fleet's Redis knows."""
-    untuned = [(problem, result) for problem, result in zip(problems, results, strict=True) if not result.plans]
-    if not url or not untuned:
-        return
-    from pretune.cache.connection import connect
-    from pretune.jobs.store import JobStore
-
-    with connect(url) as client:
-        jobs = JobStore(client, target_id)
-        for batch in batches(untuned):
-            states = jobs.states([problem_key(problem) for problem, _ in batch])
-            for (_, result), state in zip(batch, states, strict=True):
-                if isinstance(state, str):
-                    result.status = state
-                elif state is not None:
-                    result.status, result.detail = "failed", f"{state.reason}: {state.detail}"
-
-
-def failed_problems(url: str | None, target_id: str) -> list[Problem]:
-    if not url:
-        return []
-    from pretune.cache.connection import connect
-    from pretune.jobs.store import JobStore
-
-    with connect(url) as client:
-        jobs = JobStore(client, target_id)
-        return [spec.problem for keys in batches(jobs.keys("failed")) for spec in jobs.specs(keys) if spec]

@@ -4,12 +4,16 @@ import csv
 import io
 import re
 
-from pretune.report.findings import Findings, Row
+from pretune.report.findings import Findings
+from pretune.report.reasons import limit_for
 from pretune.report.results import Result
+from pretune.report.rows import Row
 
 COLUMNS = (
     *("target", "name", "problem", "count", "status", "heuristic_us", "best_us", "speedup", "saved_us_per_step"),
     *("tflops", "roofline_fraction", "workspace_bytes", "plan", "plan_id", "key", "detail"),
+    *("per_step", "baseline", "baseline_version", "baseline_wrong", "baseline_us", "served_us", "saved_us"),
+    *("served_plan", "served_plan_id", "rate", "rate_unit", "held_back_plan", "held_back_us", "held_back_limit"),
 )
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
@@ -27,18 +31,26 @@ def render_csv(findings: Findings) -> str:
 def _values(target: str, row: Row, result: Result) -> dict[str, object]:
     values: dict[str, object] = {"target": target, "name": row.name, "problem": row.description, "count": row.count}
     values |= {"status": result.status, "key": row.key, "detail": result.detail.partition("\n")[0]}
-    if result.heuristic_us is None or result.best_us is None:
+    values |= {"per_step": row.per_step}
+    if result.baseline is None:
         return values
+    if served := result.served:
+        values |= {"served_plan": served.plan, "served_plan_id": served.id}
+    if held := result.held_back:
+        values |= {"held_back_plan": held.plan, "held_back_us": held.time_us}
+        values |= {"held_back_limit": limit_for(held.workspace_bytes)}
+    figures = ("heuristic_us", "best_us", "speedup", "tflops", "baseline_us", "served_us", "rate", "rate_unit")
     return values | {
-        "heuristic_us": result.heuristic_us,
-        "best_us": result.best_us,
-        "speedup": result.speedup,
-        "saved_us_per_step": row.count * (result.heuristic_us - result.best_us),
-        "tflops": result.tflops,
+        **{name: getattr(result, name) for name in figures},
+        "saved_us": row.count * result.saved_us,
+        "saved_us_per_step": None if row.per_step is None else row.per_step * result.saved_us,
         "roofline_fraction": result.roofline and result.roofline.fraction,
         "workspace_bytes": result.plans[0].workspace_bytes,
         "plan": result.plans[0].plan,
         "plan_id": result.plans[0].id,
+        "baseline": result.baseline.source,
+        "baseline_version": result.baseline.version,
+        "baseline_wrong": result.baseline.wrong,
     }
 
 

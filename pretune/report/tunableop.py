@@ -10,10 +10,12 @@ from pathlib import Path
 from msgspec.structs import astuple
 
 from pretune.cache.atomic import replacing
+from pretune.report.ops import style_of
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import CublasLtPlan
 from pretune.schema.record import Ranked, Record
+from pretune.schema.serving import baseline_of
 from pretune.schema.target import Target
 
 CHECKED_TORCH = "2.14.1"
@@ -28,19 +30,23 @@ _SPELLINGS |= {word: word.title() for word in ("tesla", "quadro", "laptop", "bla
 def write_tunableop(records: Iterable[Record], path: Path) -> list[str]:
     """Write one target's records, and return notes for the user. With nothing to write, `path` is left as it is."""
     lines, targets, left_out = [], set(), Counter[str]()
+    unmeasured = 0
     for record in records:
         targets.add(record.target)
         if reason := _inexpressible(record):
             left_out[reason] += 1
         elif winner := _winner(record):
             lines.append(_line(record, winner))
+            unmeasured += record.baseline is None
         else:
-            left_out["no plain cuBLASLt plan within 1 MiB of workspace is as fast as the heuristic"] += 1
+            left_out["no plain cuBLASLt plan within 1 MiB of workspace is as fast as the baseline"] += 1
     notes = [f"left out {count}: {reason}" for reason, count in left_out.most_common()]
     if len(targets) > 1:
         raise BadInput(f"a TunableOp file is for one GPU; choose with --target: {', '.join(sorted(targets))}")
     if not lines:
         raise BadInput("\n".join(["there is no plain cuBLASLt plan to export", *notes]))
+    if unmeasured:
+        notes.append(f"{unmeasured} were compared with the heuristic only: `pretune tune` measures their baseline")
     validators = _validators(Target.parse(targets.pop()))
     with replacing(path) as file:
         head = [f"Validator,{name},{value}" for name, value in validators.items()]
@@ -58,7 +64,7 @@ def _inexpressible(record: Record) -> str | None:
     """TunableOp looks up by type, sizes and leading dimensions alone, so only the plainest call may hold a line."""
     problem = record.problem
     if not isinstance(problem, Gemm):
-        return "convolutions"
+        return style_of(problem.op).plural
     if problem.dtype not in _TYPES or problem.out_dtype:
         return "FP8 or mixed types, for which TunableOp loads no cuBLASLt algorithm"
     if problem.epilogue not in (("none", "bias") if problem.batch == 1 else ("none",)):
@@ -70,8 +76,9 @@ def _inexpressible(record: Record) -> str | None:
 
 
 def _winner(record: Record) -> Ranked | None:
+    baseline = baseline_of(record)
     for ranked in record.plans:
-        no_slower = ranked.plan == record.heuristic or ranked.time_us <= record.heuristic_us
+        no_slower = baseline.wrong or ranked.time_us <= baseline.time_us
         if isinstance(ranked.plan, CublasLtPlan) and ranked.workspace_bytes <= WORKSPACE_BYTES and no_slower:
             return ranked
     return None

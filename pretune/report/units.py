@@ -15,3 +15,18 @@ def size(count: int) -> str:
         if count >> shift:
             return f"{count / (1 << shift):.4g} {unit}"
     return f"{count} B"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, with no exponent for a large value."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def share(part: float, whole: float) -> str:
+    """Never 0% for some, nor 100% for less than all."""
+    text = f"{part / whole:.0%}"
+    return "under 1%" if text == "0%" and part else "over 99%" if text == "100%" and part < whole else text
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

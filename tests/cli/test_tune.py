@@ -29,7 +29,7 @@ def rows(command):
 def test_with_no_gpu_the_demo_says_so_and_other_work_needs_the_flag(lab):
     demo = lab.run("tune", "demo", "--effort", "quick", **NO_GPU)
     assert demo.returncode == 0
-    for words in ("There is no GPU", "heuristic us", "speedup", "TFLOP/s", "0 failed", "No GPU was tuned"):
+    for words in ("There is no GPU", "baseline us", "speedup", "TFLOP/s", "0 failed", "No GPU was tuned"):
         assert words in demo.output
     for refused in [lab.start(*arguments, **NO_GPU) for arguments in (["tune", "resnet50"], ["worker"], ["target"])]:
         assert refused.wait(120) == 1

@@ -2,6 +2,7 @@
 
 import json
 from itertools import pairwise
+from math import dist
 
 import pytest
 
@@ -9,14 +10,32 @@ from pretune import settings
 from pretune.cache.library import open_library
 from pretune.report import page as page_module
 from pretune.report.findings import gather
+from pretune.report.units import duration
 from pretune.schema.gemm import Gemm
-from pretune.schema.plan import CublasLtPlan, plan_id
-from pretune.schema.problem import problem_fields
+from pretune.schema.plan import Composite, CublasLtPlan, Inner, plan_id
+from pretune.schema.problem import problem_fields, problem_key
+from pretune.schema.serving import serving
 from pretune.schema.target import Ceilings
+from tests.support.faults.sitecustomize import RAISES, SEGFAULTS
+from tests.support.fleet import write_workload
 from tests.support.programs import need_module, need_program
 from tests.support.records import H200, H200_UPGRADED, gemm
-from tests.support.reports import HOSTILE, UNFUSED, publish
-from tests.support.workloads import run
+from tests.support.reports import CASES, ENTRIES, HOSTILE, UNFUSED, publish, publish_cases, write_entries
+
+TIMES = "\u00d7"
+FRAME_WIDTH = "document.querySelector('.frame').clientWidth"
+UNREADABLE = """() => {
+  const walker = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+  const [range, faults] = [document.createRange(), []];
+  for (let text; (text = walker.nextNode()); ) {
+    range.selectNode(text);
+    const box = range.getBoundingClientRect();
+    const frame = text.parentElement.closest("section, main").getBoundingClientRect();
+    const outside = box.left < frame.left || box.right > Math.min(frame.right, innerWidth);
+    if (box.width && (outside || box.height < 11)) faults.push(text.data);
+  }
+  return faults;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +46,7 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
+def visit(browser, cli, tmp_path):
     """Opens report.html, and fails the test if the page logs an error or asks for anything else."""
     path, faults = tmp_path / "report.html", []
     with browser.new_context(offline=True) as context:
@@ -38,7 +57,8 @@ def visit(browser, tmp_path):
 
         def visit(*arguments):
             if arguments:
-                run("report", *arguments, "-o", path)
+                ended = cli("report", *arguments, "-o", path)
+                assert not ended.status, ended.err
             page.goto(path.as_uri())
             return page
 
@@ -50,13 +70,17 @@ def names(page, section="problems"):
     return [text.splitlines()[0] for text in page.locator(f"#{section} .row .name").all_inner_texts()]
 
 
-def test_it_leads_with_the_time_saved_and_plots_each_tuned_problem(home, workload, visit):
+def test_it_leads_with_the_coverage_and_plots_each_tuned_problem(home, workload, visit):
     page = visit(workload, "--target", H200)
-    assert page.inner_text("h1") == "515 µs saved per step"
+    assert page.inner_text("h1") == "3 of 4 problems tuned"
+    assert page.inner_text(".summary").startswith("That is 10% of the workload's calls, and over 99% of its arithmetic")
+    assert "The 3 tuned alone take 1.71 ms per step" in page.inner_text(".summary")
+    speedups = [text for text in page.locator("#figures dd").all_inner_texts() if TIMES in text]
+    assert len(speedups) == 3 and all(text.endswith("3 of 4 problems only") for text in speedups)
     assert page.locator("#step b").all_inner_texts() == ["2.22 ms", "1.71 ms"]
     assert page.locator("#speedups .mark").count() == page.locator("#roofline .mark").count() == 3
     assert "f16 400 TFLOP/s" in page.text_content("#roofline")
-    thin, square, fused = (bar.bounding_box()["width"] for bar in page.locator("#speedups rect:not(.reach)").all())
+    thin, square, fused = (bar.bounding_box()["width"] for bar in page.locator("#speedups .length").all())
     assert (square / thin, fused / thin) == pytest.approx((1 / 0.25, 3 / 0.25), rel=0.02)
     assert page.is_hidden("#comparison") and page.is_hidden("#failures")
 
@@ -108,7 +132,8 @@ def test_a_large_report_is_cut_and_paged_but_totals_everything(visit, tmp_path, 
     with open_library(settings.load()) as library:
         (tmp_path / "report.html").write_text(page_module.render_page(gather(library, ["cpu"], None, None)))
     page = visit()
-    assert page.inner_text("h1") == "2.00 ms saved per step"
+    assert page.inner_text("h1") == "200 problems tuned" and "step" not in page.inner_text("main").lower()
+    assert page.locator("#step b").all_inner_texts() == ["4.00 ms", "2.00 ms"]
     assert "say nothing about a GPU" in page.inner_text(".summary") and "150 of 200" in page.inner_text("#notes")
     assert len(names(page)) == 100
     page.click(".more")
@@ -123,4 +148,122 @@ def test_close_ceilings_and_shared_names_can_be_told_apart(visit, tmp_path):
     page = visit(tmp_path / "w")
     boxes = [label.bounding_box() for label in page.locator("#roofline .ceiling").all()]
     assert len(boxes) == 4 and all(above["y"] + above["height"] <= below["y"] + 1 for above, below in pairwise(boxes))
-    assert "gemm 3\u00d7500\u00d7500" in page.text_content("#speedups")
+    assert "layer: tf32 m=3" in page.locator("#speedups .label").all_inner_texts()
+
+
+def test_a_gain_is_in_the_headline_only_if_it_is_measured_and_the_whole_workloads(visit, tmp_path):
+    workload = publish_cases(tmp_path / "w", ["slow heuristic", "pool"])
+    page = visit(workload)
+    assert page.inner_text("h1") == "All 2 problems tuned: 25.0 µs saved per step" and page.is_hidden("#caveats")
+    assert "The baseline is PyTorch 2.11.0." in page.inner_text(".summary")
+    page = visit(write_entries(workload, [(CASES["pool"].problem, "", 1)], steps_known=False))
+    assert page.inner_text("h1") == "1 problem tuned: kernels at 4.00x"
+    assert "step" not in page.inner_text("main").lower()
+    page = visit(publish_cases(workload, ["old"]))
+    assert page.inner_text("h1") == "1 problem tuned, gain not measured"
+    assert "not a measured gain" in page.inner_text("#speedups h2") and "pretune tune" in page.inner_text("#caveats")
+    assert page.locator(".gain").count() == 0
+
+
+def test_it_says_what_stands_between_a_plan_and_its_gain(visit, tmp_path):
+    page = visit(publish_cases(tmp_path / "w"))
+    assert page.inner_text("h1") == "All 6 problems tuned"
+    assert page.locator("#step b").all_inner_texts() == ["100 µs", "76.0 µs"]
+    assert "old" not in page.locator("#speedups .label").all_inner_texts()
+    unmeasured, wrong, held = page.locator("#caveats li").all_inner_texts()
+    assert "No baseline was measured for 1" in unmeasured and "proved wrong for 1" in wrong
+    assert "--workspace-limit 851MiB would save 14.0 µs more per step" in held
+    page.select_option("#problems select", "Held back by the workspace limit")
+    page.click("#problems .row")
+    assert page.locator(".verdict").all_inner_texts() == [
+        "Held back: it needs more than 256 MiB, and --workspace-limit 851MiB frees it",
+        "Served",
+    ]
+    page.select_option("#problems select", "Pooling")
+    assert names(page) == ["pool"] and "200 GB/s" in page.inner_text("#problems .row")
+    assert "pooling" in page.inner_text("#speedups .caption")
+
+
+def test_the_filter_matches_words_that_are_shown(visit, tmp_path):
+    problems = {"half": Gemm(dtype="f16", m=10, n=8, k=8), "brain": Gemm(dtype="bf16", m=100, n=8, k=8)}
+    keyed = next(problem for m in range(1000, 9000) if "f16" in problem_key(problem := gemm(m)))
+    problems["keyed (a+b)"] = keyed
+    hidden = Composite("pad", (), (Inner(problems["half"], CublasLtPlan(66)),))
+    publish(H200, [(problem, [hidden], 10.0) for problem in problems.values()])
+    page = visit(write_entries(tmp_path / "w", [(problem, name, 1) for name, problem in problems.items()]))
+    expected = {"f16": ["half"], "BF": ["brain"], "m=10": ["half"], "pad bra": ["brain"], "[": []}
+    expected |= {"(a+b": ["keyed (a+b)"], problem_key(keyed): ["keyed (a+b)"]}
+    for query, found in expected.items():
+        page.fill("#problems input", query)
+        assert names(page) == found, query
+
+
+def test_a_click_on_the_roofline_opens_the_nearest_problem_and_lists_those_on_top_of_it(visit, tmp_path):
+    twins = [Gemm(dtype="f16", m=1000, n=1000, k=1000, trans_a=flag) for flag in (False, True)]
+    large, small, far = (Gemm(dtype="f16", m=m, n=1000, k=1000) for m in (100, 101, 1))
+    times = {
+        "large": (large, 10.0),
+        "small": (small, 8.8),
+        "far": (far, 10.0),
+        "a": (twins[0], 9.0),
+        "b": (twins[1], 9.0),
+    }
+    publish(H200, [(problem, [CublasLtPlan(66)], time_us) for problem, time_us in times.values()])
+    entries = [(problem, name, 1000 if name == "large" else 1) for name, (problem, _) in times.items()]
+    page = visit(write_entries(tmp_path / "w", entries))
+
+    def point_at(problem):
+        dot = page.locator(f'#roofline [data-key="{problem_key(problem)}"] circle:not(.before)')
+        dot.scroll_into_view_if_needed()
+        box = dot.bounding_box()
+        page.mouse.move(*(centre := (box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)))
+        return centre
+
+    assert 4 < dist(point_at(large), point_at(small)) < 8  # the small dot lies within the large one
+    for name in ("large", "small", "far"):
+        centre = point_at(times[name][0])
+        assert page.inner_text(".readout").startswith(f"{name}: 20.0 µs")
+        page.mouse.click(*centre)
+        assert [text.split()[0] for text in page.locator(".opened .name").all_inner_texts()] == [name]
+    page.mouse.click(*point_at(twins[1]))
+    assert names(page) == ["a", "b"]
+    page.click("#problems .reset")
+    assert len(names(page)) == 5
+
+
+def test_at_any_width_all_text_is_whole_legible_and_inside_the_window(fleet, visit, tmp_path):
+    publish_cases(tmp_path / "w")
+    long = "encoder.blocks.11.attention.output_projection." * 2
+    entries = [(record.problem, long + name, 1) for name, record in CASES.items()]
+    page = visit(write_entries(tmp_path / "w", entries + ENTRIES), "--target", H200, "--target", H200_UPGRADED)
+    assert {long + "held", long + "pool"} < set(page.locator("#speedups .label").all_inner_texts())
+    page.click("#problems .row:has-text('851MiB')")
+    for width in (320, 600, 1001, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.wait_for_selector(f"#roofline svg[width='{page.evaluate(FRAME_WIDTH)}']")
+        assert page.evaluate(UNREADABLE) == [], width
+
+
+def test_a_real_fleets_failures_and_two_targets(redis_url, lab, visit, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRETUNE_URL", redis_url)
+    other = "numpy-sm00x1-cu0-cudnn0-lt0"
+    both = write_workload(tmp_path / "both", [gemm(8), gemm(SEGFAULTS)])
+    only_first = write_workload(tmp_path / "first", [gemm(9), gemm(RAISES)])
+    tune = "--device", "cpu", "--effort", "quick"
+    first, second = lab.start("tune", both, only_first, *tune), lab.start("tune", both, *tune, FAULTS_TARGET=other)
+    assert (first.wait(180), second.wait(180)) == (1, 0)
+    page = visit(both, only_first, "--target", "cpu", "--target", other)
+    assert page.inner_text("h1") == "3 of 4 problems tuned"
+    [failure] = page.locator("#failures li").all_inner_texts()
+    assert f"m={RAISES} n=16 k=32 on A" in failure and "ValueError: a bug [bold]in the search" in failure
+    page.click("#failures summary")
+    assert "in faulty_tune" in page.inner_text("#failures pre")
+    with open_library(settings.load()) as library:
+        a, b = (library.get_many(target, [gemm(8), gemm(SEGFAULTS)]) for target in ("cpu", other))
+    before, after = (sum(serving(record).time_us for record in records) for records in (a, b))
+    verdict = page.inner_text("#comparison")
+    assert f"the 2 tuned on both goes from {duration(before)} to {duration(after)} (" in verdict
+    assert "1 with a plan on A and none on B" in verdict
+    page.fill("#comparison input", f"m={SEGFAULTS}")
+    page.click("#comparison .row")
+    assert page.inner_text("#comparison .details").count("1 crashed the device process") == 2

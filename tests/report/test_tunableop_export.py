@@ -5,7 +5,7 @@ from pretune.report.tunableop import write_tunableop
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import Composite, CublasLtPlan, Inner
-from tests.support.records import H200, tuned
+from tests.support.records import BASELINE, H200, tuned
 from tests.support.reports import FUSED, UNFUSED
 from tests.support.workloads import read, run
 
@@ -70,6 +70,17 @@ def test_with_nothing_to_write_the_old_file_stays(tmp_path):
     with pytest.raises(BadInput, match="no plain cuBLASLt plan"):
         write_tunableop([record(LINEAR, ["matmul"], "cpu")], tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("baseline", "written"),
+    [(replace(BASELINE, time_us=9.0), False), (replace(BASELINE, time_us=9.0, wrong=True), True), (None, True)],
+)
+def test_a_plan_must_match_the_baseline_and_not_only_the_heuristic(tmp_path, baseline, written):
+    judged = replace(record(replace(LINEAR, m=2)), baseline=baseline)
+    notes = write_tunableop([record(LINEAR), judged], tmp_path / "out.csv")
+    assert (judged.problem in read((tmp_path / "out.csv").read_text()).problems) == written
+    assert any("1 were compared with the heuristic only" in note for note in notes) == (baseline is None)
 
 
 def test_the_export_command(home, tmp_path):

@@ -49,8 +49,9 @@ def plant_in_algorithms():
 
 
 def plant_in_profiler():
+    from pretune.schema.target import Target
     from pretune.search.contract import DeviceBusy, DeviceLost, MemoryShort
-    from pretune.search.measure import devices
+    from pretune.search.measure import ceilings, devices
 
     open_profiler = devices.open_profiler
 
@@ -69,6 +70,8 @@ def plant_in_profiler():
         if device == "cpu":
             opened.backend.check, opened.require_quiet = check, require_quiet
             opened.backend.uuid = os.environ.get("FAULTS_UUID")
+            if name := os.environ.get("FAULTS_TARGET"):  # NumPy under another name, for a fleet of two targets
+                opened.backend.target = ceilings.CPU = Target.parse(name)
         return opened
 
     devices.open_profiler = open_faulty_profiler

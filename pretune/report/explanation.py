@@ -1,0 +1,74 @@
+"""What `pretune explain` knows of a problem, and that as JSON."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from pretune.cache.library import PlanReader
+from pretune.report.job_states import add_job_states
+from pretune.report.results import Result, result_of, target_info
+from pretune.schema.conv import Conv
+from pretune.schema.errors import PlanError
+from pretune.schema.fusion import Fusion, can_fuse
+from pretune.schema.plan import Plan, describe_plan
+from pretune.schema.problem import Problem, problem_fields, problem_key
+from pretune.schema.record import Record
+from pretune.schema.target import TargetInfo
+from pretune.workloads import Item, Workload
+
+
+class Explanation(NamedTuple):
+    item: Item
+    target_id: str
+    result: Result
+    fusion: Fusion | None
+    instant: list[Plan] | None  # None where cuDNN's heuristics cannot be asked
+
+    def as_json(self) -> dict[str, Any]:
+        item = self.item
+        return {
+            **{"problem": problem_fields(item.problem), "key": problem_key(item.problem), "name": item.name},
+            **{"count": item.count, "per_step": item.per_step, "target": self.target_id},
+            "hit": bool(self.result.plans),
+            **msgspec.structs.asdict(self.result),
+            "fusion": self.fusion,
+            "instant_heuristics": None if self.instant is None else [describe_plan(plan) for plan in self.instant],
+        }
+
+
+def explanations(
+    library: PlanReader, target_id: str, workload: Workload, queue_url: str | None, note: Callable[[str], None]
+) -> Iterator[Explanation]:
+    info, problems = target_info(library, target_id), workload.problems
+    stored = library.get_many(target_id, problems)
+    results = [result_of(problem, found, info.ceilings) for problem, found in zip(problems, stored, strict=True)]
+    add_job_states(queue_url, target_id, problems, results)
+    heuristics = _Heuristics(info, note)
+    for item, found, result in zip(workload.items, stored, results, strict=True):
+        record = found if isinstance(found, Record) else None
+        fusion = can_fuse(item.problem, info.target, record) if item.problem.fused else None
+        yield Explanation(item, target_id, result, fusion, heuristics.of(item.problem))
+
+
+class _Heuristics:
+    """cuDNN's instant choices for a target, where this machine has cuDNN. It says once why it has none."""
+
+    def __init__(self, info: TargetInfo, note: Callable[[str], None]) -> None:
+        self._info, self._note = info, note
+        self._possible = info.device_properties is not None
+
+    def of(self, problem: Problem) -> list[Plan] | None:
+        if not (self._possible and isinstance(problem, Conv)):
+            return None
+        from pretune.backends.cudnn.deviceless import heuristics
+        from pretune.backends.devices import NoGpu
+
+        try:
+            return heuristics(problem, self._info)
+        except NoGpu as error:
+            self._possible = False
+            self._note(f"instant heuristics are not listed: {error}")
+            return None
+        except PlanError:
+            return []

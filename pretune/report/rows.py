@@ -1,0 +1,70 @@
+"""A workload's problems as the rows of a table."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from pretune.report.results import Result
+from pretune.schema.problem import describe_problem, moved_bytes, problem_fields, problem_key
+from pretune.workloads import Item
+
+
+class Row(msgspec.Struct, kw_only=True):
+    key: str
+    name: str
+    label: str  # tells it from every other row
+    count: int
+    per_step: float | None  # calls; None unless the steps of the whole workload are known
+    problem: dict[str, Any]
+    description: str
+    flops: int
+    moved_bytes: int
+    results: list[Result] = []  # one for each target
+
+    @property
+    def calls(self) -> float:
+        """Its weight in every sum."""
+        return self.count if self.per_step is None else self.per_step
+
+
+def rows_of(items: Sequence[Item]) -> list[Row]:
+    steps_known = all(item.per_step is not None for item in items)
+    descriptions = [describe_problem(item.problem) for item in items]
+    labels = _labels([item.name for item in items], descriptions)
+    return [
+        Row(
+            key=problem_key(item.problem),
+            name=item.name,
+            label=label,
+            count=item.count,
+            per_step=item.per_step if steps_known else None,
+            problem=problem_fields(item.problem),
+            description=description,
+            flops=item.problem.flops,
+            moved_bytes=moved_bytes(item.problem),
+        )
+        for item, description, label in zip(items, descriptions, labels, strict=True)
+    ]
+
+
+def _labels(names: Sequence[str], descriptions: Sequence[str]) -> list[str]:
+    """The name, with those words of the description in which its namesakes differ."""
+    namesakes = defaultdict(list)
+    for name, description in zip(names, descriptions, strict=True):
+        namesakes[name].append(set(description.split()))
+    shared = {name: set.intersection(*words) if name else set() for name, words in namesakes.items()}
+
+    def titled(name: str, text: str) -> str:
+        return ": ".join(filter(None, (name, text)))
+
+    short = [
+        titled(name, " ".join(word for word in description.split() if word not in shared[name]))
+        for name, description in zip(names, descriptions, strict=True)
+    ]
+    uses = Counter(short)
+    return [
+        label if uses[label] == 1 else titled(name, description)
+        for label, name, description in zip(short, names, descriptions, strict=True)
+    ]

@@ -1,0 +1,78 @@
+"""A target's totals in a few sentences, for the top of the page and the foot of `tune`'s table."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pretune.report.findings import Findings
+from pretune.report.totals import Gain, Totals
+from pretune.report.units import counted, duration, share
+
+
+class Summary(NamedTuple):
+    headline: str  # the coverage, and a gain only if it is measured, and is the whole workload's
+    sentences: list[str]
+    caveats: list[str]
+
+
+def summarize(findings: Findings) -> Summary:
+    totals, problems = findings.totals[0], len(findings.problems)
+    if not totals.problems:
+        return Summary(
+            "Nothing is tuned yet", [f"None of the {problems:,} problems has a plan on {totals.target}."], []
+        )
+    whole = totals.problems == problems
+    headline = f"{'' if whole else f'{totals.problems:,} of '}{counted(problems, 'problem')} tuned"
+    if findings.workload and whole and problems > 1:
+        headline = f"All {headline}"
+    if not totals.measured.problems:
+        headline += ", gain not measured"
+    elif findings.workload and totals.measured.problems == problems:
+        saving = f"{duration(abs(totals.saved_us))} {'saved' if totals.saved_us >= 0 else 'lost'} per step"
+        headline += f": {saving}" if findings.per_step else f": kernels at {totals.speedup:.2f}x"
+    return Summary(headline, list(_sentences(findings)), list(_caveats(totals, findings.per_step)))
+
+
+def _shown_gain(totals: Totals) -> Gain:
+    """Figures against the heuristic are never added to measured ones."""
+    return totals.measured if totals.measured.problems else totals
+
+
+def _sentences(findings: Findings) -> Iterator[str]:
+    totals, problems = findings.totals[0], len(findings.problems)
+    gain = _shown_gain(totals)
+    if findings.workload and totals.problems < problems:
+        calls, work = share(totals.tuned_calls, totals.calls), share(totals.tuned_flops, totals.flops)
+        yield f"That is {calls} of the workload's calls, and {work} of its arithmetic."
+    one = gain.problems == 1
+    kind = "tuned" if gain.problems == totals.problems else "measured"
+    subject = ("It" if one else "They") if gain.problems == problems else f"The {gain.problems:,} {kind} alone"
+    span = " per step" if findings.per_step else " over all counted calls" if findings.workload else " at one call each"
+    against = "without pretune" if totals.measured.problems else "with pretune's own heuristic"
+    yield (
+        f"{subject} take{'s' * one} {duration(gain.served_us)}{span}, against {duration(gain.baseline_us)} {against} "
+        f"({gain.speedup or 1:.2f}x; geometric mean {gain.geomean_speedup or 1:.2f}x)."
+    )
+    if totals.measured.problems:
+        names = (name if len(totals.baselines) == 1 else f"{name} for {n:,}" for name, n in totals.baselines.items())
+        yield f"The baseline is {', '.join(names)}."
+    if unserved := totals.problems - totals.served:
+        yield f"For {counted(unserved, 'tuned problem')} no plan is served, and the baseline runs."
+
+
+def _caveats(totals: Totals, per_step: bool) -> Iterator[str]:
+    if unmeasured := totals.problems - totals.measured.problems:
+        use = "are left out of the sums" if totals.measured.problems else "are not gains that a program would see"
+        yield (
+            f"No baseline was measured for {counted(unmeasured, 'problem')}. Speedups over the heuristic only {use}: "
+            "`pretune tune` completes such records."
+        )
+    if totals.wrong_baselines:
+        yield (
+            f"The baseline was proved wrong for {counted(totals.wrong_baselines, 'problem')}. "
+            "There a verified plan is served even if it is slower."
+        )
+    if held := totals.held_back:
+        yield (
+            f"The workspace limit holds back a faster plan for {counted(held.problems, 'problem')}: "
+            f"`pretune run {held.option}` would save {duration(held.saved_us)} more{' per step' * per_step}."
+        )

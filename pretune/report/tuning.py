@@ -1,0 +1,57 @@
+"""What one `pretune tune` found, as findings and as JSON lines."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pretune.jobs.job import Failure
+from pretune.report.findings import Findings
+from pretune.report.results import Result, result_of
+from pretune.report.rows import rows_of
+from pretune.report.totals import totals_of
+from pretune.schema.problem import problem_fields, problem_key
+from pretune.schema.record import Record
+from pretune.workloads import Item
+
+_FIGURES = (
+    *("heuristic_us", "best_us", "speedup", "tflops", "heuristic_flushed_us"),
+    *("baseline", "baseline_us", "served_us", "served_plan_id", "rate", "rate_unit", "held_back"),
+)
+
+
+class TuneResult(NamedTuple):
+    item: Item
+    target_id: str
+    outcome: Record | Failure
+    cached: bool  # it was tuned before this command
+
+
+def findings_of(results: Sequence[TuneResult]) -> Findings:
+    """Of one target's results."""
+    rows = rows_of([result.item for result in results])
+    for row, (item, _, outcome, _) in zip(rows, results, strict=True):
+        if isinstance(outcome, Failure):
+            row.results.append(Result("failed", outcome.summary))
+        else:
+            row.results.append(result_of(item.problem, outcome, None))
+    return Findings(
+        workload=("tune",),
+        per_step=any(row.per_step is not None for row in rows),
+        notes=[],
+        totals=[totals_of(results[0].target_id, None, rows)],
+        comparison=None,
+        problems=rows,
+    )
+
+
+def json_line(tuned: TuneResult) -> dict[str, Any]:
+    item, target_id, outcome, cached = tuned
+    line: dict[str, Any] = {"problem": problem_fields(item.problem), "key": problem_key(item.problem)}
+    line |= {"name": item.name, "count": item.count, "per_step": item.per_step, "target": target_id}
+    if isinstance(outcome, Failure):
+        return line | {"state": "failed", "reason": outcome.reason, "detail": outcome.detail}
+    result = result_of(item.problem, outcome, None)
+    best = result.plans[0]
+    line |= {"state": "cached" if cached else "tuned"} | {name: getattr(result, name) for name in _FIGURES}
+    line |= {"best_flushed_us": best.flushed_us, "plan": best.plan, "plan_id": best.id}
+    line |= {"workspace_bytes": best.workspace_bytes}
+    return line | {name: getattr(outcome.evidence, name) for name in ("effort", "seconds", "tried", "rejected")}
