@@ -5,12 +5,11 @@ from typing import Annotated
 import typer
 
 from pretune import settings
-from pretune.cli.common import JsonOption, TargetsOption, UrlOption, print_json
+from pretune.cli.common import JsonOption, PoolsOption, TargetsOption, UrlOption, named_targets, print_json
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import open_fleet
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import problem_key
-from pretune.schema.target import Target
 from pretune.workloads import Workload
 
 
@@ -20,16 +19,18 @@ def cancel(
     everything: Annotated[bool, typer.Option("--all", help="Every queued job.")] = False,
     failed: Annotated[bool, typer.Option("--failed", help="Clear every failed job.")] = False,
     target: TargetsOption = None,
+    pool: PoolsOption = None,
     url: UrlOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Remove a workload's queued and failed jobs, by default on every target. Running jobs finish; plans stay."""
     if (workload is not None) == (everything or failed):
         raise BadInput("give either a WORKLOAD, or --all, --failed or both")
-    named = [Target.parse(each).id for each in target or ()]
+    config = settings.load(url)
+    named = named_targets(config, target, pool)
     given = [problem_key(problem) for problem in workload.problems] if workload else []
     rows = []
-    with open_fleet(settings.load(url)) as fleet:
+    with open_fleet(config) as fleet:
         for target_id in named or [known.id for known in fleet.plans.targets()]:
             jobs = fleet.jobs(target_id)
             keys = given + (jobs.keys("queued") if everything else []) + (jobs.keys("failed") if failed else [])

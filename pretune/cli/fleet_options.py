@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 
 from pretune.backends.devices import NoGpu, list_gpus
+from pretune.jobs.job import MAX_WORKSPACE_LIMIT
 from pretune.schema.errors import BadInput
 from pretune.schema.record import Effort
 from pretune.worker.device.process import DeviceName
 
 EffortOption = Annotated[
-    Effort, typer.Option(case_sensitive=False, help="How hard to search. A higher effort than last time retunes.")
+    Effort | None,
+    typer.Option(case_sensitive=False, help="How hard to search; standard by default. A higher effort retunes."),
 ]
 WorkspaceOption = Annotated[
     str | None,
@@ -25,6 +27,9 @@ DevicesOption = Annotated[
 ]
 DeviceOption = Annotated[str, typer.Option("--device", metavar="N|cpu", help="A GPU's index, or cpu.")]
 RetryOption = Annotated[bool, typer.Option("--retry-failed", help="Give failed jobs another three tries.")]
+CompleteOption = Annotated[
+    bool, typer.Option("--complete", help="In place of a workload, every record that has no baseline.")
+]
 PoolOption = Annotated[str | None, typer.Option(metavar="NAME", help="The worker pool that serves this target.")]
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?) ?(?:([kmgt])(i?))?(b?)", re.ASCII)
@@ -36,7 +41,7 @@ def parse_size(text: str) -> int:
     if match:
         number, prefix, binary, byte = match.groups()
         size = int(float(number) * (1000 if byte and not binary else 1024) ** " kmgt".index(prefix or " "))
-        if size <= 1 << 40:
+        if size <= MAX_WORKSPACE_LIMIT:
             return size
     raise BadInput(
         f"--workspace-limit: expected a size up to 1TiB, such as 0, 256MiB or 1GiB; got {reprlib.repr(text)}"

@@ -71,15 +71,13 @@ def main() -> None:
     except (PretuneError, OSError) as error:
         _fail(1, str(error))
     except Exception as error:
-        from redis import OutOfMemoryError, RedisError, ResponseError
+        from redis import RedisError
+
+        from pretune.jobs.fleet import describe_redis_error
 
         if not isinstance(error, RedisError):
             raise
-        if isinstance(error, OutOfMemoryError):
-            _fail(1, "Redis is full. Raise its maxmemory, or free some with `pretune forget` or `pretune cancel`")
-        _fail(
-            1, f"{'Redis refused the request' if isinstance(error, ResponseError) else 'cannot reach Redis'}: {error}"
-        )
+        _fail(1, describe_redis_error(error))
     except KeyboardInterrupt:
         sys.exit(130)
 

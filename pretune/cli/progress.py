@@ -1,21 +1,23 @@
 """A progress bar on a terminal, and a line now and then anywhere else."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
 
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
 from pretune.cli.common import err, note
-from pretune.producer.follow import OUTAGE_S, Progress, follow
+from pretune.producer.batch import Batch
 
 LINE_EVERY_S = 10
 
 
-def follow_visibly(
-    progresses: Sequence[Progress], on_poll: Callable[[int], None] = lambda done: None, outage_s: float = OUTAGE_S
+def wait_visibly(
+    batch: Batch, on_poll: Callable[[int], None] = lambda done: None, timeout_s: float | None = None
 ) -> None:
     """`on_poll` is given the number of jobs that have ended."""
+    progresses = batch.progresses
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bars = Bars(*columns, TimeRemainingColumn(), console=err, transient=True, auto_refresh=False)
     tasks = {bars.add_task(each.submission.target_id, total=each.total): each for each in progresses if each.total}
@@ -32,7 +34,11 @@ def follow_visibly(
             line_at = time.monotonic() + LINE_EVERY_S
         on_poll(done)
 
-    if not err.is_interactive:
-        return follow(progresses, show, outage_s)
-    with bars:
-        follow(progresses, show, outage_s)
+    with bars if err.is_interactive else nullcontext():
+        batch.wait(timeout_s, show)
+    for each in progresses:
+        if each.incomplete:
+            note(
+                f"{each.submission.target_id}: {each.incomplete} records still have no baseline. A worker of an earlier"
+                " release cannot add one: upgrade the workers, then run `pretune submit --complete`"
+            )

@@ -15,50 +15,68 @@ from rich.table import Table
 
 from pretune import settings
 from pretune.cache.library import open_library
-from pretune.cli.common import JsonOption, TargetsOption, UrlOption, note, out, print_json, printable
+from pretune.cli.common import (
+    JsonOption,
+    PoolsOption,
+    TargetsOption,
+    UrlOption,
+    named_targets,
+    note,
+    out,
+    print_json,
+    printable,
+)
 from pretune.jobs.fleet import Fleet, open_fleet
+from pretune.jobs.inbox import InboxState
 from pretune.jobs.store import Counts
 from pretune.monitoring.overview import FailedJob, Setback, TargetState, failed_jobs, overview, setback
 from pretune.schema.errors import BadInput
-from pretune.schema.target import Target
 
 WATCH_EVERY_S = 2
 Row = dict[str, Any]
+
+
+class Reading(msgspec.Struct, frozen=True):
+    targets: list[Row]
+    inbox: InboxState = InboxState()
+
+
 _COLUMNS = ("workers", "queued", "running", "tuned", "failed", "misses")
 
 
 def status(
     target: TargetsOption = None,
+    pool: PoolsOption = None,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every 2 s until Ctrl-C.")] = False,
     failures: Annotated[
-        int, typer.Option(min=0, max=10_000, metavar="N", help="How many failed jobs to list for each target.")
+        int, typer.Option(min=0, max=10_000, metavar="N", help="How many failed jobs and refused messages to list.")
     ] = 5,
     url: UrlOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show each target's workers, queued, running, tuned and failed jobs, and misses."""
     config = settings.load(url)
-    wanted = {Target.parse(each).id for each in target or ()}
+    wanted = set(named_targets(config, target, pool))
 
-    def show(read: Callable[[], list[Row]]) -> None:
-        rows = read()
-        if unknown := wanted - {row["target"] for row in rows}:
+    def show(read: Callable[[], Reading]) -> None:
+        first = read()
+        if unknown := wanted - {row["target"] for row in first.targets}:
             raise BadInput(f"no target {min(unknown)} is known; `pretune status` lists those that are")
 
-        def chosen(rows: list[Row]) -> list[Row]:
-            return [row for row in rows if not wanted or row["target"] in wanted]
+        def chosen(reading: Reading) -> Reading:
+            return Reading([row for row in reading.targets if not wanted or row["target"] in wanted], reading.inbox)
 
         if watch:
             _watch(map(chosen, _readings(read)), as_json)
         else:
-            _print(chosen(rows), as_json)
+            _print(chosen(first), as_json)
 
     if config.url is None:
         note(f"No PRETUNE_URL is set, so these are the plans in {config.snapshot or config.home}")
-        show(lambda: _local_rows(config))
+        show(lambda: Reading(_local_rows(config)))
     else:
         with open_fleet(config) as fleet:
-            show(lambda: fleet_rows(fleet, failures))
+            show(lambda: Reading(fleet_rows(fleet, failures), fleet.inbox.state(failures)))
 
 
 def fleet_rows(fleet: Fleet, failures: int) -> list[Row]:
@@ -99,23 +117,34 @@ def _row(state: TargetState, failures: list[FailedJob], put_back: Setback | None
     }
 
 
-def _print(rows: list[Row], as_json: bool) -> None:
+def _print(reading: Reading, as_json: bool) -> None:
     if as_json:
-        print_json({"targets": rows})
+        print_json(reading)
     else:
-        out.print(_render(rows))
+        out.print(_render(reading))
 
 
-def _render(rows: list[Row]) -> RenderableType:
+def _render(reading: Reading) -> RenderableType:
+    rows, inbox = reading.targets, map(printable, _inbox_remarks(reading.inbox))
     if not rows:
-        return "No target is known yet: start `pretune worker`, or run `pretune tune`."
+        return Group("No target is known yet: start `pretune worker`, or run `pretune tune`.", *inbox)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("target", overflow="fold")
     for column in _COLUMNS:
         table.add_column(column, justify="right", no_wrap=True)
     for row in rows:
         table.add_row(row["target"], *(str(row[column]) for column in _COLUMNS))
-    return Group(table, *(printable(line) for row in rows for line in _remarks(row)))
+    return Group(table, *(printable(line) for row in rows for line in _remarks(row)), *inbox)
+
+
+def _inbox_remarks(inbox: InboxState) -> Iterator[str]:
+    if inbox.waiting:
+        yield f"inbox: {inbox.waiting} messages wait for a worker to take them in"
+    for pool, count in inbox.parked.items():
+        yield f"inbox: {count} messages wait for the pool {pool}, which has no target yet"
+    if inbox.reasons:
+        yield f"inbox: {inbox.refused} messages were refused. The latest:"
+    yield from (f"  {reason}" for reason in inbox.reasons)
 
 
 def _remarks(row: Row) -> Iterator[str]:
@@ -142,7 +171,7 @@ def _remarks(row: Row) -> Iterator[str]:
         yield f"  {failure['problem']}: {failure['reason']}: " + failure["detail"].partition("\n")[0]
 
 
-def _readings(read: Callable[[], list[Row]]) -> Iterator[list[Row]]:
+def _readings(read: Callable[[], Reading]) -> Iterator[Reading]:
     while True:
         try:
             yield read()
@@ -151,13 +180,13 @@ def _readings(read: Callable[[], list[Row]]) -> Iterator[list[Row]]:
         time.sleep(WATCH_EVERY_S)
 
 
-def _watch(readings: Iterator[list[Row]], as_json: bool) -> None:
+def _watch(readings: Iterator[Reading], as_json: bool) -> None:
     with suppress(KeyboardInterrupt):
         if as_json or not out.is_interactive:
-            for rows in readings:
-                _print(rows, as_json)
+            for reading in readings:
+                _print(reading, as_json)
                 out.file.flush()
         else:
             with Live(console=out, auto_refresh=False) as live:
-                for rows in readings:
-                    live.update(_render(rows), refresh=True)
+                for reading in readings:
+                    live.update(_render(reading), refresh=True)

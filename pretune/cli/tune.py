@@ -8,6 +8,7 @@ from pretune.cache.library import describe_store
 from pretune.cache.reading import Miss
 from pretune.cli.common import JsonOption, UrlOption, note
 from pretune.cli.fleet_options import (
+    CompleteOption,
     DevicesOption,
     EffortOption,
     RetryOption,
@@ -18,39 +19,44 @@ from pretune.cli.fleet_options import (
     parse_limit,
 )
 from pretune.cli.local_fleet import LocalFleet, local_fleet
-from pretune.cli.progress import follow_visibly
+from pretune.cli.progress import wait_visibly
 from pretune.cli.results import print_json_lines, print_table
-from pretune.cli.workload_options import takes_workload
+from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.job import Failure
-from pretune.producer.follow import Progress
-from pretune.producer.submit import Order, submit
+from pretune.producer.api import Producer, SubmitOptions
 from pretune.report.tuning import TuneResult
+from pretune.schema.errors import BadInput
 from pretune.schema.problem import problem_key
 from pretune.worker.device.process import DeviceName
-from pretune.workloads import Workload
+from pretune.workloads import Item, Workload
 
 
-@takes_workload
+@takes_optional_workload
 def tune(
-    workload: Workload,
+    workload: Workload | None,
     device: DevicesOption = None,
-    effort: EffortOption = "standard",
+    effort: EffortOption = None,
     workspace_limit: WorkspaceOption = None,
     retry_failed: RetryOption = False,
+    complete: CompleteOption = False,
     url: UrlOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Tune a workload with one worker for each device. Plans go to PRETUNE_HOME, or to Redis if a URL is set."""
-    order = Order(effort, parse_limit(workspace_limit), "urgent", retry_failed)
+    if (workload is not None) == complete:
+        raise BadInput("give either a WORKLOAD or --complete")
+    options = SubmitOptions(effort=effort, workspace_limit=parse_limit(workspace_limit), retry_failed=retry_failed)
     config = settings.load(url)
     devices = _devices(device, workload)
     interrupt_on_sigterm()
     try:
         with local_fleet(config, devices) as local:
-            by_target = tune_workload(local, workload, order)
+            by_target = tune_workload(local, workload, options)
     except KeyboardInterrupt:
         note("Interrupted. The finished plans are kept: run the command again to resume.")
         raise
+    if not by_target:
+        note("No record of these devices' targets lacks a baseline.")
     for results in by_target:
         (print_json_lines if as_json else print_table)(results)
     if not as_json:
@@ -60,8 +66,8 @@ def tune(
         raise typer.Exit(1)
 
 
-def _devices(given: list[str] | None, workload: Workload) -> list[DeviceName]:
-    if given or workload.sources != ("demo",):
+def _devices(given: list[str] | None, workload: Workload | None) -> list[DeviceName]:
+    if given or workload is None or workload.sources != ("demo",):
         return devices_or_refusal(given)
     try:
         return choose_devices(None)
@@ -70,23 +76,23 @@ def _devices(given: list[str] | None, workload: Workload) -> list[DeviceName]:
         return ["cpu"]
 
 
-def tune_workload(local: LocalFleet, workload: Workload, order: Order) -> list[list[TuneResult]]:
-    """The results for each of the local workers' targets."""
-    fleet = local.fleet
-    submissions = [submit(fleet, target_id, workload.problems, order) for target_id in local.wait_for_targets()]
-    progresses = [Progress(fleet, submission) for submission in submissions]
-    follow_visibly(progresses, local.tend)
-    items = {problem_key(item.problem): item for item in workload.items}
+def tune_workload(local: LocalFleet, workload: Workload | None, options: SubmitOptions) -> list[list[TuneResult]]:
+    """The results for each of the local workers' targets. With no workload, of the records that had no baseline."""
+    producer, options = Producer(local.fleet), options | {"target": local.wait_for_targets(), "priority": "urgent"}
+    batch = producer.complete(**options) if workload is None else producer.submit(workload, **options)
+    wait_visibly(batch, local.tend)
+    items = {problem_key(item.problem): item for item in workload.items} if workload else {}
     by_target = []
-    for progress in progresses:
-        target_id, results = progress.submission.target_id, []
-        for key, stored in fleet.plans.by_key(target_id, items):
+    for progress in batch.progresses:
+        submission, results = progress.submission, []
+        for key, stored in local.fleet.plans.by_key(submission.target_id, submission.problems):
             found = (
                 Failure("newer" if stored.reason == "newer" else "lost", stored.detail or "its record is gone")
                 if isinstance(stored, Miss)
                 else stored
             )
-            cached = progress.submission.outcomes[key] == "tuned" and not isinstance(stored, Miss)
-            results.append(TuneResult(items[key], target_id, progress.failures.get(key, found), cached))
-        by_target.append(results)
+            item = items.get(key) or Item(submission.problems[key])
+            cached = submission.outcomes[key] == "tuned" and not isinstance(stored, Miss)
+            results.append(TuneResult(item, submission.target_id, progress.failures.get(key, found), cached))
+        by_target += [results] if results else []
     return by_target

@@ -1,12 +1,15 @@
 """A fleet's two stores, which are usually one Redis: the plans, and the queue with its jobs."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
 
-from redis import RedisError
+from redis import OutOfMemoryError, RedisError, ResponseError
 
 from pretune.cache.connection import connect, redact
 from pretune.cache.plans import PlanStore
+from pretune.jobs.inbox import Inbox
 from pretune.jobs.store import JobStore
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.settings import Settings
@@ -24,12 +27,16 @@ class Fleet:
         self.cache = connect(url)
         self.queue = self.cache if self.broker_url == url else connect(self.broker_url)
         self.plans = PlanStore(self.cache)
+        self.inbox = Inbox(self.queue)
         self._app: Celery | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._app is not None:
             self._app.close()
         self.cache.close()
@@ -71,6 +78,21 @@ class Fleet:
                 client.ping()
             except RedisError as error:
                 raise PretuneError(f"cannot reach Redis at {redact(url)}: {error}") from error
+
+
+def describe_redis_error(error: RedisError) -> str:
+    if isinstance(error, OutOfMemoryError):
+        return "Redis is full. Raise its maxmemory, or free some with `pretune forget` or `pretune cancel`"
+    return f"{'Redis refused the request' if isinstance(error, ResponseError) else 'cannot reach Redis'}: {error}"
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Redis's errors become ours, so that a program need not know of redis-py."""
+    try:
+        yield
+    except RedisError as error:
+        raise PretuneError(describe_redis_error(error)) from error
 
 
 def open_fleet(settings: Settings, *, ping: bool = True) -> Fleet:

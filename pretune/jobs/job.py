@@ -16,6 +16,7 @@ Reason = Literal["untunable", "error", "crashed", "lost", "damaged", "newer"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
 FORMAT = max(op.since_format for op in OPS.values())  # the latest whose jobs this release can run
+MAX_WORKSPACE_LIMIT = 1 << 40
 MAX_DETAIL_CHARACTERS = 4000
 SECONDS_BUCKETS = (0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256)
 
@@ -26,10 +27,6 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     problem: Problem
     workspace_limit: int = DEFAULT_SEARCH_WORKSPACE_LIMIT
     limit_is_default: bool = False  # the user set none, so a plan may also take as much as the baseline
-
-    @classmethod
-    def within(cls, problem: Problem, limit: int | None) -> "Spec":
-        return cls(problem, limit_is_default=True) if limit is None else cls(problem, limit)
 
     @property
     def limit(self) -> int | None:

@@ -8,7 +8,7 @@ from redis import Redis
 
 from pretune.schema.errors import BadInput
 
-_KEY = "pretune:jobs:pools"
+POOLS = "pretune:jobs:pools"
 
 
 def check_pool_name(name: str) -> str:
@@ -18,9 +18,9 @@ def check_pool_name(name: str) -> str:
 
 
 def join_pool(client: Redis, name: str, target_id: str, *, replace: bool) -> None:
-    (client.hset if replace else client.hsetnx)(_KEY, name, target_id)
+    (client.hset if replace else client.hsetnx)(POOLS, name, target_id)
 
 
 def pool_targets(client: Redis) -> dict[str, str]:
-    stored: Any = client.hgetall(_KEY)
+    stored: Any = client.hgetall(POOLS)
     return {name.decode(): target.decode() for name, target in stored.items()}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from pretune.jobs.inbox import InboxState
 from pretune.jobs.job import REASONS, SECONDS_BUCKETS
 from pretune.monitoring.overview import TargetState
 
@@ -75,11 +76,20 @@ METRICS: list[tuple[str, str, str, Read]] = [
 ]
 
 
-def exposition(states: Sequence[TargetState] | None, memory_ratio: float | None = None) -> str:
+def exposition(
+    states: Sequence[TargetState] | None, memory_ratio: float | None = None, inbox: InboxState | None = None
+) -> str:
     """None stands for a Redis that cannot be read. Target ids need no escaping: they have been parsed."""
-    lines = [*_heading("redis_up", "gauge", "1 if Redis could be read."), f"pretune_redis_up {int(states is not None)}"]
-    lines += _heading("redis_memory_ratio", "gauge", "Redis's used memory over its maxmemory.")
-    lines += [] if memory_ratio is None else [f"pretune_redis_memory_ratio {memory_ratio:.15g}"]
+    waiting = inbox and inbox.waiting + sum(inbox.parked.values())
+    lines = []
+    for name, kind, meaning, figure in (
+        ("redis_up", "gauge", "1 if Redis could be read.", states is not None),
+        ("redis_memory_ratio", "gauge", "Redis's used memory over its maxmemory.", memory_ratio),
+        ("inbox_messages", "gauge", "Messages that wait to become jobs.", waiting),
+        ("inbox_refused_total", "counter", "Messages that were refused.", inbox and inbox.refused),
+    ):
+        lines += _heading(name, kind, meaning)
+        lines += [] if figure is None else [f"pretune_{name} {figure:.15g}"]
     for name, kind, meaning, read in METRICS:
         lines += _heading(name, kind, meaning)
         for state in states or ():

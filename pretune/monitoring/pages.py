@@ -13,6 +13,7 @@ from pretune.jobs.pools import pool_targets
 from pretune.monitoring.exposition import exposition
 from pretune.monitoring.http import Page
 from pretune.monitoring.overview import overview
+from pretune.producer.inbox import has_mail
 
 PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 def answer(fleet: Fleet, path: str) -> Page:
     try:
         if path == "/metrics":
-            return Page(200, exposition(overview(fleet), memory_ratio(fleet)), PROMETHEUS)
+            return Page(200, exposition(overview(fleet), memory_ratio(fleet), fleet.inbox.state()), PROMETHEUS)
         if path.startswith("/pools/"):
             return Page(200, json.dumps(pool_demand(fleet, path.removeprefix("/pools/"))), "application/json")
     except RedisError as error:
@@ -46,12 +47,12 @@ def pool_demand(fleet: Fleet, pool: str) -> dict[str, Any]:
     """`demand` is queued plus running jobs.
 
     It is at least 1 while the pool's target is unknown or half way to stale. A pool at zero replicas then starts a
-    worker, which registers the target, so that default submits reach it.
+    worker, which registers the target, so that default submits reach it. So it is while the inbox has a message for it.
     """
     target_id = pool_targets(fleet.queue).get(pool)
     if target_id is None:
         return {"target": None, "queued": 0, "running": 0, "demand": 1}
     jobs = fleet.jobs(target_id).counts()
     fading = fleet.absences().get(target_id, math.inf) > STALE_AFTER_S / 2
-    demand = max(jobs.queued + jobs.running, int(fading))
+    demand = jobs.queued + jobs.running or int(fading or has_mail(fleet, pool))
     return {"target": target_id, "queued": jobs.queued, "running": jobs.running, "demand": demand}

@@ -1,1 +1,1 @@
-"""Read workloads, submit them and follow their progress."""
+"""Submit problems and follow their progress: from Python, or through the inbox."""

@@ -1,11 +1,11 @@
 """Which targets a submit goes to."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.pools import pool_targets
+from pretune.jobs.pools import check_pool_name, pool_targets
 from pretune.schema.errors import PretuneError
 from pretune.schema.target import Target
 
@@ -16,6 +16,14 @@ class Destinations(NamedTuple):
     target_ids: Sequence[str] = ()
     pools: Sequence[str] = ()
     successors_of: Target | None = None  # narrows the default to this GPU with other library versions
+
+    @classmethod
+    def named(
+        cls, targets: str | Sequence[str] | None, pools: str | Sequence[str] | None, successors_of: Target | None = None
+    ) -> "Destinations":
+        """From names as users give them."""
+        targets, pools = ([given] if isinstance(given, str) else given or () for given in (targets, pools))
+        return cls([Target.parse(each).id for each in targets], [*map(check_pool_name, pools)], successors_of)
 
     def find(self, fleet: Fleet) -> tuple[list[str], str | None]:
         """The targets as things stand, and what is still missing, if anything is."""
@@ -29,6 +37,15 @@ class Destinations(NamedTuple):
             found = [target.id for target in live if target.model == old.model and target != old]
             return found, None if found else f"no target with the GPU of {old.id} and other versions has a worker"
         return [target.id for target in live], None if live else "no target has had a worker in the last 7 days"
+
+    def remarks(self, fleet: Fleet, found: Sequence[str]) -> Iterator[str]:
+        """A word on each stale target that is submitted to, or passed over."""
+        live = fleet.live_targets()
+        for target_id in sorted({*found, *(known.id for known in fleet.plans.targets())}.difference(live)):
+            if target_id in found:
+                yield f"{target_id} has had no worker in the last 7 days; its jobs will wait for one"
+            elif not any(self):
+                yield f"{target_id} is left out: it has had no worker in the last 7 days. Name it with --target"
 
     def wait_for(self, fleet: Fleet, timeout_s: float) -> list[str]:
         deadline = time.monotonic() + timeout_s

@@ -1,5 +1,6 @@
 """Following submitted jobs to their ends."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -7,7 +8,7 @@ from redis import RedisError
 
 from pretune.cache.reading import batches
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import Failure, needs_tuning
+from pretune.jobs.job import Failure, lacks_baseline, needs_tuning
 from pretune.producer.submit import Submission
 
 OUTAGE_S = 120.0
@@ -22,6 +23,8 @@ class Progress:
         self.pending = [key for key, outcome in submission.outcomes.items() if outcome not in ("tuned", "over_budget")]
         self._followed = set(self.pending)
         self.failures: dict[str, Failure] = {}
+        self.incomplete = 0  # jobs that ended, and left a record with no baseline
+        self._ticket = submission.ticket
         self._fleet = fleet
         self._jobs = fleet.jobs(submission.target_id)
 
@@ -30,7 +33,9 @@ class Progress:
         return len(self._followed)
 
     def poll(self) -> None:
-        pending = []
+        if self._ticket and not self._fleet.inbox.has_passed(self._ticket):
+            return
+        self._ticket, pending = None, []
         for keys in batches(self.pending):
             states = dict(zip(keys, self._jobs.states(keys), strict=True))
             pending += [key for key, state in states.items() if isinstance(state, str)]
@@ -43,35 +48,48 @@ class Progress:
 
     def look_again(self) -> None:
         """Take up again the problems whose records have gone since they were seen, as in a flush or a failover."""
-        outcomes = self.submission.outcomes
-        seen = (key for key, outcome in outcomes.items() if outcome != "over_budget" and key not in self.failures)
-        stored = self._fleet.plans.by_key(self.submission.target_id, seen)
-        self.pending = [key for key, found in stored if needs_tuning(found, self.submission.effort)]
-        self._followed.update(self.pending)
+        submission, unsettled = self.submission, {*self.pending, *self.failures}
+        seen = (
+            key for key, outcome in submission.outcomes.items() if outcome != "over_budget" and key not in unsettled
+        )
+        gone, self.incomplete = [], 0
+        for key, stored in self._fleet.plans.by_key(submission.target_id, seen):
+            if needs_tuning(stored, submission.effort):
+                gone.append(key)
+            elif key in self._followed and lacks_baseline(stored):
+                self.incomplete += 1
+        self.pending += gone
+        self._followed.update(gone)
 
 
-def follow(progresses: Sequence[Progress], on_poll: Callable[[], None], outage_s: float = OUTAGE_S) -> None:
-    """Return when each problem has failed or has its record. Redis may be away for `outage_s` at a time."""
+def follow(progresses: Sequence[Progress], on_poll: Callable[[], None], timeout_s: float | None = None) -> bool:
+    """Whether each problem failed or had its record before the timeout. Redis may be away for OUTAGE_S at a time."""
     reached_at, done = time.monotonic(), False
+    deadline = math.inf if timeout_s is None else reached_at + timeout_s
     while True:
         started = time.monotonic()
         try:
-            for progress in progresses:
-                progress.poll()
-            if not any(progress.pending for progress in progresses):
-                for progress in progresses:
-                    progress.look_again()
-                done = not any(progress.pending for progress in progresses)
+            done = _all_ended(progresses)
             reached_at = time.monotonic()
         except RedisError:
-            if time.monotonic() - reached_at > outage_s:
+            if time.monotonic() >= min(reached_at + OUTAGE_S, deadline):
                 raise
         # Asking after many jobs takes long, and must leave Redis and this machine mostly to others.
-        resume_at = time.monotonic() + min(20 * (time.monotonic() - started), 10)
+        resume_at = min(time.monotonic() + min(20 * (time.monotonic() - started), 10), deadline)
         on_poll()
-        if done:
-            return
+        if done or time.monotonic() >= deadline:
+            return done
         time.sleep(0.1)
         while time.monotonic() < resume_at:
             on_poll()
             time.sleep(0.1)
+
+
+def _all_ended(progresses: Sequence[Progress]) -> bool:
+    for progress in progresses:
+        progress.poll()
+    if not any(progress.pending for progress in progresses):
+        for progress in progresses:
+            progress.look_again()
+            progress.poll()
+    return not any(progress.pending for progress in progresses)

@@ -1,11 +1,13 @@
 """Queueing the problems that runtimes missed, most called first."""
 
+import math
 from dataclasses import replace
 
 from pretune.cache import misses
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import DailyBudget
 from pretune.producer.submit import Order, Submission, submit
+from pretune.schema.errors import BadInput
 from pretune.schema.problem import problem_key
 from pretune.schema.record import Effort
 
@@ -13,6 +15,8 @@ ESTIMATE_S: dict[Effort, float] = {"quick": 2, "standard": 5, "exhaustive": 60}
 
 
 def with_budget(order: Order, gpu_hours: float) -> Order:
+    if not 0 <= gpu_hours < math.inf:
+        raise BadInput(f"--gpu-hours: expected a number of hours, got {gpu_hours}")
     return replace(order, budget=DailyBudget(gpu_hours * 3600, ESTIMATE_S[order.effort]))
 
 

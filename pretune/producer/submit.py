@@ -11,6 +11,7 @@ from pretune.jobs.job import FORMAT, DailyBudget, Priority, Spec, lacks_baseline
 from pretune.jobs.store import Enqueued
 from pretune.schema.problem import Problem, problem_key
 from pretune.schema.record import Effort, Record
+from pretune.schema.target import Target, TargetInfo
 
 Outcome = Literal["tuned"] | Enqueued
 
@@ -24,10 +25,19 @@ class Order:
     priority: Priority = "normal"
     retry_failed: bool = False
     budget: DailyBudget | None = None
-    complete: bool = False  # also queue the problems whose records have no baseline
+    complete: bool = True  # also queue the problems whose records have no baseline
+    trusted: bool = True  # else its workspace limit changes no waiting job's, and narrows no record's
 
     def wants(self, stored: Record | Miss) -> bool:
         return needs_tuning(stored, self.effort) or (self.complete and lacks_baseline(stored))
+
+    def spec(self, problem: Problem, stored: Record | Miss) -> Spec:
+        limit = self.workspace_limit
+        if limit is None:
+            return Spec(problem, limit_is_default=True)
+        if not self.trusted and isinstance(stored, Record):
+            limit = max(limit, stored.evidence.workspace_limit)
+        return Spec(problem, limit)
 
 
 @dataclass
@@ -35,6 +45,8 @@ class Submission:
     target_id: str
     effort: Effort
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # by problem key
+    problems: dict[str, Problem] = field(default_factory=dict)
+    ticket: int | None = None  # the inbox's, if it went that way
 
     @property
     def counts(self) -> Counter[Outcome]:
@@ -43,15 +55,23 @@ class Submission:
 
 def submit(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Order) -> Submission:
     """Each batch is queued whole or not at all, and submitting again after any failure finishes the work."""
-    submission, jobs, woken = Submission(target_id, order.effort), fleet.jobs(target_id), set()
+    submission, jobs = Submission(target_id, order.effort), fleet.jobs(target_id)
+    woken: set[int] = set()
+    fleet.plans.add_target(TargetInfo(Target.parse(target_id)))
     for batch in batches(problems):
         keyed = {problem_key(problem): problem for problem in batch}
         stored = fleet.plans.by_key(target_id, keyed)
-        specs = {key: Spec.within(keyed[key], order.workspace_limit) for key, it in stored if order.wants(it)}
+        specs = {key: order.spec(keyed[key], it) for key, it in stored if order.wants(it)}
+        submission.problems |= keyed
         submission.outcomes |= dict.fromkeys(keyed, "tuned")
         if specs:
             made = jobs.enqueue(
-                specs, order.effort, order.priority, retry_failed=order.retry_failed, budget=order.budget
+                specs,
+                order.effort,
+                order.priority,
+                retry_failed=order.retry_failed,
+                keep_spec=not order.trusted,
+                budget=order.budget,
             )
             submission.outcomes.update(zip(specs, made, strict=True))
             waiting = (key for key in specs if submission.outcomes[key] in ("queued", "waiting"))
@@ -67,4 +87,5 @@ def retry_failed(fleet: Fleet, target_id: str, priority: Priority) -> Submission
     if jobs.retry(keys, priority):
         for format in range(1, FORMAT + 1):
             fleet.wake(target_id, format)
-    return Submission(target_id, "quick", dict.fromkeys(keys, "queued"))
+    problems = {key: spec.problem for key, spec in zip(keys, jobs.specs(keys), strict=True) if spec}
+    return Submission(target_id, "quick", dict.fromkeys(keys, "queued"), problems)

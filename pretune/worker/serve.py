@@ -16,6 +16,7 @@ from pretune.cache import targets
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.jobs.job import FORMAT
 from pretune.jobs.pools import join_pool
+from pretune.producer.inbox import take_in
 from pretune.schema.errors import PretuneError
 from pretune.schema.target import TargetInfo
 from pretune.worker.device.process import DeviceProcess, without_traceback
@@ -25,6 +26,7 @@ from pretune.worker.runner import Runner
 from pretune.worker.vitals import Report, Vitals, WorkerOptions
 
 STOP_S = 8
+INBOX_EVERY_S = 0.5
 
 log = logging.getLogger("pretune.worker")
 
@@ -55,6 +57,7 @@ class Worker:
         self._vitals.set("ready", target=target_id)
         self._fleet.wake(target_id, FORMAT)
         threading.Thread(target=self._keep_beating, args=(leased, info, runner), daemon=True).start()
+        threading.Thread(target=self._keep_taking_in, daemon=True).start()
         consume(self._fleet.app, target_id, options.name, runner.run_next)
 
     def _set_up(self) -> tuple[LeasedDevice, TargetInfo]:
@@ -95,6 +98,18 @@ class Worker:
         """A message can be lost, so an idle worker sends one for waiting jobs. If that brings none, it is stuck."""
         if runner.idle_since is not None and (not queued or not self._fleet.wake(target_id, FORMAT)):
             self._vitals.tick()
+
+    def _keep_taking_in(self) -> None:
+        trouble = ""
+        while True:
+            try:
+                while take_in(self._fleet):
+                    pass
+                trouble = ""
+            except Exception as error:
+                if str(error) != trouble:
+                    log.warning("cannot empty the inbox: %s", trouble := str(error))
+            time.sleep(INBOX_EVERY_S)
 
     def _keep_reporting(self) -> None:
         while True:

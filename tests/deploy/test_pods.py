@@ -180,6 +180,17 @@ def test_queued_jobs_outlive_a_killed_redis(helm, host):
     assert json.loads(pod.run("pretune", "status", "--json").output)["targets"][0]["queued"] == before > 0
 
 
+def test_the_producers_secret_lets_a_pod_push_a_message_and_write_no_plan(helm, host):
+    objects = helm.render({})
+    start_redis(host, objects)
+    given = secret_data(objects, "pretune-producer")
+    assert given["PRETUNE_URL"].startswith(b"redis://producer@pretune-redis.")
+    with log_in(host, "producer", given["PRETUNE_PASSWORD"].decode()) as producer:
+        assert producer.rpush("pretune:inbox", b"any") == 1
+        with pytest.raises(NoPermissionError):
+            producer.hset("pretune:plans:cpu", "key", "value")
+
+
 def test_redis_does_not_start_without_a_password(helm, host):
     objects = helm.render({"redis": {"passwordSecret": "mine"}})
     objects.append(secret("mine", {"admin": "one", "fleet": "two"}))

@@ -118,6 +118,7 @@ def test_the_network_policies_admit_the_fleet_and_its_runtimes(helm):
         assert admitted(objects, name, redis, 6379, "egress") and admitted(objects, name, {}, 53, "egress")
         assert not admitted(objects, name, {}, 443, "egress")
     assert admitted(objects, "pretune-redis", {"pretune-runtime": "true"}, 6379)
+    assert admitted(objects, "pretune-redis", {"pretune-producer": "true"}, 6379)
     assert admitted(objects, "pretune-metrics", {}, 9464)
     assert not admitted(objects, "pretune-redis", {}, 6379)
     assert not admitted(objects, "pretune-worker-default", {}, 8080)

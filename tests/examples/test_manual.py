@@ -3,20 +3,15 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from pretune.cli.main import COMMANDS
+from tests.support.manual import ROOT, blocks
 from tests.support.programs import need_module
 from tests.support.workloads import read
 
-ROOT = Path(__file__).parents[2]
 PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
-
-
-def blocks(page, languages):
-    return re.findall(rf"```(?:{languages})\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def prose(path):

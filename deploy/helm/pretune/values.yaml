@@ -56,8 +56,8 @@ redis:
     secret: ""  # keys: url, and if needed password, sentinel-password and broker-url
     tlsSecret: ""  # key: ca.crt. It is mounted whole at /etc/pretune/tls
   image: redis:8
-  # A Secret with the keys admin, fleet and runtime. Without one the chart makes passwords and keeps them through
-  # upgrades. That needs a cluster to ask, so name one if you deploy with `helm template` or Argo CD.
+  # A Secret with the keys admin, fleet, runtime and perhaps producer. Without one the chart makes passwords and keeps
+  # them through upgrades. That needs a cluster to ask, so name one if you deploy with `helm template` or Argo CD.
   passwordSecret: ""
   maxmemory: 2gb  # at most half the memory limit: rewriting the append-only file forks the server
   config: []  # more lines for redis.conf
@@ -128,6 +128,10 @@ networkPolicy:
     - namespaceSelector: {}
       podSelector:
         matchLabels: {pretune-runtime: "true"}
+  producers:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {pretune-producer: "true"}
   # Who may read the metrics. KEDA's operator must be among them.
   metricsReaders:
     - namespaceSelector: {}

@@ -36,10 +36,12 @@ def device_count() -> int:
 
 
 def identity(index: int) -> tuple[str, str]:
-    """A device's UUID, as nvidia-smi spells it, and its name."""
+    """A device's or MIG slice's UUID, as nvidia-smi spells a device's, and its name."""
     device = call(cu.cuDeviceGet(index))
     name = call(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode()
-    return f"GPU-{uuid.UUID(bytes=bytes(call(cu.cuDeviceGetUuid(device)).bytes))}", name
+    # In CUDA 12 only the second version tells a MIG slice from its parent. CUDA 13 has it under the plain name.
+    get_uuid = getattr(cu, "cuDeviceGetUuid_v2", cu.cuDeviceGetUuid)
+    return f"GPU-{uuid.UUID(bytes=bytes(call(get_uuid(device)).bytes))}", name
 
 
 def attribute(index: int, name: str) -> int:

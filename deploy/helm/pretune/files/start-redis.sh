@@ -4,7 +4,9 @@
 set -eu
 umask 077
 cat /etc/redis/users.acl >/tmp/users.acl
-for role in admin fleet runtime; do
+for role in admin fleet runtime producer; do
+    # Nobody can log in as a producer until that role is given a password.
+    [ $role != producer ] || [ -e /etc/redis-passwords/producer ] || continue
     password=$(head -n 1 "/etc/redis-passwords/$role" | tr -d '\r')
     if [ -z "$password" ]; then
         echo "The password of the role $role is missing or empty" >&2

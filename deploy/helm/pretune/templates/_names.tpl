@@ -39,8 +39,8 @@ labels:
 {{ .Values.redis.passwordSecret | default (include "pretune.name" (list . "redis")) }}
 {{- end }}
 
-{{- define "pretune.runtimeUrl" -}}
-redis://runtime@{{ include "pretune.name" (list . "redis") }}.{{ .Release.Namespace }}.svc:6379
+{{- define "pretune.roleUrl" -}}
+redis://{{ last . }}@{{ include "pretune.name" (list (first .) "redis") }}.{{ (first .).Release.Namespace }}.svc:6379
 {{- end }}
 
 {{/*

@@ -44,7 +44,7 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "pretune.release" . | nindent 14 }}
-        {{- range $policy.runtimes }}
+        {{- range concat ($policy.runtimes | default list) ($policy.producers | default list) }}
         - {{ toJson . }}
         {{- end }}
 {{- end }}

@@ -1,0 +1,134 @@
+"""`pretune.Producer`: what `pretune submit` does, for any Python program."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack, cast
+
+from redis.exceptions import NoPermissionError
+
+from pretune import settings
+from pretune.jobs.fleet import Fleet, open_fleet, plain_errors
+from pretune.jobs.job import MAX_WORKSPACE_LIMIT, PRIORITIES, Priority, lacks_baseline
+from pretune.producer import misses
+from pretune.producer.batch import Batch
+from pretune.producer.destinations import Destinations
+from pretune.producer.inbox import post
+from pretune.producer.submit import Order, Submission, retry_failed, submit
+from pretune.schema.errors import BadInput
+from pretune.schema.fields import choice, whole
+from pretune.schema.problem import Problem, as_problem
+from pretune.schema.record import EFFORTS, Effort
+from pretune.schema.target import Target
+from pretune.workloads import Workload, read_workloads
+
+Submittable = Problem | Mapping[str, Any] | Workload | str | os.PathLike[str]
+
+
+class SubmitOptions(TypedDict, total=False):
+    """The options of `pretune submit`. None stands for the default."""
+
+    target: str | Sequence[str] | None
+    pool: str | Sequence[str] | None
+    effort: Effort | None
+    priority: Priority | None
+    workspace_limit: int | None  # bytes
+    retry_failed: bool | None
+    wait_for_target: float | None  # seconds
+
+
+def make_order(options: SubmitOptions, effort: Effort = "standard", priority: Priority = "normal") -> Order:
+    if unknown := options.keys() - SubmitOptions.__optional_keys__:
+        raise TypeError(f"unknown option {min(unknown)!r}; they are {', '.join(SubmitOptions.__annotations__)}")
+    limit = options.get("workspace_limit")
+    return Order(
+        cast(Effort, choice("effort", options.get("effort") or effort, EFFORTS)),
+        None if limit is None else whole("workspace_limit", limit, 0, MAX_WORKSPACE_LIMIT),
+        cast(Priority, choice("priority", options.get("priority") or priority, PRIORITIES)),
+        bool(options.get("retry_failed")),
+    )
+
+
+class Producer:
+    """Queues work on the fleet at `url`, by default PRETUNE_URL. Its methods raise PretuneError, or BadInput."""
+
+    def __init__(self, url: str | Fleet | None = None) -> None:
+        self.fleet = url if isinstance(url, Fleet) else open_fleet(settings.load(url))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.fleet.close()
+
+    def submit(self, problems: Submittable | Iterable[Submittable], **options: Unpack[SubmitOptions]) -> Batch:
+        """Queue what is neither tuned nor queued: problems or their fields, workloads, files or built-in names."""
+        order, (found, notes) = make_order(options), _gather(problems)
+        return self._to_each(options, lambda target_id: self._queue(target_id, found, order), notes=notes)
+
+    def submit_misses(
+        self, min_calls: int = 1, gpu_hours: float | None = None, **options: Unpack[SubmitOptions]
+    ) -> Batch:
+        """Queue what runtimes missed, most called first, within each target's daily `gpu_hours`."""
+        order = make_order(options) if gpu_hours is None else misses.with_budget(make_order(options), gpu_hours)
+        return self._to_each(options, lambda target_id: misses.submit_misses(self.fleet, target_id, order, min_calls))
+
+    def submit_from(self, old_target: str, **options: Unpack[SubmitOptions]) -> Batch:
+        """Queue every problem that a target has a record for, by default for its GPU under other library versions."""
+        old, order = Target.parse(old_target), make_order(options, priority="bulk")
+        with plain_errors():
+            problems = [record.problem for record in self.fleet.plans.records(old.id)]
+        if not problems:
+            raise BadInput(f"{old.id} has no records to submit; `pretune status` lists the targets")
+        return self._to_each(options, lambda target_id: self._queue(target_id, problems, order), successors_of=old)
+
+    def complete(self, **options: Unpack[SubmitOptions]) -> Batch:
+        """Queue every record that has no baseline."""
+        order = make_order(options, "quick", "bulk")
+
+        def queue(target_id: str) -> Submission:
+            records = filter(lacks_baseline, self.fleet.plans.records(target_id))
+            return self._queue(target_id, [record.problem for record in records], order)
+
+        return self._to_each(options, queue)
+
+    def retry_failed(self, **options: Unpack[SubmitOptions]) -> Batch:
+        """Give every failed job three more tries, at its own effort."""
+        priority = make_order(options).priority
+        return self._to_each(options, lambda target_id: retry_failed(self.fleet, target_id, priority))
+
+    def _to_each(
+        self,
+        options: SubmitOptions,
+        queue: Callable[[str], Submission],
+        *,
+        successors_of: Target | None = None,
+        notes: Sequence[str] = (),
+    ) -> Batch:
+        destinations = Destinations.named(options.get("target"), options.get("pool"), successors_of)
+        with plain_errors():
+            target_ids = destinations.wait_for(self.fleet, options.get("wait_for_target") or 0)
+            submissions = [queue(target_id) for target_id in target_ids]
+            return Batch(self.fleet, submissions, [*notes, *destinations.remarks(self.fleet, target_ids)])
+
+    def _queue(self, target_id: str, problems: Sequence[Problem], order: Order) -> Submission:
+        try:
+            return submit(self.fleet, target_id, problems, order)
+        except NoPermissionError:  # the role `producer`
+            return post(self.fleet, target_id, problems, order)
+
+
+def _gather(given: Submittable | Iterable[Submittable]) -> tuple[list[Problem], list[str]]:
+    """The problems, and the notes of the workloads that had to be read."""
+    problems: list[Problem] = []
+    notes: list[str] = []
+    for each in given if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]:
+        if isinstance(each, str | os.PathLike):
+            workload = read_workloads([os.fspath(each)])
+            problems += workload.problems
+            notes += workload.notes
+        else:
+            problems += each.problems if isinstance(each, Workload) else [as_problem(each)]
+    return problems, notes
