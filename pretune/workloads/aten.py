@@ -1,22 +1,29 @@
 """From an ATen call, as PyTorch's profiler records it, to the problems that the PyTorch runtime asks for."""
 
+import inspect
 import re
-from collections.abc import Callable
-from math import prod
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from pretune.schema.calls import Strided, conv_call, gemm_call, torch_conv_layout
+from pretune.schema.aten import ATEN, NotServed, TensorMeta, gemm
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import BadInput
+from pretune.schema.fields import flag
 from pretune.schema.problem import Problem
-from pretune.schema.tensor import packed_strides
-from pretune.workloads.spellings import float_type
+from pretune.schema.tensor import layout_strides, packed_strides
+from pretune.workloads.spellings import word
 from pretune.workloads.tally import Tally, Unsupported
 
-_SCALAR_TYPES = {"5": "f16", "6": "f32", "15": "bf16"}  # c10::ScalarType
+Transposes = tuple[bool, bool]  # of A and of B
+
+PRODUCTS = frozenset(gemm.OPERATORS)
+_NO_TENSOR = ("", "Scalar", "ScalarList")
+_SCALAR_TYPES = {5: "f16", 6: "f32", 15: "bf16"}  # c10::ScalarType
+_WHOLE_NUMBERS = re.compile(r"\[(-?[0-9]{1,15}(, ?|(?=\])))*\]|-?[0-9]{1,15}")
+_OTHER_FORM = "calls of an overload that the runtime does not serve"
 
 
 class Arguments(msgspec.Struct):
@@ -28,123 +35,97 @@ class Arguments(msgspec.Struct):
     scalars: list[str] | None = msgspec.field(name="Concrete Inputs", default=None)
 
 
-class TracedCall(NamedTuple):
-    arguments: Arguments
-    tally: Tally
-    tf32: bool | None  # None where the trace does not tell
-
-    def tensor(self, index: int) -> Strided:
-        shape = self.arguments.dims[index]
-        if 0 in shape:
-            raise Unsupported("calls on empty tensors")
-        strides = packed_strides(shape) if self.arguments.strides is None else self.arguments.strides[index]
-        if not strides and shape:
-            raise Unsupported("calls on sparse or nested tensors")
-        if len(strides) != len(shape):
-            raise BadInput(f"argument {index} has {len(shape)} sizes and {len(strides)} strides")
-        return Strided(shape, strides)
-
-    def present(self, index: int) -> bool:
-        return self.arguments.types[index] != ""
-
-    def scalar(self, index: int, default: str = "") -> str:
-        scalars = self.arguments.scalars or []
-        return (scalars[index] if index < len(scalars) else "") or default
-
-    def numbers(self, index: int) -> list[int]:
-        if not self.scalar(index):
-            raise Unsupported("convolutions whose stride and padding are not recorded (PyTorch 2.1 and later do)")
-        text = self.scalar(index).replace("True", "1").replace("False", "0")
-        if not re.fullmatch(r"\[?(-?[0-9]{1,15}(, ?|(?=\]|$)))+\]?", text):
-            raise BadInput(f"argument {index}: expected whole numbers, got {text[:40]!r}")
-        return [int(number) for number in text.strip("[]").split(",") if number.strip()]
-
-    def dtype(self, index: int, op: str) -> str:
-        dtype = float_type(self.arguments.types[index])
-        if dtype != "f32" or self.tf32 is None or self.tally.option("tf32") is not None:
-            return self.tally.math(dtype, op)
-        return "tf32" if self.tf32 else "f32"
-
-
-def _convolution(call: TracedCall) -> list[Problem]:
-    return [conv_call("output", bias=call.present(2), **_layer(call, 0, 3))]
-
-
-def _convolution_backward(call: TracedCall) -> list[Problem]:
-    layer = _layer(call, 1, 4)
-    wanted = zip(("grad_input", "grad_weight"), call.numbers(10), strict=False)
-    return [conv_call(computes, **layer) for computes, needed in wanted if needed]
-
-
-def _layer(call: TracedCall, tensors_at: int, window_at: int) -> dict[str, Any]:
-    input, weight, dtype = call.tensor(tensors_at), call.tensor(tensors_at + 1), call.dtype(tensors_at, "conv")
-    if call.arguments.strides is not None:
-        layout = torch_conv_layout(input, weight, dtype)
-    elif not (layout := call.tally.option("layout")):
-        call.tally.note("the trace has no strides: assumed channels_first (--layout sets it)")
-        layout = "channels_first"
-    stride, padding, dilation, transposed, output_padding, groups = (call.numbers(window_at + at) for at in range(6))
-    window = {"stride": stride, "padding": padding, "dilation": dilation, "output_padding": output_padding}
-    shapes = {"input": input.shape, "weight": weight.shape, "transposed": bool(transposed[0]), "groups": groups[0]}
-    return window | shapes | {"dtype": dtype, "layout": layout}
-
-
-def _product(call: TracedCall, at: int, **fields: Any) -> list[Problem]:
-    a, b, last = call.tensor(at), call.tensor(at + 1), len(call.arguments.dims) - 1
-    has_out = last > at + 1 and call.arguments.dims[last] == [*a.shape[:-1], b.shape[-1]]  # the out= form
-    problem = gemm_call(a, b, call.tensor(last) if has_out else None, dtype=call.dtype(at, "gemm"), **fields)
-    if call.arguments.strides is None:
-        note = "the trace has no strides: assumed packed matrices, and a linear layer's transposed B if there is a bias"
-        linear = problem.epilogue.endswith("bias") or problem.dtype in FP8
-        problem = replace(problem, **call.tally.assume(note, trans_a=False, trans_b=linear))
-    return [problem]
-
-
-def _mm(call: TracedCall) -> list[Problem]:
-    return _product(call, 0, out_dtype="f32" if _SCALAR_TYPES.get(call.scalar(2)) == "f32" else None)
-
-
-def _addmm(call: TracedCall, activation: str = "") -> list[Problem]:
-    if not all(re.fullmatch(r"1\.?0*", call.scalar(index, "1")) for index in (3, 4)):
-        raise Unsupported("GEMMs whose alpha or beta is not 1")
-    addend, right = call.tensor(0), call.tensor(2)
-    if len(right.shape) == 2 and list(addend.shape) == [right.shape[1]] and 1 in (addend.strides[0], addend.shape[0]):
-        return _product(call, 1, epilogue=f"{activation}_bias".lstrip("_"))
-    return _product(call, 1, accumulate=True, epilogue=activation or "none")
-
-
-def _addmm_activation(call: TracedCall) -> list[Problem]:
-    return _addmm(call, "gelu" if call.scalar(5) == "True" else "relu")
-
-
-def _scaled_mm(call: TracedCall) -> list[Problem]:
-    if prod(call.tensor(2).shape) != 1 or prod(call.tensor(3).shape) != 1:
-        raise Unsupported("FP8 calls whose scales are not per tensor")
-    if call.scalar(6) not in _SCALAR_TYPES:
-        raise Unsupported("calls with an unsupported dtype", "FP8 output")
-    fields = {"b_dtype": call.dtype(1, "gemm"), "out_dtype": _SCALAR_TYPES[call.scalar(6)]}
-    return _product(call, 0, **fields, epilogue="bias" if call.present(4) else "none")
-
-
-OPS: dict[str, Callable[[TracedCall], list[Problem]]] = {
-    "aten::convolution": _convolution,
-    "aten::_convolution": _convolution,  # traced TorchScript starts here
-    "aten::convolution_backward": _convolution_backward,
-    "aten::mm": _mm,
-    "aten::bmm": _mm,
-    "aten::addmm": _addmm,
-    "aten::addmm_": _addmm,
-    "aten::baddbmm": _addmm,
-    "aten::_addmm_activation": _addmm_activation,
-    "aten::_scaled_mm": _scaled_mm,
-}
-
-
-def problems_of(op: str, recorded: bytes, tally: Tally, tf32: bool | None) -> list[Problem]:
-    """`recorded` is the call's arguments as a JSON object."""
+def problems_of(
+    name: str, recorded: bytes, tally: Tally, tf32: Mapping[str, bool], transposes: Transposes | None
+) -> list[Problem]:
+    """`recorded` is the call's arguments as a JSON object. `tf32`, by op, and `transposes` are what else is known."""
+    operator = name.removeprefix("aten::")
+    if operator not in ATEN:
+        raise Unsupported("calls that bypass the operators that the runtime serves", name)
     try:
-        return OPS[op](TracedCall(msgspec.json.decode(recorded, type=Arguments, strict=False), tally, tf32))
-    except msgspec.DecodeError as error:
-        raise BadInput(f"{op}: {error}") from error
+        arguments = msgspec.json.decode(recorded, type=Arguments, strict=False)
+        if operator in PRODUCTS:
+            problems = _product(operator, arguments, tally, transposes)
+        else:
+            problems = _windowed(operator, arguments, tally)
+    except NotServed as call:
+        raise Unsupported(str(call), arguments.types[0] if "dtype" in str(call) else name) from call
+    except (BadInput, msgspec.DecodeError) as error:
+        raise BadInput(f"{name}: {error}") from error
     except IndexError as error:
-        raise BadInput(f"{op}: it has too few arguments or axes") from error
+        raise BadInput(f"{name}: it has too few arguments or axes") from error
+    except (TypeError, ValueError, AttributeError) as error:  # a trace does not name the overload
+        raise Unsupported(_OTHER_FORM, name) from error
+    return [
+        replace(problem, dtype=tally.math("f32", problem.op, tf32.get(problem.op)))
+        if problem.dtype == "tf32"
+        else problem
+        for problem in problems
+    ]
+
+
+def _windowed(operator: str, arguments: Arguments, tally: Tally) -> list[Problem]:
+    if not any(arguments.scalars or ()):
+        raise Unsupported("calls whose stride and padding are not recorded (PyTorch 2.1 and later do)", operator)
+    values = _values(arguments)
+    if arguments.strides is None:
+        layout = tally.layout("the trace has no strides: assumed channels_first")
+        for place, value in enumerate(values):
+            if isinstance(value, TensorMeta) and len(value.shape) > 2:
+                values[place] = value._replace(strides=layout_strides(value.shape, layout))
+    return [posed.problem for posed in ATEN[operator](True, *values)]
+
+
+def _product(operator: str, arguments: Arguments, tally: Tally, transposes: Transposes | None) -> list[Problem]:
+    values, (_, *names) = _values(arguments), inspect.signature(ATEN[operator]).parameters
+    named = {name: value for name, value in zip(names, values, strict=False) if value is not None}
+    if not all(isinstance(named.get(name), TensorMeta) for name in "ab"):
+        raise BadInput("it needs two matrices")
+    if len(values) > len(names) or not isinstance(named.get("out", named["a"]), TensorMeta):
+        raise Unsupported(_OTHER_FORM, f"aten::{operator}")
+    if "out_dtype" in named:
+        named["out_dtype"] = _SCALAR_TYPES.get(named["out_dtype"])
+    if arguments.strides is None:
+        for name, transposed in zip("ab", transposes or _assumed_transposes(named, tally), strict=True):
+            *outer, rows, _ = named[name].shape
+            if transposed:
+                named[name] = named[name]._replace(strides=(*named[name].strides[: len(outer)], 1, rows))
+    return [posed.problem for posed in ATEN[operator](True, **named)]
+
+
+def _assumed_transposes(named: dict[str, Any], tally: Tally) -> Transposes:
+    has_bias = "c" in named and len(named["b"].shape) == 2 and named["c"].shape == named["b"].shape[1:]
+    note = "the trace has no strides: assumed packed matrices, and a linear layer's transposed B if there is a bias"
+    assumed = tally.assume(note, trans_a=False, trans_b=has_bias or named["a"].dtype in FP8)
+    return flag("trans_a", assumed["trans_a"]), flag("trans_b", assumed["trans_b"])
+
+
+def _values(arguments: Arguments) -> list[Any]:
+    """The arguments as the table takes them. One that is absent, or a scalar that was not recorded, is None."""
+    scalars = dict(enumerate(arguments.scalars or ()))
+    return [
+        _scalar(place, scalars.get(place, "")) if kind in _NO_TENSOR else _tensor(place, arguments)
+        for place, kind in enumerate(arguments.types)
+    ]
+
+
+def _tensor(place: int, arguments: Arguments) -> TensorMeta:
+    shape, kind = tuple(arguments.dims[place]), arguments.types[place]
+    strides = packed_strides(shape) if arguments.strides is None else tuple(arguments.strides[place])
+    if not strides and shape:
+        raise Unsupported("calls on sparse or nested tensors")
+    if len(strides) != len(shape):
+        raise BadInput(f"argument {place} has {len(shape)} sizes and {len(strides)} strides")
+    return TensorMeta(shape, strides, "i64" if kind in ("long int", "long", "__int64") else word("dtype", kind))
+
+
+def _scalar(place: int, text: str) -> Any:
+    if text in ("", "True", "False"):
+        return text == "True" if text else None
+    if _WHOLE_NUMBERS.fullmatch(numbers := text.replace("True", "1").replace("False", "0")):
+        values = [int(number) for number in re.findall("-?[0-9]+", numbers)]
+        return values if text.startswith("[") else values[0]
+    try:
+        return complex(text.replace(",", "+").replace("+-", "-"))  # alpha or beta
+    except ValueError:
+        raise BadInput(f"argument {place}: expected numbers, got {text[:40]!r}") from None

@@ -8,6 +8,7 @@ from pretune.schema.conv import Conv
 from pretune.schema.dtypes import FLOATS
 from pretune.schema.fields import choice
 from pretune.schema.gemm import Gemm
+from pretune.schema.pool import Pool
 from pretune.workloads.tally import Tally
 
 _ENDINGS = {"forward": "", "backward_data": " dgrad", "backward_filter": " wgrad"}
@@ -43,6 +44,10 @@ def resnet50(tally: Tally) -> None:
             tally.add(problem, name + _ENDINGS[problem.direction])
 
     conv("conv1", 3, 224, 64, 7, 2)
+    for direction in ("forward", "backward")[: 1 + tally.option("training")]:
+        window = {"window": 3, "stride": 2, "padding": 1} | fields
+        stem = Pool(mode="max", direction=direction, input=(batch, 64, 112, 112), **window)
+        tally.add(stem, "maxpool" if direction == "forward" else "maxpool backward")
     channels, size = 64, 56
     for stage, (width, blocks) in enumerate(((64, 3), (128, 4), (256, 6), (512, 3)), 1):
         for block in range(blocks):

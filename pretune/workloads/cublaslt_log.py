@@ -55,14 +55,14 @@ def _problem(function: str, text: str, tally: Tally) -> Gemm:
         raise BadInput("two lines have run together; give each process its own log with CUBLASLT_LOG_FILE=name.%i")
     call = dict(_PAIR.findall(text))
     a, b, d, compute = (dict(_PAIR.findall(_needed(call, name))) for name in _DESCRIPTORS)
-    beta = _needed(call, "beta")
+    accumulate = _accumulates(_needed(call, "beta"), compute.get("pointerMode", ""), tally)
     left, right, result = _matrix(a, compute.get("transa")), _matrix(b, compute.get("transb")), _matrix(d, None)
     if result.shape[1:] != (left.shape[1], right.shape[2]):
         raise ProblemError("Ddesc", f"{result.shape[1:]} is not the product of {left.shape[1:]} and {right.shape[1:]}")
     epilogue = compute.get("epilogue", "DEFAULT").removeprefix("EPILOGUE_").lower()
     addresses = (value for name, value in (call | compute).items() if name in _POINTERS)
     fields: dict[str, Any] = {
-        "accumulate": bool(beta.strip("0.+-")),
+        "accumulate": accumulate,
         "alignment": pointer_alignment(*(int(digit, 16) for digit in addresses if re.fullmatch("[0-9a-fA-F]", digit))),
         "epilogue": _SWAPPED.get(epilogue, epilogue),
     }
@@ -77,6 +77,15 @@ def _problem(function: str, text: str, tally: Tally) -> Gemm:
     if fields["epilogue"] != "none":
         raise Unsupported("calls with an epilogue on a row-major output")
     return gemm_call(left, right, result, **fields, **_dtypes(a, b, d, compute))
+
+
+def _accumulates(beta: str, pointer_mode: str, tally: Tally) -> Any:
+    """The log has "?" for a beta on the host that is not 0, and for any beta in GPU memory."""
+    if pointer_mode.endswith(("MODE_DEVICE", "MODE_DEVICE_VECTOR")):
+        return tally.assume("beta is in GPU memory, where the log cannot see it: assumed 0", accumulate=False)[
+            "accumulate"
+        ]
+    return not pointer_mode.endswith("BETA_ZERO") and bool(beta.strip("0.+-"))
 
 
 def _matrix(layout: dict[str, str], trans: str | None) -> Strided:

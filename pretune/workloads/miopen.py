@@ -17,7 +17,8 @@ from pretune.workloads.tally import Tally, Unsupported
 
 TITLE = "MIOpenDriver command lines"
 
-_COMMAND = re.compile(r"MIOpenDriver(?:\.exe)?\"?\s+(\w+)")
+_COMMAND = re.compile(r"MIOpenDriver(?:\.exe)?\"?(?:\s*:\s*|\s+)(?![\w./]*MIOpenDriver)(\w+)")
+_SEARCH = re.compile(r"FindConv|FindSolution|GetWorkSpaceSize|(Get|Compile)Solution")
 _DTYPES = {"conv": "f32", "convfp16": "f16", "convbfp16": "bf16", "convfp64": "f64"}
 _FLAGS = {  # long name: short name, and the driver's default
     **{"batchsize": ("n", "100"), "in_channels": ("c", "3"), "out_channels": ("k", "32"), "group_count": ("g", "1")},
@@ -49,6 +50,7 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source, tally: Tally) -> None:
     parse = lru_cache(maxsize=20_000)(lambda *command: _problems(*command, tally=tally))
+    searched: dict[Conv, None] = {}
 
     def take(line: str) -> None:
         if not (command := _COMMAND.search(line)):
@@ -59,9 +61,16 @@ def read(source: Source, tally: Tally) -> None:
             raise BadInput("too long for one command")
         named = _NAMED_DIRECTION.search(line, 0, command.start())
         for problem in parse(command[1], line[command.end() :], _MASKS[named[1] or named[2]] if named else 0):
-            tally.add(problem)
+            if _SEARCH.search(line, 0, command.start()):
+                searched[problem] = None
+                tally.skip("searches for an algorithm, which count only for a problem that no call names")
+            else:
+                tally.add(problem)
 
     tally.each(_joined(source.content(tally)), take)
+    for problem in searched:
+        if problem not in tally.items:
+            tally.add(problem)
     tally.divide(tally.option("steps"))
 
 
@@ -80,7 +89,11 @@ def _problems(operation: str, arguments: str, named_mask: int, *, tally: Tally) 
     flags = {name: default for name, (_, default) in _FLAGS.items()} | _flags(arguments, tally)
 
     def number(name: str, least: int = 1, most: int = 2**31 - 1) -> int:
-        return whole(name, int(flags[name]) if re.fullmatch("-?[0-9]{1,15}", flags[name]) else flags[name], least, most)
+        """The driver reads with atoi, which stops at the first character that is no digit."""
+        digits = re.match("[+-]?[0-9]{1,15}", flags[name])
+        if digits and not re.fullmatch(r"(\.0*)?\W*", flags[name][digits.end() :]):
+            tally.note(f"read only the leading digits of a value of --{name}, as the driver does")
+        return whole(name, int(digits[0]) if digits else flags[name], least, most)
 
     def per_axis(name: str, least: int = 1) -> list[int]:
         return [number(f"{name}_{axis}", least) for axis in "dhw"[-number("spatial_dim", 2, 3) :]]

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from pretune.schema.calls import Strided, conv_call, gemm_call
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
+from pretune.schema.pool import Pool
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import Shape, packed_strides
+from pretune.workloads.onnx_shapes import SMALL, fixed_tensors
 from pretune.workloads.source import Source
 from pretune.workloads.spellings import float_type
 from pretune.workloads.tally import Tally, Unreadable, Unsupported, printable
@@ -19,7 +21,6 @@ from pretune.workloads.tally import Tally, Unreadable, Unsupported, printable
 TITLE = "an ONNX model"
 
 MAX_BYTES = 2**31  # protobuf's own limit; larger models keep their weights in other files, which are not read
-_WEIGHT_ELEMENTS = 1024  # a constant larger than this holds no shape
 
 
 def recognises(source: Source) -> bool:
@@ -32,8 +33,7 @@ def read(source: Source, tally: Tally) -> None:
     for index, node in enumerate(graph.nodes):
         try:
             if node.op_type not in _OPS or node.domain not in ("", "ai.onnx"):
-                branching = any(attribute.HasField("g") for attribute in node.attribute)
-                raise Unsupported("control flow, with all inside it" if branching else "other ops", str(node.op_type))
+                raise Unsupported(_why_left_out(node), str(node.op_type))
             tally.add(_OPS[node.op_type](node, graph), str(node.name)[:200])
         except Unsupported as call:
             tally.skip(call.reason, call.kind)
@@ -44,8 +44,14 @@ def read(source: Source, tally: Tally) -> None:
     tally.divide(1)
 
 
+def _why_left_out(node: Any) -> str:
+    if any(attribute.HasField("g") for attribute in node.attribute):
+        return "control flow, with all inside it"
+    return "global and other pooling that pretune does not tune" if "Pool" in str(node.op_type) else "other ops"
+
+
 def _inferred(source: Source, tally: Tally) -> Any:
-    """The model's graph, with the shape of every tensor that can be worked out."""
+    """The model, with the shapes that ONNX infers."""
     try:
         import onnx
         import onnx.inliner
@@ -60,11 +66,11 @@ def _inferred(source: Source, tally: Tally) -> Any:
         model = onnx.ModelProto.FromString(memoryview(data))
         del data
         for weight in model.graph.initializer:
-            if prod(weight.dims) > _WEIGHT_ELEMENTS:
+            if prod(weight.dims) > SMALL:
                 weight.CopyFrom(onnx.TensorProto(name=weight.name, dims=weight.dims, data_type=weight.data_type))
         _bind_sizes(model.graph, tally)
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
-        return onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        return onnx.shape_inference.infer_shapes(model, data_prop=True)
     except BadInput:
         raise
     except Exception as error:  # protobuf and onnx's C++ raise unrelated classes
@@ -97,21 +103,18 @@ def _bind_sizes(graph: Any, tally: Tally) -> None:
 
 
 class _Graph:
-    def __init__(self, graph: Any, tally: Tally) -> None:
-        self.nodes, self.tally = graph.node, tally
-        self._tensors: dict[str, tuple[int, Shape]] = {}
-        for tensor in (*graph.input, *graph.value_info, *graph.output):
-            kind = tensor.type.tensor_type
-            if kind.HasField("shape") and all(dim.HasField("dim_value") for dim in kind.shape.dim):
-                self._tensors[tensor.name] = (kind.elem_type, tuple(dim.dim_value for dim in kind.shape.dim))
-        self._tensors |= {weight.name: (weight.data_type, tuple(weight.dims)) for weight in graph.initializer}
+    def __init__(self, model: Any, tally: Tally) -> None:
+        self.nodes, self.tally, self._tensors = model.graph.node, tally, fixed_tensors(model)
 
     def shape(self, name: str) -> Shape:
         if name not in self._tensors:
-            raise Unsupported("nodes whose shapes ONNX cannot infer (export with fixed sizes)")
+            raise Unsupported("nodes whose shapes depend on data, control flow or ops that ONNX does not know")
         if 0 in self._tensors[name][1]:
             raise Unsupported("calls on empty tensors")
         return self._tensors[name][1]
+
+    def layout(self) -> str:
+        return self.tally.layout("assumed that convolutions and pooling run channels_first, as ONNX describes them")
 
     def dtype(self, name: str, op: str) -> str:
         from onnx import TensorProto
@@ -136,10 +139,8 @@ def _conv(node: Any, graph: _Graph) -> Problem:
     if axes > 3:
         raise Unsupported("convolutions with more than 3 spatial axes")
     stride, dilation = given.get("strides", [1] * axes), given.get("dilations", [1] * axes)
-    if not graph.tally.option("layout"):
-        graph.tally.note("assumed that convolutions run channels_first, as ONNX describes them (--layout sets it)")
     fields = {"stride": stride, "dilation": dilation, "groups": given.get("group", 1), "bias": _has_addend(node)}
-    fields |= {"dtype": graph.dtype(node.input[0], "conv"), "layout": graph.tally.option("layout", "channels_first")}
+    fields |= {"dtype": graph.dtype(node.input[0], "conv"), "layout": graph.layout()}
     wide = graph.shape(node.output[0]) if is_transposed else input
     pads, mode = given.get("pads", [0] * 2 * axes), given.get("auto_pad", b"NOTSET")
     padding = list(zip(pads[:axes], pads[axes:], strict=True))
@@ -147,9 +148,7 @@ def _conv(node: Any, graph: _Graph) -> Problem:
         for axis, (size, taps, step, gap) in enumerate(zip(wide[2:], weight[2:], stride, dilation, strict=True)):
             narrow = input[2 + axis] if is_transposed else -(-size // step)
             extra = given.get("output_padding", [0] * axes)[axis]
-            total = max((narrow - 1) * step + gap * (taps - 1) + 1 + extra - size, 0)
-            before = total // 2 if mode == b"SAME_UPPER" else total - total // 2
-            padding[axis] = (before, total - before)
+            padding[axis] = _split((narrow - 1) * step + gap * (taps - 1) + 1 + extra - size, mode)
     if not is_transposed:
         return conv_call("output", input, weight, padding=padding, **fields)
     # conv_call takes PyTorch's even padding for a transposed layer, and ONNX's may be uneven.
@@ -159,20 +158,54 @@ def _conv(node: Any, graph: _Graph) -> Problem:
     return problem
 
 
+def _split(padding: int, mode: bytes) -> tuple[int, int]:
+    total = max(padding, 0)
+    before = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
+def _pool(node: Any, graph: _Graph) -> Problem:
+    given, input = _attributes(node), graph.shape(node.input[0])
+    axes, window, mode = len(input) - 2, given.get("kernel_shape", []), given.get("auto_pad", b"NOTSET")
+    if axes > 3:
+        raise Unsupported("pooling over more than 3 axes")
+    if set(given.get("dilations", [1])) != {1}:
+        raise Unsupported("dilated pooling calls", node.op_type)
+    stride, pads = given.get("strides", [1] * axes), given.get("pads", [0] * 2 * axes)
+    padding, same = list(zip(pads[:axes], pads[axes:], strict=True)), mode in (b"SAME_UPPER", b"SAME_LOWER")
+    if same:
+        sizes = zip(input[2:], window, stride, strict=True)
+        padding = [_split(taps - (size % step or step), mode) for size, taps, step in sizes]
+    if any(max(ends) > taps // 2 for ends, taps in zip(padding, window, strict=False)):
+        raise Unsupported("pooling calls padded by more than half their window", node.op_type)
+    return Pool(
+        dtype=graph.dtype(node.input[0], Pool.op),
+        mode="max" if node.op_type == "MaxPool" else "average",
+        input=input,
+        window=window,
+        stride=stride,
+        padding=tuple(padding),
+        ceil=bool(given.get("ceil_mode")) and not same,
+        count_padding=bool(given.get("count_include_pad")),
+        layout=graph.layout(),
+    )
+
+
 def _packed(*shape: int) -> Strided:
     return Strided(shape, packed_strides(shape))
 
 
 def _gemm(node: Any, graph: _Graph) -> Problem:
     given = _attributes(node)
-    if given.get("alpha", 1) != 1 or (_has_addend(node) and given.get("beta", 1) != 1):
+    adds = _has_addend(node) and given.get("beta", 1) != 0
+    if given.get("alpha", 1) != 1 or (adds and given.get("beta", 1) != 1):
         raise Unsupported("GEMMs whose alpha or beta is not 1")
     a, b = (
         Strided(matrix.shape[::-1], matrix.strides[::-1]) if given.get(f"trans{name}") else matrix
         for name, matrix in zip("AB", (_packed(*graph.shape(name)) for name in node.input[:2]), strict=True)
     )
-    bias = _has_addend(node) and graph.shape(node.input[2]) in ((b.shape[1],), (1, b.shape[1]))
-    fields = {"epilogue": "bias" if bias else "none", "accumulate": _has_addend(node) and not bias}
+    bias = adds and graph.shape(node.input[2]) in ((b.shape[1],), (1, b.shape[1]))
+    fields = {"epilogue": "bias" if bias else "none", "accumulate": adds and not bias}
     return gemm_call(a, b, None, dtype=graph.dtype(node.input[0], "gemm"), **fields)
 
 
@@ -189,4 +222,4 @@ def _matmul(node: Any, graph: _Graph) -> Problem:
     return replace(problem, **graph.tally.assume(note, trans_b=False, epilogue="none")) if len(b) == 2 else problem
 
 
-_OPS = {"Conv": _conv, "ConvTranspose": _conv, "Gemm": _gemm, "MatMul": _matmul}
+_OPS = {"Conv": _conv, "ConvTranspose": _conv, "Gemm": _gemm, "MatMul": _matmul, "MaxPool": _pool, "AveragePool": _pool}

@@ -22,7 +22,7 @@ def read_workloads(sources: Sequence[str], options: ReadOptions = _DEFAULTS) -> 
     for source in sources:
         tally = _read(source, options)
         if not tally.items:
-            tally.note("holds no convolution or GEMM")
+            tally.note("holds no convolution or GEMM, and no pooling")
         notes += tally.notes()
         merged.used |= tally.used
         if not merged.items:

@@ -5,26 +5,27 @@ import reprlib
 from functools import lru_cache
 from typing import Any
 
-from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, RESIDUALS, Conv
+from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, RESIDUALS
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import ProblemError
-from pretune.schema.gemm import EPILOGUES, Gemm
-from pretune.schema.problem import ANNOTATIONS
+from pretune.schema.gemm import EPILOGUES
+from pretune.schema.pool import MODES
+from pretune.schema.problem import ANNOTATIONS, OPS
 from pretune.schema.tensor import LAYOUTS
 from pretune.workloads.tally import Unsupported
 
 
-def _bare(word: str) -> str:
+def bare(word: str) -> str:
     return re.sub(r"[\s_.:-]", "", word.lower())
 
 
 def _table(canonical: Any, **others: str) -> dict[str, str]:
-    table = {_bare(word): word for word in canonical}
-    return table | {_bare(other): word for word, listed in others.items() for other in listed.split()}
+    table = {bare(word): word for word in canonical}
+    return table | {bare(other): word for word, listed in others.items() for other in listed.split()}
 
 
 _FIELDS = _table(
-    ("op", *ANNOTATIONS, *Conv.__struct_fields__, *Gemm.__struct_fields__),
+    ("op", *ANNOTATIONS, *(name for kind in OPS.values() for name in kind.__struct_fields__)),
     op="operation",
     name="label",
     count="calls",
@@ -34,7 +35,7 @@ _FIELDS = _table(
     weight="weight_shape filter filter_shape",
     stride="strides",
     dilation="dilations",
-    padding="pad",
+    padding="pad paddings",
     groups="group",
     batch="batch_count batch_size",
     trans_a="transpose_a",
@@ -42,6 +43,10 @@ _FIELDS = _table(
     ldd="ldc",
     stride_d="stride_c",
     out_dtype="output_dtype",
+    mode="pool_mode pooling_mode pool_type pooling_type",
+    window="window_size window_shape kernel_size kernel_shape ksize pool_size",
+    ceil="ceil_mode",
+    count_padding="count_include_pad count_include_padding include_padding",
 )
 KNOWN = frozenset(_FIELDS.values())
 _DTYPES = _table(
@@ -55,12 +60,16 @@ _DTYPES = _table(
     e5m2="float8_e5m2 fp8_e5m2 f8_e5m2",
 )
 WORDS = {
-    "op": _table(("conv", "gemm"), conv="convolution conv1d conv2d conv3d", gemm="matmul mm bmm"),
+    "op": _table(
+        OPS, conv="convolution conv1d conv2d conv3d", gemm="matmul mm bmm", pool="pooling pool1d pool2d pool3d"
+    ),
+    "mode": _table(MODES, max="maximum", average="avg ave mean"),
     "dtype": _DTYPES,
     "b_dtype": _DTYPES,
     "out_dtype": _DTYPES,
     "direction": _table(
-        DIRECTIONS,
+        (*DIRECTIONS, "backward"),
+        backward="bwd bprop",
         forward="fwd fprop",
         backward_data="dgrad bwd_data backward_input grad_input",
         backward_filter="wgrad wrw bwd_filter bwd_weight bwd_weights backward_weight backward_weights grad_weight",
@@ -74,8 +83,8 @@ WORDS = {
     "residual": _table(RESIDUALS, none="false no", before_activation="before", after_activation="after"),
     "epilogue": _table(EPILOGUES, none="default", relu_bias="bias_relu", gelu_bias="bias_gelu"),
 }
-FLAGS = frozenset({"accumulate", "bias", "trans_a", "trans_b"})
-PER_AXIS = frozenset({"input", "weight", "stride", "dilation", "padding"})
+FLAGS = frozenset({"accumulate", "bias", "ceil", "count_padding", "trans_a", "trans_b"})
+PER_AXIS = frozenset({"input", "weight", "window", "stride", "dilation", "padding"})
 
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
@@ -89,12 +98,12 @@ _BY = re.compile(r"(?<=\d)\s*+[xX]\s*(?=\d)")
 @lru_cache(maxsize=1024)
 def field_name(written: str) -> str:
     """Our name for a field. One that is not ours comes back as it was, for the schema to refuse."""
-    return _FIELDS.get(_bare(written), written)
+    return _FIELDS.get(bare(written), written)
 
 
 @lru_cache(maxsize=1024)
 def word(field: str, written: str) -> str:
-    return WORDS[field].get(_PREFIX.sub("", _bare(written)), written)
+    return WORDS[field].get(_PREFIX.sub("", bare(written)), written)
 
 
 def float_type(written: str) -> str:

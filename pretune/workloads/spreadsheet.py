@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from pretune.schema.errors import BadInput
 from pretune.workloads.source import Source, is_remark
@@ -27,6 +28,7 @@ def read(source: Source, tally: Tally) -> None:
     else:
         return
     header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    columns = [header[0] or "the unnamed first", *header[1:]]  # pandas writes its row numbers there
 
     def take(row: list[str]) -> None:
         if row == header or not any(row):
@@ -35,9 +37,9 @@ def read(source: Source, tally: Tally) -> None:
             if any(row[1:]):  # it may be a name, not a comment
                 tally.skip("rows that start like a comment")
             return
-        if any(row[len(header) :]) or any(cell and not name for name, cell in zip(header, row, strict=False)):
+        if any(row[len(header) :]) or any(cell and not name for name, cell in zip(columns, row, strict=False)):
             raise BadInput(f"a cell has no column name above it; put a value that holds {delimiter!r} in quotes")
-        add_written(zip(header, row, strict=False), tally)
+        add_written(list(zip_longest(columns, row[: len(columns)], fillvalue="")), tally)
 
     tally.each(_rows(lines, number, delimiter, tally), take)
 

@@ -15,6 +15,7 @@ MAX_PROBLEMS = 1_000_000
 MAX_COUNT = 10**12
 _MAX_KINDS = 10_000
 _SHOWN = 5
+_TF32_BY_DEFAULT = {"conv": (True, "convolutions allow TF32"), "gemm": (False, "GEMMs do not allow TF32")}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -36,8 +37,10 @@ class Tally:
         self.items: dict[Problem, Item] = {}
         self.swept = 0
         self.used: set[str] = set()
+        self.assumable = options.assume
         self._options = options
-        self._reporter: dict[str, None] = {}
+        self._notes: dict[str, None] = {}
+        self._passed_over: dict[str, None] = {}
         self._skipped: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._bad = 0
 
@@ -78,7 +81,11 @@ class Tally:
         kinds[kind[:80] if len(kinds) < _MAX_KINDS else ""] += count
 
     def note(self, text: str) -> None:
-        self._reporter[text] = None
+        self._notes[text] = None
+
+    def pass_over(self, columns: Iterable[str]) -> None:
+        if len(self._passed_over) < _MAX_KINDS:
+            self._passed_over |= dict.fromkeys(column[:80] for column in columns)
 
     def option(self, name: str, default: Any = None) -> Any:
         """An option's value. Asking marks it as used, so that the user can be told of those that did nothing."""
@@ -88,20 +95,27 @@ class Tally:
 
     def assume(self, note: str, **defaults: Any) -> dict[str, Any]:
         """Values for fields that the source does not record: those of --assume, or else the defaults."""
-        given = {name: value for name, value in self._options.assume.items() if name in defaults}
+        given = {name: value for name, value in self.assumable.items() if name in defaults}
         self.used.update(f"assume {name}" for name in given)
         if not given:
             self.note(f"{note} (--assume sets {', '.join(defaults)})")
         return defaults | given
 
-    def math(self, dtype: str, op: str) -> str:
-        """The dtype of a call whose source tells only what memory holds."""
-        if dtype != "f32":
+    def math(self, dtype: str, op: str, seen_tf32: bool | None = None) -> str:
+        """The dtype of a call whose source tells what memory holds, and perhaps whether TF32 was allowed."""
+        if dtype != "f32" or op not in _TF32_BY_DEFAULT:
             return dtype
-        if self.option("tf32") is None:
-            verb = "convolutions allow TF32" if op == "conv" else "GEMMs do not allow TF32"
-            self.note(f"assumed that f32 {verb}, as is PyTorch's default (--tf32 or --no-tf32 sets it)")
-        return "tf32" if self.option("tf32", op == "conv") else "f32"
+        allowed = self.option("tf32", seen_tf32)
+        if allowed is None:
+            allowed, words = _TF32_BY_DEFAULT[op]
+            self.note(f"assumed that f32 {words}, as is PyTorch's default (--tf32 or --no-tf32 sets it)")
+        return "tf32" if allowed else "f32"
+
+    def layout(self, note: str) -> str:
+        """The layout of a call whose source does not tell it."""
+        if not self.option("layout"):
+            self.note(f"{note} (--layout sets it)")
+        return str(self.option("layout", "channels_first"))
 
     def divide(self, steps: int | None) -> None:
         """Turn the counts of so many steps into those of one. With None they stay counts of an unknown time."""
@@ -113,7 +127,10 @@ class Tally:
             item.count, item.per_step = -(-item.count // steps), item.count / steps
 
     def notes(self) -> list[str]:
-        notes = list(self._reporter)
+        notes = list(self._notes)
+        if self._passed_over:
+            columns = ", ".join(self._passed_over)
+            notes.append(f"passed over columns that tell of a GPU, a kernel or its timing: {columns}")
         if self._bad > _SHOWN:
             notes.append(f"skipped {self._bad:,} bad entries in all")
         for reason, kinds in self._skipped.items():

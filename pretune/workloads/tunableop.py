@@ -96,8 +96,8 @@ def _scaled(types: str, sizes: re.Match[str]) -> dict[str, Any]:
         raise Unsupported("calls with an unsupported dtype", "FP8 output")
     epilogue = "none" if (sizes["bias"] or "none").lower() == "none" else "bias"
     return {
-        "dtype": dtypes[1],
-        "b_dtype": dtypes[0],
+        "dtype": dtypes[0],  # unlike the sizes, the types are in the order of PyTorch's arguments
+        "b_dtype": dtypes[1],
         "out_dtype": dtypes[2].replace("tf32", "f32"),
         "epilogue": epilogue,
     }

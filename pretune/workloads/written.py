@@ -1,33 +1,51 @@
 """A problem as people write it, whichever of our own formats carries it."""
 
+import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from math import ceil
 from typing import Any
 
+import msgspec
+
 from pretune.schema import fields
 from pretune.schema.errors import BadInput, ProblemError
-from pretune.schema.problem import parse_problem
-from pretune.workloads.spellings import field_name, spelled
+from pretune.schema.problem import ANNOTATIONS, OPS, parse_problem
+from pretune.workloads.other_columns import in_our_fields
+from pretune.workloads.spellings import bare, field_name, spelled, word
 from pretune.workloads.sweeps import MAX_SWEPT, Sweep
 from pretune.workloads.tally import MAX_COUNT, Tally
 
 MAX_NAME = 500
+_KNOWN = {op: frozenset(("op", *ANNOTATIONS, *kind.__struct_fields__)) for op, kind in OPS.items()}
+_REQUIRED = {
+    op: {field.name for field in msgspec.structs.fields(kind) if field.required} - {"dtype"} for op, kind in OPS.items()
+}
+_OP_WITH_MODE = re.compile(r"(?P<mode>max|avg|average)(?P<op>pool)(ing)?([123]d)?")
 
 
 def add_object(value: Any, tally: Tally) -> None:
     if not isinstance(value, dict):
         raise BadInput(f'expected an object such as {{"op": "gemm", ...}}, got {reprlib.repr(value)}')
-    add_written(value.items(), tally)
+    # Recordings and `pretune problems` name the op, and what they leave out is known to be at its default.
+    add_written(list(value.items()), tally, complete="op" in value)
 
 
-def add_written(written: Iterable[tuple[str, Any]], tally: Tally) -> None:
-    entry = _respelled(written)
+def add_written(written: Sequence[tuple[str, Any]], tally: Tally, *, complete: bool = False) -> None:
+    """An empty value is the field's default. Unless the entry is complete, --assume sets those that it lacks."""
+    entry = _named(written)
+    op = entry["op"] = _op(entry)
+    known = _KNOWN[op]
+    if not entry.keys() <= known:
+        entry = in_our_fields(op, entry, known, tally)
+    entry = {name: value if name == "name" else spelled(name, value) for name, value in entry.items()}
     name, calls = _name(entry.pop("name", "")), _calls(entry, tally)
-    if "op" not in entry and ("m" in entry) != ("input" in entry):
-        entry["op"] = "gemm" if "m" in entry else "conv"
-    for open_field in ("dtype", "layout") if entry.get("op") == "conv" else ("dtype",):
-        if open_field not in entry and (value := tally.option(open_field)):
+    if tally.assumable and not complete:
+        recorded = {*entry, *ANNOTATIONS, *(field_name(key) for key, _ in written)}
+        if unrecorded := (known & tally.assumable.keys()) - recorded:
+            entry |= tally.assume("", **dict.fromkeys(unrecorded))
+    for open_field in ("dtype", "layout"):
+        if open_field in known and open_field not in entry and (value := tally.option(open_field)):
             entry[open_field] = value
     sweep = Sweep(entry)
     if not sweep.swept_fields:
@@ -42,7 +60,7 @@ def add_written(written: Iterable[tuple[str, Any]], tally: Tally) -> None:
         tally.add(problem, name, *calls)
 
 
-def _respelled(written: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _named(written: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     entry = {}
     for key, value in written:
         if value is None or value == "":
@@ -50,8 +68,25 @@ def _respelled(written: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         name = field_name(key)
         if name in entry:
             raise ProblemError(name[:50], "given twice")
-        entry[name] = value if name == "name" else spelled(name, value)
+        entry[name] = value
     return entry
+
+
+def _op(entry: dict[str, Any]) -> str:
+    """The op that is named, or else the one of whose required fields the entry has most."""
+    if "op" not in entry:
+        op = max(OPS, key=lambda op: len(_REQUIRED[op] & entry.keys()))
+        if not _REQUIRED[op] & entry.keys():
+            raise ProblemError("op", f"missing; it is one of {', '.join(OPS)}")
+        return op
+    if entry["op"] in tuple(OPS):
+        return str(entry["op"])
+    if with_mode := _OP_WITH_MODE.fullmatch(bare(str(entry["op"]))):
+        mode = word("mode", with_mode["mode"])
+        if spelled("mode", entry.setdefault("mode", mode)) != mode:
+            raise ProblemError("mode", f"{reprlib.repr(entry['mode'])} does not agree with the op {entry['op']}")
+        return with_mode["op"]
+    return fields.choice("op", spelled("op", entry["op"]), tuple(OPS))
 
 
 def _calls(entry: dict[str, Any], tally: Tally) -> tuple[int, float | None]:

@@ -21,9 +21,14 @@ def test_demo_is_small_and_varied():
 
 
 def test_resnet50_has_its_layers_and_multiply_adds():
-    kinds = Counter(getattr(item.problem, "direction", "gemm") for item in items("resnet50", training=True))
-    assert kinds == {"forward": 23, "backward_data": 22, "backward_filter": 23, "gemm": 3}
-    forward = items("resnet50", batch=1)
+    kinds = Counter(
+        f"{item.problem.op} {getattr(item.problem, 'direction', '')}" for item in items("resnet50", training=True)
+    )
+    convs = {"conv forward": 23, "conv backward_data": 22, "conv backward_filter": 23}
+    assert kinds == convs | {"gemm ": 3, "pool forward": 1, "pool backward": 1}
+    stem, pool, *forward = items("resnet50", batch=1)
+    assert (pool.problem.input, pool.problem.output) == (stem.problem.output, forward[0].problem.input)
+    forward.append(stem)
     assert sum(item.count for item in forward) == 53 + 1
     assert round(sum(item.count * item.problem.flops for item in forward) / 2e9, 2) == 4.09
 

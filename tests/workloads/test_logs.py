@@ -44,6 +44,7 @@ def test_a_training_step_has_the_same_keys_in_every_form():
         (launch(), {}),
         ("step 1 loss 0.3\n" + launch().replace("[Trace]", "[Api]") + "[rank0] " + launch(), {}),
         (launch().replace("beta=0", "beta=1"), {"accumulate": True}),
+        (launch().replace("beta=0", "beta=?"), {"accumulate": True}),
         (launch().replace("B=0X7F10", "B=0X7F14"), {"alignment": 4}),
         (launch().replace("cols=6 ld=14", "cols=6 ld=16"), {"lda": 16}),
         (launch(compute="transa=OP_T smCountTarget=100"), {"sm_count": 100}),
@@ -83,13 +84,26 @@ def test_cublaslt_launches(text, changes):
             {"epilogue": "gelu_bias"},
         ),
         (
-            "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e5m2_Half_TN,tn_10_6_14_ld_14_14_10_rw_0_bias_Half",
+            "ScaledGemmTunableOp_Float8_e5m2_Float8_e4m3fn_Half_TN,tn_10_6_14_ld_14_14_10_rw_0_bias_Half",
             {"dtype": "e5m2", "b_dtype": "e4m3", "out_dtype": "f16", "epilogue": "bias"},
         ),
     ],
 )
 def test_tunableop_lines(text, changes):
     assert read(text).problems == [replace(LINEAR, **changes)]
+
+
+def test_a_beta_in_gpu_memory_is_assumed_and_can_be_set():
+    text = launch(compute="pointerMode=MODE_DEVICE transa=OP_T").replace("beta=0", "beta=?")
+    assert read(text).problems == [LINEAR] and "beta is in GPU memory" in noted(read(text))
+    workload = read(text, assume={"accumulate": True})
+    assert workload.problems == [replace(LINEAR, accumulate=True)] and not workload.notes
+
+
+def test_a_miopen_search_counts_only_where_no_call_names_its_problem():
+    lines = [f"MIOpen(HIP): Command [LogCmd{kind}Convolution] {DRIVER} -F 1" for kind in ("Find", "", "", "Find")]
+    lines += [f"miopenFindConvolutionBackwardWeightsAlgorithm: {DRIVER}"] * 2
+    assert counts(read("\n".join(lines))) == {LAYER: 2, replace(LAYER, direction="backward_filter"): 1}
 
 
 def test_what_tunableop_does_not_record_is_said_and_can_be_set():
@@ -106,6 +120,8 @@ def test_what_tunableop_does_not_record_is_said_and_can_be_set():
         (DRIVER, ["forward", "backward_data", "backward_filter"]),
         (DRIVER + " -F 0", ["forward", "backward_data", "backward_filter"]),
         (DRIVER + " -F 6 -t 1 -S -1 > out.txt", ["backward_data", "backward_filter"]),
+        (DRIVER.replace("./bin/MIOpenDriver", "MIOpenDriver:") + " -F 2", ["backward_data"]),
+        (DRIVER + " -g 1, -F 4.", ["backward_filter"]),
         ("miopenConvolutionBackwardWeights: " + DRIVER, ["backward_filter"]),
         ("MIOpen(HIP): Command [LogCmdConvolution] " + DRIVER + " \\\n --forw=1 # the stem", ["forward"]),
     ],

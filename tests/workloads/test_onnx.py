@@ -1,3 +1,4 @@
+import io
 import sys
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
+from pretune.schema.pool import Pool
 from tests.support.programs import need_module
 from tests.support.workloads import noted, read
 
@@ -57,6 +59,7 @@ def test_convolutions(op, shapes, attributes, fields):
     [
         ("Gemm", ((6, 14), (10, 14), (10,)), {"transB": 1}, {"trans_b": True, "epilogue": "bias"}),
         ("Gemm", ((14, 6), (14, 10), (6, 10)), {"transA": 1}, {"trans_a": True, "accumulate": True}),
+        ("Gemm", ((6, 14), (14, 10), (1,)), {"beta": 0.0}, {}),
         ("MatMul", ((2, 3, 14), (14, 10)), {}, {}),
         ("MatMul", ((2, 4, 6, 14), (2, 4, 14, 10)), {}, {"batch": 8}),
         ("MatMul", ((6, 14), (4, 14, 10)), {}, {"batch": 4, "stride_a": 0}),
@@ -64,6 +67,58 @@ def test_convolutions(op, shapes, attributes, fields):
 )
 def test_products(op, shapes, attributes, fields):
     assert read(model(op, *shapes, **attributes)).problems == [Gemm(dtype="f16", m=6, n=10, k=14, **fields)]
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "fields"),
+    [
+        ("MaxPool", {}, {"stride": 1}),
+        ("MaxPool", {"strides": [2, 2], "ceil_mode": 1, "dilations": [1, 1]}, {"stride": 2, "ceil": True}),
+        ("MaxPool", {"strides": [2, 2], "auto_pad": "SAME_UPPER"}, {"stride": 2, "padding": ((0, 1),) * 2}),
+        ("AveragePool", {"strides": [2, 1], "auto_pad": "SAME_LOWER"}, {"stride": (2, 1), "padding": ((1, 0), 1)}),
+        ("AveragePool", {"pads": [1] * 4, "count_include_pad": 1}, {"stride": 1, "padding": 1, "count_padding": True}),
+    ],
+)
+def test_pooling(op, attributes, fields):
+    expected = Pool(dtype="f32", mode=op.removesuffix("Pool").lower(), input=X, window=3, **fields)
+    assert read(model(op, X, dtype=np.float32, kernel_shape=[3, 3], **attributes)).problems == [expected]
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "reason"),
+    [
+        ("GlobalAveragePool", {}, "global and other pooling"),
+        ("MaxPool", {"kernel_shape": [3, 3], "dilations": [2, 2]}, "dilated pooling"),
+        ("MaxPool", {"kernel_shape": [3, 3], "pads": [2] * 4}, "more than half their window"),
+    ],
+)
+def test_pooling_that_is_not_ours_is_named(op, attributes, reason):
+    with pytest.raises(BadInput, match=reason):
+        read(model(op, X, **attributes))
+
+
+@pytest.mark.parametrize("opset", [11, 13, 17])
+@pytest.mark.filterwarnings("ignore")
+def test_shapes_that_the_model_computes_are_worked_out(opset):
+    need_module("onnx")
+    torch = pytest.importorskip("torch")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.head = torch.nn.Conv2d(3, 4, 3), torch.nn.Linear(4 * 9 * 10, 5)
+
+        def forward(self, x):
+            x = torch.nn.functional.interpolate(x, size=(x.size(2) * 2, x.size(3) + 4))
+            x = self.conv(torch.nn.functional.pad(x, (1, 2, 0, 1), mode="reflect"))
+            return self.head(x.view(x.size(0), -1))
+
+    file, names = io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+    torch.onnx.export(Model(), (torch.ones(1, 3, 5, 5),), file, dynamo=False, opset_version=opset, **names)
+    assert read(file.getvalue(), batch=6).problems == [
+        Conv(dtype="tf32", input=(6, 3, 11, 12), weight=(4, 3, 3, 3), bias=True),
+        Gemm(dtype="f32", m=6, n=5, k=360, trans_b=True, epilogue="bias"),
+    ]
 
 
 def test_symbolic_sizes_come_from_options():

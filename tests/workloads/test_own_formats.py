@@ -6,6 +6,7 @@ import pytest
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
+from pretune.schema.pool import Pool
 from pretune.workloads.source import HEAD_BYTES
 from tests.support.workloads import counts, noted, read
 
@@ -64,6 +65,34 @@ def test_every_form_gives_the_same_workload(form, save):
     assert [(item.problem, item.name, item.count) for item in workload.items] == [(GEMM, "café", 3), (CONV, "", 1)]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"op": "pool", "mode": "average", "input": [[2, 3], 4, 9, 9], "window": [3, 2], "stride": [2, 1], '
+        '"padding": [1, 0], "count_padding": true, "direction": "backward"}',
+        "Op,Input,Kernel Size,Strides,Pad,count_include_pad,Direction,Dilation\n"
+        "AvgPool2d,2..3x4x9x9,3x2,2x1,1x0,yes,bwd,1",
+        "mode;input;kernel;stride;padding;count padding;direction;ceil_mode\n"
+        "AVG;[2..3,4,9,9];3,2;2,1;1,0;T;Backward;no",
+    ],
+)
+def test_pooling(text):
+    window = {"window": (3, 2), "stride": (2, 1), "padding": (1, 0), "count_padding": True}
+    fields = {"dtype": "f16", "layout": "channels_last"}
+    assert read(text, **fields).problems == [
+        Pool(mode="average", direction="backward", input=(batch, 4, 9, 9), **window, **fields) for batch in (2, 3)
+    ]
+
+
+def test_assume_sets_only_what_a_file_does_not_record():
+    def transposed(text):
+        return [problem.trans_b for problem in read(text, dtype="f16", assume={"trans_b": True}).problems]
+
+    assert transposed("M,N,K\n4,5,6") == transposed('{"M": 4, "N": 5, "K": 6}') == [True]
+    assert transposed("M,N,K,trans_b\n4,5,6,no\n5,5,6,\n6,5,6") == [False] * 3
+    assert transposed(GOOD) == [False]
+
+
 def test_duplicates_merge_and_keep_the_first_name():
     workload = read(LINES + LINES.replace("café", "later").replace('"k": 8', '"k": 8, "ldb": 8'))
     assert [(item.name, item.count) for item in workload.items] == [("café", 6), ("", 2)]
@@ -119,6 +148,9 @@ def test_a_bad_line_is_an_error_or_with_skip_bad_a_note(line, message):
         (f"[\n{GOOD},\n{GOOD}\n", "line 4: .* cut short"),
         (SHEET.replace("2x4x9x9", "2,4,9,9"), "line 3: a cell has no column name"),
         (SHEET.replace("2x4x9x9", '"[2,4,9,9"'), "line 3: field 'input': the brackets"),
+        (SHEET.replace("gemm,f16,1024", ",f16,"), "line 2: field 'm': missing"),
+        ("input,window,dtype\n1x2x9x9,3,f16", "line 2: field 'mode': missing"),
+        ("op,mode,input,window\nmax_pool2d,avg,1x2x9x9,3", "line 2: field 'mode': 'avg' does not agree"),
         (SHEET.replace("count", "remark"), "line 2: field 'remark': unknown"),
         (SHEET.encode("cp1252"), "line 2: field 'name': is not UTF-8"),
         (gzip.compress(LINES.encode())[:-20], "gzip data is damaged"),

@@ -5,6 +5,7 @@ import pytest
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
+from pretune.schema.pool import Pool
 from tests.support.workloads import counts, noted, read
 
 X, W = ([2, 4, 9, 9], [324, 1, 36, 4]), ([8, 4, 3, 3], [36, 1, 12, 4])
@@ -12,6 +13,8 @@ WINDOW = ("[2, 2]", "[1, 1]", "[1, 1]", "False", "[0, 0]", "1")
 LAYER = {"input": X[0], "weight": W[0], "stride": 2, "padding": 1, "layout": "channels_last"}
 A, B, BIAS = ([6, 14], [14, 1]), ([14, 10], [1, 14]), ([10], [1])
 LINEAR = {"m": 6, "n": 10, "k": 14, "trans_b": True}
+FP8_LINEAR = Gemm(dtype="e4m3", out_dtype="f16", m=6, n=16, k=32, trans_b=True)
+POOL = {"dtype": "f16", "input": X[0], "window": 3, "stride": 2, "padding": 1, "layout": "channels_last"}
 
 
 def op(name, *arguments, dtype="c10::Half", ts=None, dur=5, tid=1, **more):
@@ -27,10 +30,24 @@ def op(name, *arguments, dtype="c10::Half", ts=None, dur=5, tid=1, **more):
     return event if ts is None else event | {"ts": ts}
 
 
+def scaled(scale=([], []), fast="False"):
+    event = op("_scaled_mm", ([6, 32], [32, 1]), ([32, 16], [1, 32]), scale, scale, None, None, "5", fast)
+    event["args"]["Input type"][:4] = ["c10::Float8_e4m3fn"] * 2 + ["float"] * 2
+    return event
+
+
+def launched(kernel, ts, correlation, call="cudaLaunchKernel", **more):
+    args = {"correlation": correlation, "External id": correlation} | more
+    return [
+        {"ph": "X", "cat": "cuda_runtime", "name": call, "tid": 1, "ts": ts, "dur": 1, "args": args},
+        {"ph": "X", "cat": "kernel", "name": kernel, "tid": 7, "ts": ts + 500, "dur": 1, "args": args},
+    ]
+
+
 def trace(*events, without=()):
     for event in events:
         for key in without:
-            del event["args"][key]
+            event["args"].pop(key, None)
     lines = (json.dumps({"ts": 10 * place} | event) for place, event in enumerate(events))
     return '{"schemaVersion": 1, "deviceProperties": [{"id": 0}],\n"traceEvents": [\n' + ",\n".join(lines) + "\n]}"
 
@@ -53,9 +70,11 @@ def trace(*events, without=()):
             op("bmm", ([3, 6, 14], [14, 42, 1]), ([3, 14, 10], [0, 1, 14])),
             [Gemm(dtype="f16", batch=3, lda=42, stride_a=14, stride_b=0, **LINEAR)],
         ),
+        (scaled(), [FP8_LINEAR]),
+        (op("max_pool2d_with_indices", X, "[3, 3]", "[2, 2]", "[1, 1]", "[1, 1]", "False"), [Pool(mode="max", **POOL)]),
         (
-            op("_scaled_mm", A, B, ([], []), ([], []), None, None, "5", "False", dtype="c10::Float8_e4m3fn"),
-            [Gemm(dtype="e4m3", out_dtype="f16", **LINEAR)],
+            op("avg_pool2d", X, "[3, 3]", "[2, 2]", "[1, 1]", "False", "True", None),
+            [Pool(mode="average", count_padding=True, **POOL)],
         ),
     ],
 )
@@ -81,6 +100,93 @@ def test_counts_are_per_step():
     text = trace(*steps, *[op("mm", A, B)] * 6)
     assert [item.count for item in read(text).items] == [3]
     assert [item.count for item in read(text, steps=1).items] == [6]
+
+
+def test_a_mark_that_holds_no_op_is_no_step():
+    marks = [{"ph": "X", "name": f"ProfilerStep#{step}", "ts": 100 * step, "dur": 100} for step in range(3)]
+    calls = [op("mm", A, B, ts=ts, tid=2) for ts in (10, 20, 110)]
+    assert [(item.count, item.per_step) for item in read(trace(*marks, *calls)).items] == [(2, 1.5)]
+    assert [item.per_step for item in read(trace(*marks, *calls, op("relu", A, ts=210))).items] == [1]
+    assert [item.per_step for item in read(trace(*calls)).items] == [None]
+
+
+@pytest.mark.parametrize("sign", [{"call": "cudaGraphLaunch"}, {"call": "hipGraphLaunch"}, {"graph id": 2}])
+def test_kernels_of_cuda_graphs_are_named_as_left_out(sign):
+    eager = [op("mm", A, B, ts=0), *launched("nvjet_tst_TNT", 1, 5, **{"graph id": 0})]
+    assert "graph" not in noted(read(trace(*eager)))
+    notes = noted(read(trace(*eager, *launched("nvjet_tst_TNT", 20, 6, **sign))))
+    assert "CUDA graphs have no shapes and were left out (1, of which 1 GEMMs" in notes
+
+
+def test_a_kernel_belongs_to_the_op_around_its_launch_whatever_its_external_id():
+    calls = op("mm", A, B, dtype="float", ts=0, **{"External id": 9}), op("relu", A, ts=10)
+    for ts, dtype in ((2, "tf32"), (12, "f32")):
+        (problem,) = read(trace(*calls, *launched("cutlass_80_tensorop_s1688gemm_64x64_tn_align4", ts, 9))).problems
+        assert problem.dtype == dtype
+
+
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        ("volta_fp16_s884gemm_fp16_128x128_ldg8_f2f_tn", "turing_h1688gemm_128x128_ldg8_nt", "ampere_hgemm_32x32_nn"),
+        ("nvjet_hsh_64x8_64x16_4x1_v_bz_TNT", "nvjet_hsh_64x8_h_bz_splitK_NTN", "nvjet_hsh_64x8_64x16_2x1_v_bz_NNT"),
+        ("sm80_xmma_gemm_f16f16_f16f32_f32_tn_n_tilesize64x64x64", "void Kernel<s16816gemm_nt_align8>", "gemm_nn"),
+        ("Cijk_Alik_Bljk_HHS_BH_MT64x64", "Cijk_Ailk_Bjlk_HHS_BH_MT64x64", "Cijk_Ailk_Bljk_HHS_BH_MT64x64"),
+    ],
+)
+def test_without_strides_each_call_is_transposed_as_its_kernel_says(kernels):
+    events = []
+    for place, kernel in enumerate(kernels, 1):
+        events += [op("mm", A, B, ts=10 * place), *launched(kernel, 10 * place + 1, place)]
+        events += launched("splitKreduce_kernel", 10 * place + 3, 100 + place)
+    workload = read(trace(*events, without=["Input Strides"]))
+    assert [(each.trans_a, each.trans_b) for each in workload.problems] == [
+        (False, True),
+        (True, False),
+        (False, False),
+    ]
+    assert not workload.notes
+
+
+def test_an_execution_trace_is_named():
+    with pytest.raises(BadInput, match=r"execution trace.*record_shapes=True.*export_chrome_trace"):
+        read('{\n"schema": "1.0.1", "pid": 1,\n"nodes": [\n{"id": 1, "name": "aten::mm"}]}')
+
+
+def test_the_oldest_traces_have_no_scalars_either():
+    events = op("addmm", BIAS, A, B, "1", "1"), op("convolution", X, W, None, *WINDOW), op("avg_pool2d", X, "[2]")
+    workload = read(trace(*events, without=["Input Strides", "Concrete Inputs"]))
+    assert workload.problems == [Gemm(dtype="f16", epilogue="bias", **LINEAR)]
+    assert "stride and padding are not recorded (PyTorch 2.1 and later do): 2" in noted(workload)
+    assert read(trace(scaled(), without=["Input Strides"])).problems == [FP8_LINEAR]
+
+
+@pytest.mark.parametrize(
+    ("event", "reason"),
+    [
+        (scaled(fast="True"), "fast accumulation"),
+        (scaled(scale=([6, 1], [1, 1])), "not per tensor"),
+        (op("mm", A, B, "6"), "overload"),
+        (op("addmm", BIAS, A, B, "6", "1", "1"), "overload"),
+        (op("mm", A, B, ([6, 10], [1, 6])), "out= tensor is transposed"),
+        (op("_convolution", X, W, None, *WINDOW, "False", "False", "True", "True"), "bypass"),
+        (op("max_pool2d_with_indices", X, "[3, 3]", "[]", "[0, 0]", "[2, 2]", "False"), "dilated pooling"),
+        (op("avg_pool2d", X, "[3, 3]", "[]", "[0, 0]", "False", "True", "4"), "divisor"),
+        (op("adaptive_avg_pool2d", X, "[1, 1]"), "adaptive and other pooling"),
+    ],
+)
+def test_what_the_runtime_leaves_to_pytorch_is_named(event, reason):
+    workload = read(trace(op("addmm", BIAS, A, B, "1", "1"), event))
+    assert len(workload.items) == 1 and reason in noted(workload)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_under_autocast_the_call_after_the_casts_counts(tmp_path):
+    torch = pytest.importorskip("torch")
+    with torch.profiler.profile(record_shapes=True) as profile, torch.autocast("cpu"):
+        torch.addmm(torch.ones(10), torch.ones(6, 14), torch.ones(10, 14).t())
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert counts(read((tmp_path / "trace.json").read_bytes())) == {Gemm(dtype="bf16", epilogue="bias", **LINEAR): 1}
 
 
 def test_tf32_is_read_or_assumed_or_set():

@@ -1,0 +1,109 @@
+"""The columns of other tools' lists, such as AITER's: those that map to our fields, and those that tell of a result."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from pretune.schema.dtypes import FP8
+from pretune.schema.errors import ProblemError
+from pretune.schema.fields import choice, flag
+from pretune.schema.gemm import EPILOGUES, Gemm
+from pretune.schema.pool import Pool
+from pretune.workloads.spellings import bare, spelled, word
+from pretune.workloads.tally import Tally, Unsupported
+
+Entry = dict[str, Any]
+
+_RESULT_WORDS = {  # anywhere in a column's name
+    *("us", "ms", "ns", "time", "latency", "duration", "tflops", "gflops", "tops", "bw", "bandwidth", "gbps"),
+    *("speedup", "err", "error", "kernelname", "solution", "tile", "warps", "stages", "waves", "unnamed"),
+}
+_RESULT_COLUMNS = re.compile(
+    r"cunum|numcus?|gfx|arch|gpu(name)?|device(name)?|lib(type|rary)?|backend|algo(rithm)?(id)?|sol(idx|times?|id)"
+    r"|kernel(id|name|idx)?\d?|splitk|ksplit|blocksize[mnk]|groupsizem|index|reason|tag|tflop/?s|gb/?s"
+)
+_OTHER_TYPES = re.compile(r"int\d|\b[iu]\d|fnuz|fp[46]|float[46]|e8m0|complex", re.IGNORECASE)
+_GEMM_NAMES = {
+    **dict.fromkeys(("b", "batches", "numbatches"), "batch"),
+    **dict.fromkeys(("indtype", "inputdtype", "adtype", "dtypea", "qdtypea"), "dtype"),
+    **dict.fromkeys(("wdtype", "weightdtype", "dtypeb", "qdtypew"), "b_dtype"),
+    **dict.fromkeys(("hasbias", "usebias"), "bias"),
+    **dict.fromkeys(("bpreshuffle", "preshuffle"), "bpreshuffle"),
+    **dict.fromkeys(("wscaleblock", "scaleblock"), "scale_block"),
+    "scaleab": "scaleAB",
+}
+
+
+def in_our_fields(op: str, entry: Entry, known: frozenset[str], tally: Tally) -> Entry:
+    """An entry that has fields besides those `known` to its op. What is left of them is for the schema to refuse."""
+    entry = _TRANSLATIONS[op](entry, tally) if op in _TRANSLATIONS else entry
+    results = [name for name in entry if name not in known and _tells_of_a_result(name)]
+    tally.pass_over(results)
+    return {name: value for name, value in entry.items() if name not in results}
+
+
+@lru_cache(maxsize=1024)
+def _tells_of_a_result(column: str) -> bool:
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", column).lower())
+    return bool(_RESULT_WORDS.intersection(words) or _RESULT_COLUMNS.fullmatch(bare(column)))
+
+
+def _renamed(entry: Entry, names: dict[str, str]) -> Entry:
+    renamed: Entry = {}
+    for written, value in entry.items():
+        if (name := names.get(bare(written), written)) in renamed:
+            raise ProblemError(name, "given twice")
+        renamed[name] = value
+    return renamed
+
+
+def _gemm(entry: Entry, tally: Tally) -> Entry:
+    entry = _renamed(entry, _GEMM_NAMES)
+
+    def is_set(name: str) -> bool:
+        return flag(name, spelled("bias", entry.pop(name, False)))
+
+    for name in ("dtype", "b_dtype", "out_dtype"):
+        if _OTHER_TYPES.search(str(entry.get(name, ""))):
+            raise Unsupported("calls with an unsupported dtype", str(entry[name]))
+    if "b_dtype" in entry and "dtype" not in entry:
+        tally.note("assumed that A has the type of the weights")
+        entry["dtype"] = entry["b_dtype"]
+    is_fp8 = word("dtype", str(entry.get("dtype") or tally.option("dtype"))) in FP8
+    if is_set("bpreshuffle"):
+        raise Unsupported("GEMMs whose weights are shuffled for one library's kernels")
+    if entry.pop("scale_block", None):
+        raise Unsupported("FP8 calls whose scales are not per tensor")
+    if is_set("scaleAB") and not is_fp8:
+        raise Unsupported("GEMMs that scale operands which are not FP8")
+    if is_fp8:
+        tally.note("assumed that FP8 scales are per tensor")
+    if "bias" in entry or "activation" in entry:
+        entry["epilogue"] = _epilogue(entry, is_set("bias"))
+    if not {"trans_a", "trans_b"} & {*entry, *tally.assumable}:
+        tally.note("assumed that B is not transposed; for weights stored as [N, K], add --assume trans_b=true")
+    return entry
+
+
+def _epilogue(entry: Entry, bias: bool) -> str:
+    if "activation" in entry and "epilogue" in entry:
+        raise ProblemError("activation", "cannot be given together with epilogue")
+    column = "activation" if "activation" in entry else "epilogue"
+    written = str(entry.pop(column, "none"))
+    named = EPILOGUES[choice(column, word("epilogue", written.replace("identity", "none")), tuple(EPILOGUES))]
+    for name, epilogue in EPILOGUES.items():
+        if epilogue == named._replace(bias=bias) and (bias or not named.bias):
+            return name
+    raise ProblemError("bias", f"does not agree with the {column} {written}")
+
+
+def _pool(entry: Entry, tally: Tally) -> Entry:
+    entry = _renamed(entry, {"kernel": "window"})
+    dilation = spelled("dilation", entry.pop("dilation", 1))
+    if any(gap != 1 for gap in (dilation if isinstance(dilation, list) else [dilation])):
+        raise ProblemError("dilation", "pretune tunes no dilated pooling")
+    return entry
+
+
+_TRANSLATIONS: dict[str, Callable[[Entry, Tally], Entry]] = {Gemm.op: _gemm, Pool.op: _pool}
