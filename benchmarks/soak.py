@@ -1,8 +1,10 @@
 """Push jobs through cpu workers while processes are killed and Redis restarts, then check every problem.
 
-    python -m benchmarks.soak [--jobs 2000] [--workers 4] [--lease 45] [--seed 0]
+    python -m benchmarks.soak [--jobs 2000] [--workers 4] [--old-workers 0] [--lease 45] [--seed 0]
 
-Nothing is submitted twice. The exit status is 1 unless no job is lost, stuck, failed or wrong.
+--old-workers says how many of the workers are the first release's, out of git's history. Every tenth problem is a
+pooling, which they must never meet. Nothing is submitted twice.
+The exit status is 1 unless no job is lost, stuck, failed or wrong.
 """
 
 import argparse
@@ -19,31 +21,34 @@ from pathlib import Path
 
 import numpy as np
 
-from pretune import Gemm, Runtime
+from pretune import Gemm, Pool, Runtime
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Failure
 from pretune.producer.submit import Order, submit
 from pretune.schema.problem import problem_key
 from tests.support.fleet import descendants
 from tests.support.redis_server import RedisServer
+from tests.support.release import Release
 
 FAULTS = ("kill machine", "kill worker", "kill device", "stop worker", "restart Redis", "kill Redis")
 SUBMITS = 10  # the later ones arrive among the faults
 STUCK_S = 180
+ROOT = Path(__file__).parents[1]
 
 
 class Soak:
-    def __init__(self, server, log, options):
+    def __init__(self, server, log, folders, options):
         self.server, self.log, self.lease = server, log, options.lease
         self.random = random.Random(options.seed)
-        self.workers = [self.start_worker() for _ in range(options.workers)]
+        self.folders = folders  # of each worker's code
+        self.workers = [self.start_worker(folder) for folder in folders]
         self.faults = Counter()
 
-    def start_worker(self):
+    def start_worker(self, folder):
         env = {name: value for name, value in os.environ.items() if not name.startswith("PRETUNE_")}
-        env |= {"PRETUNE_URL": self.server.url}
+        env |= {"PRETUNE_URL": self.server.url, "PRETUNE_BASELINE": "library", "PYTHONPATH": str(folder)}
         command = [sys.executable, "-m", "pretune", "worker", "--device", "cpu", "--lease", str(self.lease)]
-        return subprocess.Popen(command, env=env, stdout=self.log, stderr=self.log)
+        return subprocess.Popen(command, cwd=folder, env=env, stdout=self.log, stderr=self.log)
 
     def strike(self):
         fault, launcher = self.random.choice(FAULTS), self.random.choice(self.workers)
@@ -65,7 +70,8 @@ class Soak:
         self.faults[fault] += 1
 
     def replace_the_dead(self):
-        self.workers = [worker if worker.poll() is None else self.start_worker() for worker in self.workers]
+        pairs = zip(self.workers, self.folders, strict=True)
+        self.workers = [worker if worker.poll() is None else self.start_worker(folder) for worker, folder in pairs]
 
     def run(self, fleet, problems):
         """Returns when nothing is queued or running, or when nothing has changed for STUCK_S."""
@@ -92,8 +98,24 @@ class Soak:
             worker.wait()
 
 
+def make_problem(index):
+    rows, columns = 2 + index % 50, 2 + index // 50
+    if index % 10 == 9:
+        return Pool(dtype="f32", mode="max", input=(1, 2, 2 * rows, 2 * columns), window=2)
+    return Gemm(dtype="f32", m=rows, n=columns, k=24)
+
+
+def is_right(runtime, problem, generator):
+    if isinstance(problem, Pool):
+        x = generator.standard_normal(problem.input, np.float32)
+        windows = x.reshape(*x.shape[:2], -1, 2, x.shape[3] // 2, 2)
+        return np.array_equal(runtime.pool(x, mode="max", window=2), windows.max((3, 5)))
+    a, b = (generator.standard_normal(s, np.float32) for s in ((problem.m, problem.k), (problem.k, problem.n)))
+    return np.allclose(runtime.matmul(a, b), a.astype(float) @ b, atol=1e-4)
+
+
 def judge(fleet, problems):
-    """Each problem is run from the cache as a user would run it, and compared with a product in float64."""
+    """Each problem is run from the cache as a user would run it, and compared with NumPy in float64."""
     runtime, generator = Runtime(url=fleet.url), np.random.default_rng(0)
     verdicts = Counter(dict.fromkeys(("tuned", "lost", "stuck", "failed", "wrong"), 0))
     for problem, state in zip(problems, fleet.jobs("cpu").states([*map(problem_key, problems)]), strict=True):
@@ -102,17 +124,18 @@ def judge(fleet, problems):
         elif runtime.plan(problem, "cpu").source != "cache":
             verdicts["lost"] += 1
         else:
-            a, b = (generator.standard_normal(s, np.float32) for s in ((problem.m, problem.k), (problem.k, problem.n)))
-            verdicts["tuned" if np.allclose(runtime.matmul(a, b), a.astype(float) @ b, atol=1e-4) else "wrong"] += 1
+            verdicts["tuned" if is_right(runtime, problem, generator) else "wrong"] += 1
     return verdicts
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name, default in (("jobs", 2000), ("workers", 4), ("lease", 45), ("seed", 0)):
+    for name, default in (("jobs", 2000), ("workers", 4), ("old-workers", 0), ("lease", 45), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    problems = [Gemm(dtype="f32", m=2 + index % 50, n=2 + index // 50, k=24) for index in range(options.jobs)]
+    if not 0 <= options.old_workers < options.workers:
+        parser.error("--old-workers must leave at least one worker of today's code")
+    problems = [make_problem(index) for index in range(options.jobs)]
     started = time.monotonic()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -121,14 +144,17 @@ def main():
         Fleet(server.url) as fleet,
     ):
         print(f"The workers' log is {log.name}", flush=True)
-        soak = Soak(server, log, options)
+        old = [Release(Path(folder, "release")).folder] * options.old_workers if options.old_workers else []
+        soak = Soak(server, log, old + [ROOT] * (options.workers - len(old)), options)
         try:
             soak.run(fleet, problems)
         finally:
             soak.close()
         verdicts = judge(fleet, problems)
+        by_old = sum(record.baseline is None for record in fleet.plans.records("cpu"))
     print(f"{soak.faults.total()} faults in {time.monotonic() - started:.0f} s: {dict(soak.faults)}")
     print(", ".join(f"{n} {verdict}" for verdict, n in verdicts.items()))
+    print(f"{by_old} records were made by the first release")
     sys.exit(verdicts["tuned"] != options.jobs)
 
 

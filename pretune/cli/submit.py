@@ -115,7 +115,7 @@ def submit(
         elif workload is not None:
             batch = producer.submit(workload, **options)
         else:
-            batch = (producer.complete if complete else producer.retry_failed)(**options)
+            batch = producer.complete(**options) if complete else producer.retry_failed(**options)
         for line in batch.notes:
             note(line)
         for progress in () if as_json else batch.progresses:

@@ -1,10 +1,12 @@
 """`pretune tune`: the whole job on one machine."""
 
+from dataclasses import replace
+
 import typer
 
 from pretune import settings
 from pretune.backends.devices import NoGpu
-from pretune.cache.library import describe_store
+from pretune.cache.library import describe_store, open_library
 from pretune.cache.reading import Miss
 from pretune.cli.common import JsonOption, UrlOption, note
 from pretune.cli.fleet_options import (
@@ -22,8 +24,10 @@ from pretune.cli.local_fleet import LocalFleet, local_fleet
 from pretune.cli.progress import wait_visibly
 from pretune.cli.results import print_json_lines, print_table
 from pretune.cli.workload_options import takes_optional_workload
+from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Failure
 from pretune.producer.api import Producer, SubmitOptions
+from pretune.producer.batch import Batch
 from pretune.report.tuning import TuneResult
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import problem_key
@@ -51,7 +55,9 @@ def tune(
     interrupt_on_sigterm()
     try:
         with local_fleet(config, devices) as local:
-            by_target = tune_workload(local, workload, options)
+            batch = _submit(local, config, workload, options)
+            wait_visibly(batch, local.tend)
+            by_target = _results(local.fleet, batch, workload)
     except KeyboardInterrupt:
         note("Interrupted. The finished plans are kept: run the command again to resume.")
         raise
@@ -76,16 +82,21 @@ def _devices(given: list[str] | None, workload: Workload | None) -> list[DeviceN
         return ["cpu"]
 
 
-def tune_workload(local: LocalFleet, workload: Workload | None, options: SubmitOptions) -> list[list[TuneResult]]:
-    """The results for each of the local workers' targets. With no workload, of the records that had no baseline."""
+def _submit(local: LocalFleet, config: settings.Settings, workload: Workload | None, options: SubmitOptions) -> Batch:
     producer, options = Producer(local.fleet), options | {"target": local.wait_for_targets(), "priority": "urgent"}
-    batch = producer.complete(**options) if workload is None else producer.submit(workload, **options)
-    wait_visibly(batch, local.tend)
+    if workload is not None:
+        return producer.submit(workload, **options)
+    with open_library(replace(config, snapshot=None)) as plans:  # a private Redis holds only what it is asked for
+        return producer.complete(plans, **options)
+
+
+def _results(fleet: Fleet, batch: Batch, workload: Workload | None) -> list[list[TuneResult]]:
+    """For each target that was sent anything."""
     items = {problem_key(item.problem): item for item in workload.items} if workload else {}
     by_target = []
     for progress in batch.progresses:
         submission, results = progress.submission, []
-        for key, stored in local.fleet.plans.by_key(submission.target_id, submission.problems):
+        for key, stored in fleet.plans.by_key(submission.target_id, submission.problems):
             found = (
                 Failure("newer" if stored.reason == "newer" else "lost", stored.detail or "its record is gone")
                 if isinstance(stored, Miss)

@@ -7,6 +7,7 @@ from typing import Any, Self, TypedDict, Unpack, cast
 from redis.exceptions import NoPermissionError
 
 from pretune import settings
+from pretune.cache.reading import PlanReader
 from pretune.jobs.fleet import Fleet, open_fleet, plain_errors
 from pretune.jobs.job import MAX_WORKSPACE_LIMIT, PRIORITIES, Priority, lacks_baseline
 from pretune.producer import misses
@@ -84,12 +85,12 @@ class Producer:
             raise BadInput(f"{old.id} has no records to submit; `pretune status` lists the targets")
         return self._to_each(options, lambda target_id: self._queue(target_id, problems, order), successors_of=old)
 
-    def complete(self, **options: Unpack[SubmitOptions]) -> Batch:
-        """Queue every record that has no baseline."""
+    def complete(self, listed_in: PlanReader | None = None, **options: Unpack[SubmitOptions]) -> Batch:
+        """Queue every record that has no baseline, of those in the fleet's Redis or `listed_in`."""
         order = make_order(options, "quick", "bulk")
 
         def queue(target_id: str) -> Submission:
-            records = filter(lacks_baseline, self.fleet.plans.records(target_id))
+            records = filter(lacks_baseline, (listed_in or self.fleet.plans).records(target_id))
             return self._queue(target_id, [record.problem for record in records], order)
 
         return self._to_each(options, queue)

@@ -48,6 +48,11 @@ def workload(tmp_path):
         ("submit demo --workspace-limit lots", "such as 0, 256MiB"),
         ("submit demo", "PRETUNE_URL"),
         ("submit demo --url http://x", "is not of the form"),
+        ("submit demo --timeout 5", "goes with --wait"),
+        ("submit demo --wait --timeout nan", "--timeout"),
+        ("submit demo --complete", "give one of"),
+        ("tune", "WORKLOAD or --complete"),
+        ("status --pool a", "PRETUNE_URL"),
         ("cancel", "--all"),
         ("worker --device first", "--device"),
         ("worker --device cpu --listen 99999", "--listen"),
@@ -86,6 +91,63 @@ def test_default_submits_pass_over_stale_targets(fleet, cli, workload):
     default = cli("submit", workload)
     assert default.out == "cpu: 2 queued\n" and f"{H200} is left out" in default.err
     assert cli("submit", workload, "--target", H200).out == f"{H200}: 2 queued\n"
+
+
+@pytest.mark.parametrize(("workers_days", "producers_days"), [(-8, 0), (0, 8)])
+def test_only_rediss_clock_makes_a_target_stale(fleet, cli, workload, monkeypatch, workers_days, producers_days):
+    clock = time.time
+    monkeypatch.setattr(time, "time", lambda: clock() + workers_days * 86400)
+    targets.register(fleet.cache, TargetInfo(Target.parse("cpu")))
+    join_pool(fleet.queue, "small", "cpu", replace=True)
+    monkeypatch.setattr(time, "time", lambda: clock() + producers_days * 86400)
+    assert json.loads(answer(fleet, "/pools/small").body)["demand"] == 0
+    assert cli("submit", workload) == (0, "cpu: 2 queued\n", "")
+    assert not cli("status", "--json").targets["cpu"]["stale"]
+
+
+def test_a_lease_outweighs_the_stamp_of_an_earlier_releases_worker(fleet, jobs, cli, workload):
+    register(fleet, "cpu", days_ago=8)
+    jobs.beat("worker", 60, ready=True)
+    assert cli("submit", workload) == (0, "cpu: 2 queued\n", "")
+
+
+def test_a_wait_that_times_out_says_what_is_pending_and_leaves_it_queued(fleet, jobs, cli, workload):
+    ended = cli("submit", workload, "--target", "cpu", "--wait", "--timeout", 0.2, "--json")
+    assert (ended.status, ended.targets["cpu"]["pending"], ended.targets["cpu"]["tuned"]) == (1, 2, 0)
+    assert "2 jobs have not ended after 0.2 s" in ended.err and jobs.counts().queued == 2
+
+
+def test_a_pool_stands_for_its_target(fleet, cli, workload):
+    for target_id in ("cpu", H200):
+        register(fleet, target_id)
+    join_pool(fleet.queue, "large", H200, replace=True)
+    cli("submit", workload)
+    assert cli("cancel", "--all", "--pool", "large").out == f"{H200}: 2 cancelled, 0 still running\n"
+    assert list(cli("status", "--pool", "large", "--json").targets) == [H200]
+    assert cli("status", "--pool", "small").status == 2
+
+
+def test_records_with_no_baseline_are_queued_by_a_workload_or_all_at_once_but_not_as_misses(fleet, jobs, cli, workload):
+    register(fleet, "cpu")
+    fleet.plans.publish_many([tuned(gemm(1)), tuned(gemm(2), baseline=None), tuned(gemm(3), baseline=None)])
+    misses.note(fleet.cache, "cpu", {gemm(3): 1})
+    assert cli("submit", "--misses").out == "cpu: 0 queued, 1 already tuned\n"
+    assert cli("submit", workload).out == "cpu: 1 queued, 1 already tuned\n"
+    assert cli("submit", "--complete").out == "cpu: 1 queued, 1 already queued\n"
+    assert in_line(jobs) == [2, 3]
+
+
+def test_a_workspace_limit_is_strict_only_if_it_is_given(fleet, jobs, cli, workload):
+    cli("submit", workload, "--target", "cpu")
+    cli("submit", workload, "--target", H200, "--workspace-limit", "1GiB")
+    limits = [store.specs([problem_key(gemm(1))])[0].limit for store in (jobs, fleet.jobs(H200))]
+    assert limits == [None, 1 << 30]
+
+
+def test_a_bad_baseline_setting_is_named(fleet, cli, monkeypatch):
+    monkeypatch.setenv("PRETUNE_BASELINE", "torch")
+    ended = cli("worker", "--device", "cpu")
+    assert ended.status == 2 and "PRETUNE_BASELINE: expected auto or library; got 'torch'" in ended.err
 
 
 def test_from_target_retunes_for_the_same_gpus_other_versions_behind_other_work(fleet, cli, workload):
