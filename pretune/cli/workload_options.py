@@ -18,11 +18,16 @@ from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.fields import MAX_SIZE, choice, whole
 from pretune.schema.tensor import LAYOUTS
 from pretune.workloads import ReadOptions, read_workloads
+from pretune.workloads.architectures import ENGINES
+from pretune.workloads.linear_layers import token_counts
 from pretune.workloads.spellings import field_name, spelled, word
 
 Command = Callable[..., None]
 
-_SOURCES = "Files (JSON Lines, CSV, traces, logs, ONNX), - for standard input, demo, resnet50, bert-base or llama-8b."
+_SOURCES = (
+    "Files (JSON Lines, CSV, traces, logs, ONNX, a Hugging Face config.json or its folder), - for standard input, "
+    "demo, resnet50, bert-base or llama-8b."
+)
 
 
 def takes_workload(command: Command) -> Command:
@@ -39,12 +44,19 @@ def _size(help: str) -> Any:
 
 
 def _read_options(
-    batch: Annotated[int | None, _size("Batch size of a built-in or ONNX model.")] = None,
-    seq_len: Annotated[int | None, _size("Tokens per sequence of a built-in model.")] = None,
+    batch: Annotated[int | None, _size("Batch size of a model.")] = None,
+    seq_len: Annotated[int | None, _size("Tokens per sequence of a language model.")] = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="N,...", help="Tokens in one pass of a language model: a number or a list.")
+    ] = None,
+    engine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="What runs a language model: transformers (the default) or vllm.")
+    ] = None,
+    tensor_parallel: Annotated[int | None, _size("GPUs over which vLLM splits the model.")] = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="TYPE", help="Data type of a model, and of problems that give none.")
     ] = None,
-    training: Annotated[bool, typer.Option("--training", help="Add a built-in model's backward pass.")] = False,
+    training: Annotated[bool, typer.Option("--training", help="Add a model's backward pass.")] = False,
     layout: Annotated[
         str | None, typer.Option(metavar="NAME", help="channels_first or channels_last, where it is not given.")
     ] = None,
@@ -63,12 +75,16 @@ def _read_options(
     try:
         dtype = None if dtype is None else choice("dtype", word("dtype", dtype), FLOATS + FP8)
         layout = None if layout is None else choice("layout", word("layout", layout), LAYOUTS)
+        engine = None if engine is None else choice("engine", engine.lower(), ENGINES)
+        counts = None if tokens is None else token_counts(tokens)
         sizes = {name: whole("dim", spelled("dim", size)) for name, size in _pairs("--dim", "NAME=N", dim)}
     except ProblemError as error:
         raise BadInput(f"--{error.field}: {error.reason}") from error
     pairs = _pairs("--assume", "FIELD=VALUE", assume)
     fields = {field_name(name): spelled(field_name(name), value) for name, value in pairs}
-    return ReadOptions(batch, seq_len, dtype, training, layout, tf32, steps, sizes, fields, skip_bad)
+    return ReadOptions(
+        batch, seq_len, dtype, training, layout, tf32, steps, sizes, fields, skip_bad, counts, engine, tensor_parallel
+    )
 
 
 def _pairs(flag: str, form: str, given: list[str] | None) -> list[tuple[str, str]]:

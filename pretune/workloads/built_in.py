@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from pretune.schema.calls import Strided, conv_call, gemm_call
+from pretune.schema.calls import conv_call
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import FLOATS
 from pretune.schema.fields import choice
 from pretune.schema.gemm import Gemm
 from pretune.schema.pool import Pool
+from pretune.workloads.linear_layers import Linear, add_passes, linear_problems
+from pretune.workloads.model_config import linear_layers
 from pretune.workloads.tally import Tally
 
 _ENDINGS = {"forward": "", "backward_data": " dgrad", "backward_filter": " wgrad"}
@@ -58,38 +60,21 @@ def resnet50(tally: Tally) -> None:
             if block == 0:
                 conv(f"{name}.downsample", channels, size, 4 * width, 1, stride)
             channels, size = 4 * width, size // stride
-    _linear(tally, "fc", batch, 2048, 1000, bias=True)
+    for ending, product in linear_problems(tally, Linear("fc", 2048, 1000, True), _dtype(tally, "gemm"), batch, batch):
+        tally.add(product, f"fc{ending}")
     tally.divide(1)
 
 
 def bert_base(tally: Tally) -> None:
-    batch, length = tally.option("batch", 32), tally.option("seq_len", 128)
-    _linear(tally, "attention", batch * length, 768, 768, bias=True, count=4 * 12)
-    _linear(tally, "intermediate", batch * length, 768, 3072, bias=True, count=12)
-    _linear(tally, "output", batch * length, 3072, 768, bias=True, count=12)
-    _linear(tally, "pooler", batch, 768, 768, bias=True, row_stride=length * 768)  # each sequence's first token
-    tally.divide(1)
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+    config = {"model_type": "bert", "vocab_size": 30522, **sizes}
+    add_passes(tally, linear_layers(config, tally), _dtype(tally, "gemm"), batch=32, length=128)
 
 
 def llama_8b(tally: Tally) -> None:
-    tokens = tally.option("batch", 1) * tally.option("seq_len", 2048)
-    _linear(tally, "q_proj, o_proj", tokens, 4096, 4096, count=2 * 32)
-    _linear(tally, "k_proj, v_proj", tokens, 4096, 1024, count=2 * 32)
-    _linear(tally, "gate_proj, up_proj", tokens, 4096, 14336, count=2 * 32)
-    _linear(tally, "down_proj", tokens, 14336, 4096, count=32)
-    _linear(tally, "lm_head", tokens, 4096, 128256)
-    tally.divide(1)
-
-
-def _linear(
-    tally: Tally, name: str, m: int, k: int, n: int, *, bias: bool = False, count: int = 1, row_stride: int = 0
-) -> None:
-    dtype = _dtype(tally, "gemm")
-    x = Strided((m, k), (row_stride or k, 1))
-    tally.add(gemm_call(x, Strided((k, n), (1, k)), dtype=dtype, epilogue="bias" if bias else "none"), name, count)
-    if tally.option("training"):
-        tally.add(gemm_call(Strided((m, n), (n, 1)), Strided((n, k), (k, 1)), dtype=dtype), f"{name} dgrad", count)
-        tally.add(gemm_call(Strided((n, m), (1, n)), x, dtype=dtype), f"{name} wgrad", count)
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+    config = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, **sizes}
+    add_passes(tally, linear_layers(config, tally), _dtype(tally, "gemm"), batch=1, length=2048)
 
 
 def _dtype(tally: Tally, op: str, default: str = "bf16") -> str:

@@ -5,6 +5,7 @@ from pretune.workloads import (
     json_array,
     json_lines,
     miopen,
+    model_config,
     onnx_model,
     spreadsheet,
     torch_trace,
@@ -16,6 +17,7 @@ from pretune.workloads.tally import Tally, Unreadable
 FORMATS = (  # the first that recognises a source reads it
     onnx_model,
     torch_trace,
+    model_config,
     cublaslt_log,
     miopen,
     tunableop,

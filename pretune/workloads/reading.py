@@ -4,10 +4,12 @@ import difflib
 import os
 from collections.abc import Sequence
 from dataclasses import fields
+from pathlib import Path
 
 from pretune.schema.errors import BadInput
 from pretune.workloads.built_in import BUILT_IN
 from pretune.workloads.formats import read_source
+from pretune.workloads.model_config import FILE_NAME
 from pretune.workloads.source import open_source
 from pretune.workloads.tally import Tally, printable
 from pretune.workloads.workload import ReadOptions, Workload
@@ -33,11 +35,15 @@ def read_workloads(sources: Sequence[str], options: ReadOptions = _DEFAULTS) -> 
     if not merged.items:
         raise BadInput("\n".join(notes) or "no workload was named")
     notes += merged.notes()
-    notes += [f"--{name.replace('seq_len', 'seq-len')} had no effect" for name in _unused(options, merged.used)]
+    notes += [f"--{name} had no effect" for name in _unused(options, merged.used)]
     return Workload(list(merged.items.values()), list(dict.fromkeys(notes)), tuple(map(printable, sources)))
 
 
 def _read(source: str, options: ReadOptions) -> Tally:
+    if source not in (*BUILT_IN, "-") and os.path.isdir(source):  # noqa: PTH112 - Path("") is a folder
+        if not os.path.lexists(config := Path(source, FILE_NAME)):
+            raise BadInput(f"{printable(source)}: Is a directory, and holds no model's {FILE_NAME}")
+        source = str(config)
     tally = Tally("standard input" if source == "-" else printable(source), options)
     if source in BUILT_IN:
         try:
@@ -56,6 +62,6 @@ def _read(source: str, options: ReadOptions) -> Tally:
 
 def _unused(options: ReadOptions, used: set[str]) -> list[str]:
     names = (field.name for field in fields(options) if field.name not in ("dim", "assume", "skip_bad"))
-    given = [name for name in names if getattr(options, name) != getattr(_DEFAULTS, name)]
-    given += [f"dim {name}" for name in options.dim] + [f"assume {name}" for name in options.assume]
-    return [printable(name) for name in given if name not in used]
+    given = [name for name in names if getattr(options, name) != getattr(_DEFAULTS, name) and name not in used]
+    pairs = [f"dim {name}" for name in options.dim] + [f"assume {name}" for name in options.assume]
+    return [name.replace("_", "-") for name in given] + [printable(pair) for pair in pairs if pair not in used]

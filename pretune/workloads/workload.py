@@ -21,6 +21,9 @@ class ReadOptions:
     dim: Mapping[str, int] = field(default_factory=dict)  # an ONNX model's symbolic sizes
     assume: Mapping[str, Any] = field(default_factory=dict)  # problem fields that a format does not record
     skip_bad: bool = False
+    tokens: tuple[int, ...] | None = None  # one pass of a language model for each
+    engine: str | None = None
+    tensor_parallel: int | None = None
 
 
 @dataclass(slots=True)
