@@ -8,6 +8,8 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pretune.cache import keys
@@ -15,16 +17,18 @@ from pretune.cache.reading import batches
 from pretune.cache.resp import Command
 from pretune.cache.targets import MAX_RUNTIME_TARGETS
 from pretune.schema import wire
-from pretune.schema.errors import DamagedData
+from pretune.schema.errors import DamagedData, NewerVersion
 from pretune.schema.problem import Problem
 
 if TYPE_CHECKING:
     import redis
 
-MAX_MISSES = 10_000  # for each target; the least called give way
+MAX_MISSES = 10_000  # for each target and shelf; the least called give way
+MAX_CALLS = 10**12  # what a workload may state; more is read as this
 MAX_EVENTS = 32
 KEPT_S = 30 * 86400  # after a target's last note
 _MAX_PROBLEM_BYTES = 2048
+_PAGE = 1000
 _MAX_COUNT = 2**53
 _EVENT = re.compile(rb"[a-z][a-z0-9_]{0,31}")
 
@@ -37,10 +41,11 @@ class Missed(NamedTuple):
 def note_commands(target_id: str, missed: Mapping[Problem, int], events: Mapping[str, int]) -> list[Command]:
     """The commands that add one batch of notes. They use no script, so that a runtime's role needs none."""
     commands: list[Command] = []
-    for key, limit, amounts in (
-        (keys.misses(target_id), MAX_MISSES, [(wire.pack(problem), calls) for problem, calls in missed.items()]),
-        (keys.counts(target_id), MAX_EVENTS, [(event.encode(), n) for event, n in events.items()]),
-    ):
+    tallies = [(keys.counts(target_id), MAX_EVENTS, [(event.encode(), n) for event, n in events.items()])]
+    for shelf in keys.SHELVES:
+        members = [(wire.pack(problem), calls) for problem, calls in missed.items() if keys.shelf_of(problem) == shelf]
+        tallies.append((keys.misses(target_id, shelf), MAX_MISSES, members))
+    for key, limit, amounts in tallies:
         if amounts:
             commands += [("ZINCRBY", key, amount, member) for member, amount in amounts]
             commands += [("ZREMRANGEBYRANK", key, 0, -limit - 1), ("EXPIRE", key, KEPT_S)]
@@ -59,27 +64,43 @@ def note(
 
 
 def most_called(client: redis.Redis, target_id: str, limit: int = MAX_MISSES, min_calls: int = 1) -> list[Missed]:
-    """The target's misses, most called first. Entries that are not problems are removed on the way."""
-    key = keys.misses(target_id)
-    for _ in range(10):  # bounded, since a runtime can add rubbish as fast as it is removed
-        rows: Any = client.zrevrangebyscore(key, "+inf", max(min_calls, 1), 0, limit, withscores=True)
-        problems = [_problem(member) if calls <= _MAX_COUNT else None for member, calls in rows]
-        rubbish = [member for (member, _), problem in zip(rows, problems, strict=True) if problem is None]
-        if not rubbish:
+    """The target's misses, most called first. Rubbish is removed on the way, and a later release's are left to it."""
+    shelves = (_most_called(client, keys.misses(target_id, shelf), limit, min_calls) for shelf in keys.SHELVES)
+    return sorted(chain(*shelves), key=lambda missed: -missed.calls)[:limit]
+
+
+def _most_called(client: redis.Redis, key: str, limit: int, min_calls: int) -> list[Missed]:
+    found: dict[Problem, int] = {}
+    kept = 0
+    for _ in range(2 * MAX_MISSES // _PAGE):  # bounded, since a runtime can add rubbish as fast as it is removed
+        rows: Any = client.zrevrangebyscore(key, "+inf", max(min_calls, 1), kept, _PAGE, withscores=True)
+        rubbish = []
+        for member, calls in rows:
+            if len(found) == limit:
+                break
+            with suppress(NewerVersion):
+                if (problem := _problem(member)) and calls <= _MAX_COUNT:
+                    found[problem] = min(int(calls), MAX_CALLS)
+                else:
+                    rubbish.append(member)
+        if rubbish:
+            client.zrem(key, *rubbish)
+        kept += len(rows) - len(rubbish)
+        if len(found) == limit or len(rows) < _PAGE:
             break
-        client.zrem(key, *rubbish)
-    return [Missed(problem, int(calls)) for (_, calls), problem in zip(rows, problems, strict=True) if problem]
+    return [Missed(*item) for item in found.items()]
 
 
 def count_misses(client: redis.Redis, target_id: str) -> int:
     """How many distinct problems are noted as missed."""
-    return client.zcard(keys.misses(target_id))
+    return sum(client.zcard(keys.misses(target_id, shelf)) for shelf in keys.SHELVES)
 
 
 def remove(client: redis.Redis, target_id: str, problems: Iterable[Problem]) -> None:
     """Drop misses that have been dealt with. Publishing a record drops its own."""
     for batch in batches(problems):
-        client.zrem(keys.misses(target_id), *map(wire.pack, batch))
+        for shelf in keys.SHELVES:
+            client.zrem(keys.misses(target_id, shelf), *map(wire.pack, batch))
 
 
 def event_counts(client: redis.Redis, target_id: str) -> dict[str, int]:
@@ -91,6 +112,8 @@ def event_counts(client: redis.Redis, target_id: str) -> dict[str, int]:
 def _problem(member: bytes) -> Problem | None:
     try:
         problem: Problem = wire.unpack(member, Problem, "miss", _MAX_PROBLEM_BYTES)  # type: ignore[arg-type]
+    except NewerVersion:
+        raise
     except DamagedData:
         return None
     # Another spelling of a problem could never be removed by naming the problem.

@@ -1,6 +1,6 @@
-"""The plans in Redis: a hash of records for each target."""
+"""The plans in Redis: a hash of records for each target and shelf."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -9,6 +9,8 @@ import redis
 from pretune.cache import keys as names
 from pretune.cache import targets
 from pretune.cache.reading import Bans, KnownTarget
+from pretune.cache.signing import NO_KEYS, Keyring
+from pretune.cache.stored import holdings
 from pretune.cache.writing import Change, Entry, Store
 from pretune.schema import wire
 from pretune.schema.target import TargetInfo
@@ -17,7 +19,8 @@ _SWAP = files(__package__).joinpath("swap.lua").read_bytes()
 
 
 class PlanStore(Store):
-    def __init__(self, client: redis.Redis) -> None:
+    def __init__(self, client: redis.Redis, keyring: Keyring = NO_KEYS) -> None:
+        self.keyring = keyring
         self._client: Any = client
         self._swap_script = client.register_script(_SWAP)
 
@@ -25,7 +28,7 @@ class PlanStore(Store):
         self._client.close()
 
     def count(self, target_id: str) -> int:
-        return int(self._client.hlen(names.plans(target_id)))
+        return sum(self._client.hlen(names.plans(target_id, shelf)) for shelf in names.SHELVES)
 
     def targets(self) -> list[KnownTarget]:
         return targets.known_targets(self._client)
@@ -34,34 +37,44 @@ class PlanStore(Store):
         targets.add(self._client, info)
 
     def keys(self, target_id: str) -> list[str]:
-        return sorted({_text(key) for key, _ in self._client.hscan_iter(names.plans(target_id), count=1000)})
+        scans = (self._client.hscan_iter(names.plans(target_id, shelf), count=1000) for shelf in names.SHELVES)
+        return sorted({_text(key) for scan in scans for key, _ in scan})
 
     def bans(self, target_id: str) -> dict[str, Bans]:
         return {_text(key): _bans(ids) for key, ids in self._client.hscan_iter(names.bans(target_id), count=1000)}
 
     def read(self, target_id: str, keys: Sequence[str]) -> list[bytes | None]:
-        return list(self._client.hmget(names.plans(target_id), list(map(_bytes, keys))))
+        rows = self._columns(keys, names.plans(target_id, 2), names.plans(target_id))
+        return [first if later is None else later for later, first in rows]
 
     def read_attachment(self, digest: str) -> bytes | None:
         data: bytes | None = self._client.get(names.ATTACHMENT + digest)
         return data
 
     def _entries(self, target_id: str, keys: Sequence[str]) -> list[Entry]:
-        fields = list(map(_bytes, keys))
+        rows = self._columns(keys, names.plans(target_id, 2), names.plans(target_id), names.bans(target_id))
+        return [
+            Entry(first, _bans(ids)) if later is None else Entry(later, _bans(ids), 2) for later, first, ids in rows
+        ]
+
+    def _columns(self, keys: Sequence[str], *hashes: str) -> Iterator[tuple[Any, ...]]:
+        """For each key, what each of the hashes holds."""
         pipeline = self._client.pipeline(transaction=False)
-        records, bans = pipeline.hmget(names.plans(target_id), fields).hmget(names.bans(target_id), fields).execute()
-        return [Entry(data, _bans(ids)) for data, ids in zip(records, bans, strict=True)]
+        for name in hashes:
+            pipeline.hmget(name, list(map(_bytes, keys)))
+        return zip(*pipeline.execute(), strict=True)
 
     def _swap(self, target_id: str, changes: Sequence[tuple[str, Change]]) -> list[bool]:
-        touched = [names.plans(target_id), names.bans(target_id), names.attached(target_id)]
-        touched += [names.ATTACHMENT_USES, names.misses(target_id)]
+        shared = [name(target_id, shelf) for name in (names.plans, names.attached) for shelf in (1, 2)]
+        shared += [names.bans(target_id), names.ATTACHMENT_USES, names.LATER_TARGETS]
         pipeline = self._client.pipeline(transaction=False)
-        for key, change in changes:
-            arguments = [_bytes(key), *_slot_arguments(change.before), *_slot_arguments(change.after)]
-            arguments += [wire.pack(change.tuned) if change.tuned else b"", names.ATTACHMENT.encode()]
-            for digest, data in change.attachments.items():
-                arguments += [digest.encode(), data or b""]
-            self._swap_script(touched, arguments, pipeline)
+        for key, (before, after, attachments, tuned) in changes:
+            arguments = [_bytes(key), *_slot_arguments(before), *_slot_arguments(after), b"%d" % after.shelf]
+            arguments += [wire.pack(tuned) if tuned else b"", names.ATTACHMENT.encode(), target_id.encode()]
+            held = holdings(after.data or b"")
+            for digest in held.attachments + [names.baseline_mark(target_id)] * held.has_baseline:
+                arguments += [digest.encode(), attachments.get(digest) or b""]
+            self._swap_script([*shared, names.misses(target_id, after.shelf)], arguments, pipeline)
         replies = pipeline.execute(raise_on_error=False)
         for reply in replies:
             if isinstance(reply, Exception):
@@ -71,7 +84,8 @@ class PlanStore(Store):
     def _drop_target(self, target_id: str) -> None:
         pipeline = self._client.pipeline(transaction=False)
         pipeline.hdel(names.TARGETS, target_id).zrem(names.WORKERS_SEEN, target_id).zrem(names.RUNTIMES_SEEN, target_id)
-        pipeline.unlink(names.misses(target_id), names.counts(target_id)).execute()
+        pipeline.hdel(names.LATER_TARGETS, target_id)
+        pipeline.unlink(names.counts(target_id), *(names.misses(target_id, shelf) for shelf in names.SHELVES)).execute()
 
 
 def _slot_arguments(entry: Entry) -> tuple[bytes, bytes]:

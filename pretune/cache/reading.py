@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 
+from pretune.cache.signing import NO_KEYS, Keyring
+from pretune.cache.stored import holdings, open_record
 from pretune.schema import wire
 from pretune.schema.errors import DamagedData, NewerVersion
 from pretune.schema.problem import Problem, problem_key
@@ -21,41 +23,44 @@ Bans = tuple[str, ...]  # the ids of one problem's banned plans, sorted
 class Miss(msgspec.Struct, frozen=True):
     """Why there is no record. Only a runtime gets `unreachable`, which says nothing about the problem itself."""
 
-    reason: Literal["absent", "damaged", "newer", "unreachable", "disabled"]
+    reason: Literal["absent", "damaged", "newer", "untrusted", "unreachable", "disabled"]
     detail: str = ""
 
 
 ABSENT = Miss("absent")
 
 
+class Stored(NamedTuple):
+    record: Record
+    data: bytes  # as it is stored
+
+
 class KnownTarget(NamedTuple):
     info: TargetInfo
     records: int
     last_seen: float | None = None  # the Unix time of a worker's last sign of life; None if there has been none
+    without_baseline: int | None = 0  # of the records; None for a Redis role that may not read the count
 
     @property
     def id(self) -> str:
         return self.info.target.id
 
 
-def decode_record(data: bytes | None, target_id: str, key: str) -> Record | Miss:
+def decode_record(data: bytes | None, target_id: str, key: str, keyring: Keyring = NO_KEYS) -> Record | Miss:
     if data is None:
         return ABSENT
     try:
-        record = wire.unpack_record(data)
+        record = open_record(data)
     except DamagedData as error:
         return Miss("newer" if isinstance(error, NewerVersion) else "damaged", str(error))
     if record.target != target_id or problem_key(record.problem) != key:
         return Miss("damaged", "the record is damaged: it belongs to another problem or target")
-    return record
+    objection = keyring.objection(data)
+    return Miss("untrusted", objection) if objection else record
 
 
 def checked_attachment(data: bytes | None, digest: str) -> bytes | None:
     return data if data is not None and wire.attachment_digest(data) == digest else None
-
-
-def attachments_of(record: Record) -> list[str]:
-    return sorted({ranked.attachment for ranked in record.plans if ranked.attachment})
 
 
 def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
@@ -67,6 +72,9 @@ def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
 
 class PlanReader(ABC):
     """Records by target and problem, with their attachments and bans. As a context manager it closes itself."""
+
+    keyring = NO_KEYS  # a record that it objects to is a miss
+    damage: str | None = None  # what reading has run into, and got around
 
     @abstractmethod
     def targets(self) -> list[KnownTarget]:
@@ -103,7 +111,18 @@ class PlanReader(ABC):
     def by_key(self, target_id: str, keys: Iterable[str]) -> Iterator[tuple[str, Record | Miss]]:
         for batch in batches(keys):
             for key, data in zip(batch, self.read(target_id, batch), strict=True):
-                yield key, decode_record(data, target_id, key)
+                yield key, decode_record(data, target_id, key, self.keyring)
+
+    def stored(self, target_id: str, keys: Iterable[str]) -> Iterator[tuple[str, Stored | Miss]]:
+        """The same for copying, which must not lose a signature or a later release's fields."""
+        for batch in batches(keys):
+            for key, data in zip(batch, self.read(target_id, batch), strict=True):
+                found = decode_record(data, target_id, key, self.keyring)
+                yield key, found if isinstance(found, Miss) else Stored(found, data or b"")
+
+    def attachments_of(self, data: bytes) -> dict[str, bytes | None]:
+        """All that a stored record names."""
+        return {digest: self.attachment(digest) for digest in holdings(data).attachments}
 
     def records(self, target_id: str) -> Iterator[Record]:
         """All the target's readable records, in the order of their keys."""
@@ -114,4 +133,5 @@ class PlanReader(ABC):
         return checked_attachment(self.read_attachment(digest), digest)
 
     def with_attachments(self, record: Record) -> Tuned:
-        return Tuned(record, {digest: data for digest in attachments_of(record) if (data := self.attachment(digest))})
+        digests = {ranked.attachment for ranked in record.plans if ranked.attachment}
+        return Tuned(record, {digest: data for digest in sorted(digests) if (data := self.attachment(digest))})

@@ -10,25 +10,26 @@ import os
 import stat
 import struct
 import weakref
-from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
 
 from pretune.cache.atomic import replacing
-from pretune.cache.reading import Bans, KnownTarget, PlanReader, attachments_of
+from pretune.cache.keys import shelf_of
+from pretune.cache.reading import Bans, KnownTarget, PlanReader, Stored
+from pretune.cache.snapshot_index import ENTRY, Extent, Index
+from pretune.cache.stored import LaterRecord, holdings, key_of
 from pretune.schema import wire
 from pretune.schema.errors import BadInput, DamagedData, NewerVersion
 from pretune.schema.problem import problem_key
-from pretune.schema.record import Record
 from pretune.schema.target import TargetInfo
 
 MAGIC = b"PRETUNE\0"
 VERSION = 1
 _HEADER = struct.Struct(">8sI")
-_ENTRY = struct.Struct(">16sQI")  # a problem's key or an attachment's digest, then offset and length
 _FOOTER = struct.Struct(">Q32s")
 _MAX_MANIFEST_BYTES = 64 << 20
 _CHUNK_BYTES = 1 << 20
@@ -38,26 +39,28 @@ _Key = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 _PlanId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{12}\Z")]
 
 
-class _Index(msgspec.Struct, frozen=True):
-    offset: _Natural = 0
-    count: _Natural = 0
-
-
-class _Section(msgspec.Struct, frozen=True):
+class _Section(msgspec.Struct, frozen=True, omit_defaults=True):
     info: TargetInfo
-    records: _Index
+    records: Extent
     bans: dict[_Key, tuple[_PlanId, ...]]
+    later_records: Extent | None = None  # those that a reader of format 1 would refuse
+    with_baseline: _Natural = 0
+
+    @property
+    def extents(self) -> list[Extent]:
+        return [self.records, self.later_records] if self.later_records else [self.records]
 
 
 class _Manifest(msgspec.Struct, frozen=True):
     targets: list[_Section]
-    attachments: _Index
+    attachments: Extent
 
 
 class Snapshot(PlanReader):
     """An open snapshot. It keeps to the file that it opened, even if another takes that name.
 
     Opening checks the manifest, and each record and attachment is checked when it is read; `verify` checks all.
+    Whole records are found past a damaged index, and `damage` then says so.
     """
 
     def __init__(self, path: Path) -> None:
@@ -75,7 +78,15 @@ class Snapshot(PlanReader):
         self.size = status.st_size
         manifest, self._checksum = self._read_manifest()
         self._sections = {section.info.target.id: section for section in manifest.targets}
-        self._attachments = manifest.attachments
+        self._intact: bool | None = None
+        # Through a weak reference, or the file would stay open until a collection of cycles.
+        this = weakref.proxy(self)
+        index = partial(Index, lambda *span: this._bytes(*span), lambda: this._note_damage(), self.size)
+        self._attachments = index(manifest.attachments, wire.attachment_digest, wire.MAX_ATTACHMENT_BYTES)
+        self._indexes = {
+            name: [index(extent, partial(key_of, target_id=name), wire.MAX_BYTES) for extent in section.extents]
+            for name, section in self._sections.items()
+        }
 
     @property
     def digest(self) -> str:
@@ -87,27 +98,46 @@ class Snapshot(PlanReader):
 
     def verify(self) -> None:
         """Raise DamagedData if any byte differs from what was written."""
-        checksum, end = hashlib.sha256(), self.size - len(self._checksum)
-        for offset in range(0, end, _CHUNK_BYTES):
-            checksum.update(self._bytes(offset, min(_CHUNK_BYTES, end - offset)))
-        if checksum.digest() != self._checksum:
+        if not self.is_intact():
             raise self._damaged("its checksum does not match")
 
+    def is_intact(self) -> bool:
+        """The first call reads the whole file."""
+        if self._intact is None:
+            checksum, end = hashlib.sha256(), self.size - len(self._checksum)
+            for offset in range(0, end, _CHUNK_BYTES):
+                checksum.update(self._bytes(offset, min(_CHUNK_BYTES, end - offset)))
+            self._intact = checksum.digest() == self._checksum
+            if not self._intact:
+                self._note_damage()
+        return self._intact
+
+    def _note_damage(self) -> None:
+        self.damage = str(self._damaged("only the records in it that are whole are used"))
+
     def targets(self) -> list[KnownTarget]:
-        return [KnownTarget(section.info, section.records.count) for section in self._sections.values()]
+        counts = ((section, sum(each.count for each in section.extents)) for section in self._sections.values())
+        return [KnownTarget(section.info, count, None, count - section.with_baseline) for section, count in counts]
 
     def keys(self, target_id: str) -> list[str]:
-        index = self._records(target_id)
-        return [name.hex() for name, _, _ in _ENTRY.iter_unpack(self._bytes(index.offset, index.count * _ENTRY.size))]
+        return sorted({key for index in self._indexes.get(target_id, ()) for key in index.spans(self.is_intact())})
+
+    def contents(self, target_id: str) -> Iterator[tuple[str, bytes]]:
+        """Each key with its bytes, which is much quicker than looking each up."""
+        for index in self._indexes.get(target_id, ()):
+            for key, span in index.spans(self.is_intact()).items():
+                yield key, index.data(span)
 
     def bans(self, target_id: str) -> dict[str, Bans]:
         return dict(self._sections[target_id].bans) if target_id in self._sections else {}
 
     def read(self, target_id: str, keys: Sequence[str]) -> list[bytes | None]:
-        return [self._find(self._records(target_id), key) for key in keys]
+        indexes = self._indexes.get(target_id, ())
+        found = ((index.find(key, bool(self._intact)) for index in indexes) for key in keys)
+        return [next((data for data in each if data is not None), None) for each in found]
 
     def read_attachment(self, digest: str) -> bytes | None:
-        return self._find(self._attachments, digest)
+        return self._attachments.find(digest, bool(self._intact))
 
     def _read_manifest(self) -> tuple[_Manifest, bytes]:
         if self.size < _HEADER.size or self._bytes(0, len(MAGIC)) != MAGIC:
@@ -121,26 +151,10 @@ class Snapshot(PlanReader):
         if not 0 < end - start <= _MAX_MANIFEST_BYTES:
             raise self._damaged("it is cut short, or its end has changed")
         manifest = wire.unpack(self._bytes(start, end - start), _Manifest, f"snapshot {self.path}", _MAX_MANIFEST_BYTES)
-        for index in (manifest.attachments, *(section.records for section in manifest.targets)):
-            if index.offset + index.count * _ENTRY.size > start:
+        for index in (manifest.attachments, *(each for section in manifest.targets for each in section.extents)):
+            if index.offset + index.count * ENTRY.size > start:
                 raise self._damaged("an index lies outside it")
         return manifest, checksum
-
-    def _records(self, target_id: str) -> _Index:
-        return self._sections[target_id].records if target_id in self._sections else _Index()
-
-    def _find(self, index: _Index, name: str) -> bytes | None:
-        def entry(position: int) -> tuple[bytes, int, int]:
-            return _ENTRY.unpack(self._bytes(index.offset + position * _ENTRY.size, _ENTRY.size))
-
-        position = bisect_left(range(index.count), name, key=lambda position: entry(position)[0].hex())
-        if position == index.count:
-            return None
-        found, offset, length = entry(position)
-        if found.hex() != name:
-            return None
-        inside = length <= wire.MAX_ATTACHMENT_BYTES and offset + length <= self.size
-        return self._bytes(offset, length) if inside else b""
 
     def _bytes(self, offset: int, length: int) -> bytes:
         # Not mmap, with which a file overwritten in place kills its readers. pread suits threads and forks as well.
@@ -166,7 +180,7 @@ class Part(NamedTuple):
     """One target's share of a snapshot. The records come in the order of their keys."""
 
     info: TargetInfo
-    records: Iterable[Record]
+    records: Iterable[Stored]
     bans: Mapping[str, Bans]
 
 
@@ -177,19 +191,31 @@ def write_snapshot(path: Path, parts: Iterable[Part], attachments: PlanReader) -
         out.put(_HEADER.pack(MAGIC, VERSION))
         ordered = sorted(parts, key=lambda part: part.info.target.id)
         digests: set[str] = set()
-        entries: list[bytearray] = []
-        for part in ordered:
-            entries.append(bytearray())
-            for record in part.records:
-                entries[-1] += out.entry(problem_key(record.problem), wire.pack(record))
-                digests.update(attachments_of(record))
+        shelves = [_write_records(out, part.records, digests) for part in ordered]
         found = ((digest, attachments.attachment(digest)) for digest in sorted(digests))
-        entries.append(bytearray().join(out.entry(digest, data) for digest, data in found if data))
-        *indexes, attached = (_Index(out.put(index), len(index) // _ENTRY.size) for index in entries)
-        sections = [_Section(part.info, index, dict(part.bans)) for part, index in zip(ordered, indexes, strict=True)]
+        code = bytearray().join(out.entry(digest, data) for digest, data in found if data)
+        sections = [
+            _Section(part.info, out.index(first), dict(part.bans), out.index(later) if later else None, with_baseline)
+            for part, (first, later, with_baseline) in zip(ordered, shelves, strict=True)
+        ]
+        attached = out.index(code)
         out.put(out.put(wire.pack(_Manifest(sections, attached))).to_bytes(8))
         file.write(out.checksum.digest())
-    return Written(out.checksum.hexdigest()[:16], sum(index.count for index in indexes), attached.count)
+    records = sum(extent.count for section in sections for extent in section.extents)
+    return Written(out.checksum.hexdigest()[:16], records, attached.count)
+
+
+def _write_records(out: "_Output", records: Iterable[Stored], digests: set[str]) -> tuple[bytearray, bytearray, int]:
+    """Returns the entries of both indexes, and how many records have a baseline. Adds to `digests` what they name."""
+    first, later, with_baseline = bytearray(), [], 0
+    for record, data in records:
+        digests.update(holdings(data).attachments)
+        with_baseline += record.baseline is not None
+        if shelf_of(record.problem) == 1 and not isinstance(record, LaterRecord):
+            first += out.entry(problem_key(record.problem), data)
+        else:
+            later.append((problem_key(record.problem), data))  # each index's records lie together
+    return first, bytearray().join(out.entry(*each) for each in later), with_baseline
 
 
 class _Output:
@@ -207,4 +233,7 @@ class _Output:
 
     def entry(self, name: str, data: bytes) -> bytes:
         """Append `data`, and return its entry for an index."""
-        return _ENTRY.pack(bytes.fromhex(name), self.put(data), len(data))
+        return ENTRY.pack(bytes.fromhex(name), self.put(data), len(data))
+
+    def index(self, entries: bytearray) -> Extent:
+        return Extent(self.put(entries), len(entries) // ENTRY.size)

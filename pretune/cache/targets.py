@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from pretune.cache import keys
-from pretune.cache.reading import KnownTarget
+from pretune.cache.reading import KnownTarget, batches
+from pretune.cache.stored import is_later_envelope
 from pretune.schema import wire
 from pretune.schema.errors import BadInput, DamagedData
 from pretune.schema.target import Target, TargetInfo
@@ -33,7 +34,8 @@ def add(client: redis.Redis, info: TargetInfo) -> None:
     bare = TargetInfo(info.target)
     if client.hsetnx(keys.TARGETS, info.target.id, wire.pack(info)) or info == bare:
         return
-    if _info(info.target, client.hget(keys.TARGETS, info.target.id)) == bare:
+    stored: Any = client.hget(keys.TARGETS, info.target.id)
+    if _info(info.target, stored) == bare and not is_later_envelope(stored or b""):
         client.hset(keys.TARGETS, info.target.id, wire.pack(info))
 
 
@@ -42,14 +44,23 @@ def known_targets(client: redis.Redis) -> list[KnownTarget]:
     pipeline = client.pipeline(transaction=False)
     pipeline.hgetall(keys.TARGETS)
     pipeline.zrange(keys.WORKERS_SEEN, 0, -1, withscores=True)
-    infos, seen = pipeline.execute()
-    targets, last_seen = parse_ids(sorted(infos)), dict(seen)
+    pipeline.hgetall(keys.LATER_TARGETS)
+    infos, seen, later = pipeline.execute()
+    targets, last_seen = parse_ids(sorted({*infos, *later})), dict(seen)
     for target in targets.values():
-        pipeline.hlen(keys.plans(target.id))
-    return [
-        KnownTarget(_info(target, infos[name]), count, last_seen.get(name))
-        for (name, target), count in zip(targets.items(), pipeline.execute(), strict=True)
-    ]
+        pipeline.hlen(keys.plans(target.id)).hlen(keys.plans(target.id, 2))
+        pipeline.hget(keys.ATTACHMENT_USES, keys.baseline_mark(target.id))
+    known = []
+    for (name, target), (*shelves, complete) in zip(
+        targets.items(), batches(pipeline.execute(raise_on_error=False), 3), strict=True
+    ):
+        for count in shelves:
+            if isinstance(count, Exception):
+                raise count
+        # An earlier ACL file does not let runtimes read the count.
+        without = None if isinstance(complete, Exception) else max(sum(shelves) - int(complete or 0), 0)
+        known.append(KnownTarget(_info(target, infos.get(name)), sum(shelves), last_seen.get(name), without))
+    return known
 
 
 def runtime_targets(client: redis.Redis) -> dict[Target, float]:

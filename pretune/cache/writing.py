@@ -7,22 +7,25 @@ that races a publish always has the last word.
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
-from msgspec.structs import replace as changed
-
-from pretune.cache.reading import Bans, Miss, PlanReader, attachments_of, batches, checked_attachment, decode_record
+from pretune.cache.keys import Shelf, shelf_of
+from pretune.cache.reading import ABSENT, Bans, Miss, PlanReader, Stored, batches, checked_attachment, decode_record
+from pretune.cache.signing import Keyring
+from pretune.cache.stored import LaterRecord, pack_record, without_plans
 from pretune.schema import wire
-from pretune.schema.errors import PretuneError
-from pretune.schema.plan import plan_id
+from pretune.schema.errors import DamagedData, PretuneError
 from pretune.schema.problem import Problem, problem_key
-from pretune.schema.record import Record, Tuned
+from pretune.schema.record import EFFORTS, Record, Tuned
 from pretune.schema.target import Target, TargetInfo
 
 T = TypeVar("T")
 
 Outcome = Literal["stored", "kept", "banned"]  # kept: a record was there already; banned: every plan is
+Replace = bool | Literal["worse", "no better"]  # which of the records that are there already give way
+Attachments = Mapping[str, bytes | None]  # by digest; None for one that is not being written
 
 
 class Entry(NamedTuple):
@@ -30,12 +33,13 @@ class Entry(NamedTuple):
 
     data: bytes | None
     bans: Bans
+    shelf: Shelf = 1
 
 
 class Change(NamedTuple):
     before: Entry
     after: Entry
-    attachments: Mapping[str, bytes | None]  # all that the new record names; None for one that is not being written
+    attachments: Attachments
     tuned: Problem | None = None  # no longer a miss
 
 
@@ -54,23 +58,42 @@ class Store(PlanReader):
     @abstractmethod
     def _drop_target(self, target_id: str) -> None: ...
 
-    def publish(self, tuned: Tuned, *, replace: bool = False) -> Outcome:
-        """Store a record, less its banned plans. One that is there gives way only if it is damaged, or to `replace`."""
+    def publish(self, tuned: Tuned, *, replace: Replace = False) -> Outcome:
+        """Store a record, less its banned plans, and signed if the keyring can sign.
+
+        One that is there gives way if it is damaged or untrusted, or as `replace` says. A later release's never does.
+        """
         [outcome] = self.publish_many([tuned], replace=replace)
         return outcome
 
-    def publish_many(self, results: Iterable[Tuned], *, replace: bool = False) -> Counter[Outcome]:
+    def publish_many(self, results: Iterable[Tuned], *, replace: Replace = False) -> Counter[Outcome]:
+        return self.put_many(((self._seal(tuned.record), tuned.attachments) for tuned in results), replace=replace)
+
+    def _seal(self, record: Record) -> Stored:
+        data = pack_record(record)
+        readable = decode_record(data, record.target, problem_key(record.problem))
+        if isinstance(readable, Miss):
+            raise PretuneError(f"this record could not be read back, so it is not stored: {readable.detail}")
+        return Stored(record, self.keyring.sign(data))
+
+    def put_many(self, copies: Iterable[tuple[Stored, Attachments]], *, replace: Replace = False) -> Counter[Outcome]:
+        """The same for records that are stored elsewhere, which keep their bytes and are not signed."""
         outcomes: Counter[Outcome] = Counter()
-        for batch in batches(results, 100):
-            for target_id in {tuned.record.target for tuned in batch}:
+        for batch in batches(copies, 100):
+            for target_id in {new.record.target for new, _ in batch}:
                 self.add_target(TargetInfo(Target.parse(target_id)))
                 edits = [
-                    (problem_key(tuned.record.problem), partial(_publish, tuned, replace))
-                    for tuned in batch
-                    if tuned.record.target == target_id
+                    (problem_key(new.record.problem), partial(_put, new, attachments, replace, self.keyring))
+                    for new, attachments in batch
+                    if new.record.target == target_id
                 ]
                 outcomes.update(self._edit(target_id, edits))
         return outcomes
+
+    def sign(self, target_id: str, key: str, checked: bytes) -> bool:
+        """Sign a record, unless it is no longer the one that was checked."""
+        [signed] = self._edit(target_id, [(key, partial(_rewrite, checked, self.keyring.sign(checked)))])
+        return signed
 
     def barred(self, target_id: str, problem: Problem) -> dict[str, str]:
         """The problem's banned plans, in the form of `SearchOptions.barred`."""
@@ -80,12 +103,13 @@ class Store(PlanReader):
     def ban(self, target_id: str, key: str, plan_ids: Iterable[str]) -> Record | Miss:
         """Bar plans for good and take them out of the record, which goes with its last plan. Returns what is left."""
         self.add_target(TargetInfo(Target.parse(target_id)))
-        [left] = self._edit(target_id, [(key, partial(_ban, frozenset(plan_ids)))])
+        [left] = self._edit(target_id, [(key, partial(_ban, target_id, key, frozenset(plan_ids)))])
         return left
 
-    def forget(self, target_id: str, keys: Iterable[str]) -> int:
-        """Remove records, damaged ones too, and say how many there were. Bans stay."""
-        return sum(sum(self._edit(target_id, [(key, _forget) for key in batch])) for batch in batches(keys))
+    def forget(self, target_id: str, keys: Iterable[str], only: Callable[[Record | Miss], bool] | None = None) -> int:
+        """Remove records, unreadable ones too, and say how many there were. Bans stay."""
+        edit = partial(_forget, only)
+        return sum(sum(self._edit(target_id, [(key, edit) for key in batch])) for batch in batches(keys))
 
     def forget_target(self, target_id: str) -> int:
         """Remove a target with its records and misses. Its bans stay, in case it comes back."""
@@ -112,36 +136,56 @@ class Store(PlanReader):
         return results
 
 
-def _without(record: Record, bans: Bans) -> Record | None:
-    plans = tuple(ranked for ranked in record.plans if plan_id(ranked.plan) not in bans) if bans else record.plans
-    return changed(record, plans=plans) if plans else None
-
-
-def _publish(tuned: Tuned, replace: bool, entry: Entry, stored: Record | Miss) -> tuple[Outcome, Change | None]:
-    if not replace and (isinstance(stored, Record) or stored.reason == "newer"):
+def _put(
+    new: Stored, given: Attachments, replace: Replace, keyring: Keyring, entry: Entry, found: Record | Miss
+) -> tuple[Outcome, Change | None]:
+    if isinstance(found, LaterRecord) or (isinstance(found, Miss) and found.reason == "newer"):
         return "kept", None
-    record = _without(tuned.record, entry.bans)
-    if record is None:
+    if isinstance(found, Record) and not _gives_way(Stored(found, entry.data or b""), new, replace, keyring):
+        return "kept", None
+    data = without_plans(new.data, entry.bans) if entry.bans else new.data
+    if data is None:
         return "banned", None
-    data = wire.pack(record)
-    readable = decode_record(data, record.target, problem_key(record.problem))
-    if isinstance(readable, Miss):
-        raise PretuneError(f"this record could not be read back, so it is not stored: {readable.detail}")
-    given = {digest: data for digest, data in tuned.attachments.items() if len(data) <= wire.MAX_ATTACHMENT_BYTES}
-    attachments = {digest: checked_attachment(given.get(digest), digest) for digest in attachments_of(record)}
-    return "stored", Change(entry, Entry(data, entry.bans), attachments, record.problem)
+    attachments = {
+        digest: checked_attachment(code, digest)
+        for digest, code in given.items()
+        if code and len(code) <= wire.MAX_ATTACHMENT_BYTES
+    }
+    problem = new.record.problem
+    return "stored", Change(entry, Entry(data, entry.bans, shelf_of(problem)), attachments, problem)
 
 
-def _ban(plan_ids: frozenset[str], entry: Entry, stored: Record | Miss) -> tuple[Record | Miss, Change | None]:
-    if plan_ids.issubset(entry.bans):
-        return stored, None
+def _gives_way(old: Stored, new: Stored, replace: Replace, keyring: Keyring) -> bool:
+    def worth(stored: Stored) -> tuple[bool, int, bool]:
+        record = stored.record
+        return keyring.objection(stored.data) is None, EFFORTS.index(record.evidence.effort), bool(record.baseline)
+
+    if isinstance(replace, bool):
+        return replace or worth(old)[0] < worth(new)[0]
+    return worth(old) < worth(new) if replace == "worse" else worth(old) <= worth(new)
+
+
+def _ban(
+    target_id: str, key: str, plan_ids: frozenset[str], entry: Entry, found: Record | Miss
+) -> tuple[Record | Miss, Change | None]:
     bans = tuple(sorted(plan_ids.union(entry.bans)))
-    # A record that cannot be read goes too: it may hold the plan, and a later release may read it.
-    left = _without(stored, bans) if isinstance(stored, Record) else None
-    if left is None:
-        return Miss("absent"), Change(entry, Entry(None, bans), {})
-    return left, Change(entry, Entry(wire.pack(left), bans), dict.fromkeys(attachments_of(left)))
+    data = entry.data
+    if data is not None and isinstance(found, Miss) and found.reason == "damaged":
+        data = None
+    elif data is not None:
+        with suppress(DamagedData):  # a later envelope, out of which only its own release can take the plan
+            data = without_plans(data, bans)
+    after = Entry(data, bans, entry.shelf)
+    return decode_record(data, target_id, key), None if after == entry else Change(entry, after, {})
 
 
-def _forget(entry: Entry, stored: Record | Miss) -> tuple[bool, Change | None]:
-    return (False, None) if entry.data is None else (True, Change(entry, Entry(None, entry.bans), {}))
+def _rewrite(old: bytes, new: bytes, entry: Entry, found: Record | Miss) -> tuple[bool, Change | None]:
+    return (True, Change(entry, entry._replace(data=new), {})) if entry.data == old else (False, None)
+
+
+def _forget(
+    only: Callable[[Record | Miss], bool] | None, entry: Entry, found: Record | Miss
+) -> tuple[bool, Change | None]:
+    if found == ABSENT or (only and not only(found)):
+        return False, None
+    return True, Change(entry, entry._replace(data=None), {})

@@ -9,7 +9,8 @@ from typing import TextIO
 
 from redis import RedisError
 
-from pretune.cache.home import HomeMirror
+from pretune.cache.mirror import HomeMirror
+from pretune.cache.signing import Keyring
 from pretune.cli.common import note, printable
 from pretune.cli.private_redis import private_redis
 from pretune.jobs.fleet import Fleet, open_fleet
@@ -58,7 +59,7 @@ class LocalFleet:
             raise self._breakdown()
         if self._mirror and done > self._saved_done and now >= self._save_at:
             self._mirror.save()
-            self._saved_done, self._save_at = done, now + 20 * (time.monotonic() - now)  # a large home saves slowly
+            self._saved_done, self._save_at = done, now + 20 * (time.monotonic() - now)  # a large workload saves slowly
 
     def _breakdown(self) -> PretuneError:
         detail = next(iter(self._launcher.reports.values())).detail
@@ -76,7 +77,7 @@ def local_fleet(settings: Settings, devices: Sequence[DeviceName]) -> Iterator[L
             fleet = stack.enter_context(open_fleet(settings))
         else:
             fleet = stack.enter_context(Fleet(stack.enter_context(private_redis(log))))
-            mirror = HomeMirror(settings.home, fleet.plans)
+            fleet.plans = mirror = HomeMirror(settings.home, fleet.cache, Keyring.to_write(settings))
             stack.callback(_save_what_is_left, mirror)
         yield LocalFleet(fleet, stack.enter_context(Launcher(fleet, devices, output=log)), mirror, log.name)
 
@@ -84,6 +85,8 @@ def local_fleet(settings: Settings, devices: Sequence[DeviceName]) -> Iterator[L
 def _save_what_is_left(mirror: HomeMirror) -> None:
     with suppress(RedisError):  # the error that ended the work says more
         mirror.save()
+    if mirror.damage:
+        note(f"pretune: {mirror.damage}")
 
 
 def _new_log(folder: Path) -> TextIO:

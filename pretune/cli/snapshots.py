@@ -1,6 +1,6 @@
 """`pretune export` and `pretune import`: plans to and from a file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,6 +8,7 @@ import typer
 
 from pretune import settings
 from pretune.cache.library import PlanReader, describe_store, open_library, open_store
+from pretune.cache.signing import Keyring
 from pretune.cache.snapshot import Snapshot
 from pretune.cache.transfer import check_snapshot, copy_plans, export_snapshot
 from pretune.cli.common import JsonOption, TargetsOption, UrlOption, choose_target, note, print_json, require_known
@@ -18,7 +19,12 @@ from pretune.schema.record import Record
 from pretune.schema.target import Target
 from pretune.workloads import Workload
 
-_LEFT_OUT = {"absent": "not tuned", "damaged": "damaged", "newer": "in a later release's format"}
+_LEFT_OUT = {
+    "absent": "not tuned",
+    "damaged": "damaged",
+    "newer": "in a later release's format",
+    "untrusted": "not signed by a trusted key",
+}
 
 
 @takes_optional_workload
@@ -58,10 +64,14 @@ def _write_snapshot(
     library: PlanReader, path: Path, target_ids: Sequence[str], keys: Sequence[str] | None
 ) -> tuple[dict[str, Any], str]:
     written, left_out = export_snapshot(library, path, target_ids, keys)
-    for reason, count in left_out.items():
-        note(f"Left out, as {_LEFT_OUT[reason]}: {count}")
+    _note_left_out(left_out)
     line = f"Wrote {written.records} records to {path}, digest {written.digest}"
     return {**written._asdict(), "targets": target_ids, "left_out": dict(left_out)}, line
+
+
+def _note_left_out(left_out: Mapping[str, int]) -> None:
+    for reason, count in left_out.items():
+        note(f"Left out, as {_LEFT_OUT[reason]}: {count}")
 
 
 def _write_tunableop(
@@ -85,10 +95,14 @@ def import_(
     config = settings.load(url)
     with Snapshot(file) as snapshot:
         check_snapshot(snapshot)
+        snapshot.keyring = Keyring.to_read(config)
         with open_store(config) as store:
             outcomes = copy_plans(snapshot, store, replace=replace)
+    left_out = {reason: outcomes[reason] for reason in _LEFT_OUT if outcomes[reason]}
+    _note_left_out(left_out)
     if json:
-        print_json({"digest": snapshot.digest, **{name: outcomes[name] for name in ("stored", "kept", "banned")}})
+        counts = {name: outcomes[name] for name in ("stored", "kept", "banned")}
+        print_json({"digest": snapshot.digest, **counts, "left_out": left_out})
         return
     print(f"Imported {outcomes['stored']} records into {describe_store(config)}")
     if outcomes["kept"]:

@@ -9,6 +9,7 @@ from redis import OutOfMemoryError, RedisError, ResponseError
 
 from pretune.cache.connection import connect, redact
 from pretune.cache.plans import PlanStore
+from pretune.cache.signing import NO_KEYS, Keyring
 from pretune.jobs.inbox import Inbox
 from pretune.jobs.store import JobStore
 from pretune.schema.errors import BadInput, PretuneError
@@ -21,13 +22,13 @@ STALE_AFTER_S = 7 * 86400
 
 
 class Fleet:
-    def __init__(self, url: str, broker_url: str | None = None) -> None:
+    def __init__(self, url: str, broker_url: str | None = None, keyring: Keyring = NO_KEYS) -> None:
         self.url = url
         self.broker_url = broker_url or url
         self.cache = connect(url)
         self.queue = self.cache if self.broker_url == url else connect(self.broker_url)
-        self.plans = PlanStore(self.cache)
         self.inbox = Inbox(self.queue)
+        self.plans = PlanStore(self.cache, keyring)
         self._app: Celery | None = None
 
     def __enter__(self) -> Self:
@@ -100,7 +101,7 @@ def open_fleet(settings: Settings, *, ping: bool = True) -> Fleet:
         raise BadInput(
             "this needs the fleet's Redis: set PRETUNE_URL or give --url. On one machine, use `pretune tune`"
         )
-    fleet = Fleet(settings.url, settings.broker_url)
+    fleet = Fleet(settings.url, settings.broker_url, Keyring.to_write(settings))
     if ping:
         fleet.ping()
     return fleet

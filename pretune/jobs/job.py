@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, get_args
 import msgspec
 
 from pretune.cache.reading import Miss
+from pretune.cache.stored import LaterRecord
 from pretune.schema.problem import OPS, Problem
 from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, EFFORTS, Effort, Record
 
@@ -71,12 +72,12 @@ def needs_tuning(stored: Record | Miss, effort: Effort) -> bool:
     """A record stands unless it was made with less effort. One from a later release is never ours to replace."""
     if isinstance(stored, Miss):
         return stored.reason != "newer"
-    return EFFORTS.index(stored.evidence.effort) < EFFORTS.index(effort)
+    return not isinstance(stored, LaterRecord) and EFFORTS.index(stored.evidence.effort) < EFFORTS.index(effort)
 
 
 def lacks_baseline(stored: Record | Miss) -> bool:
     """Such a record serves, and a quick search completes it."""
-    return isinstance(stored, Record) and stored.baseline is None
+    return isinstance(stored, Record) and stored.baseline is None and not isinstance(stored, LaterRecord)
 
 
 def is_improved_by(stored: Record | Miss, result: Record) -> bool:

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from pretune.cache.address import parse_url
-from pretune.cache.link import Unreachable, describe, shared_link
+from pretune.cache.keys import Shelf, shelf_of
+from pretune.cache.link import Link, Unreachable, describe, shared_link
 from pretune.cache.reading import Miss, batches, checked_attachment, decode_record
+from pretune.cache.signing import NO_KEYS, Keyring
 from pretune.cache.targets import near_misses
 from pretune.runtime.miss_reporter import MissReporter, shared_reporter, shut_down
 from pretune.runtime.source_kinds import HomeOrigin, Origin, RedisOrigin, SnapshotOrigin
@@ -32,7 +34,7 @@ _sources: "weakref.WeakSet[PlanSource]" = weakref.WeakSet()
 class PlanSource:
     """One target's records, from PRETUNE_SNAPSHOT, else Redis, else PRETUNE_HOME. Safe across threads and forks.
 
-    It starts connecting when it is made, so make it early.
+    It starts connecting when it is made, so make it early. Misses go to Redis whenever there is a URL.
     """
 
     def __init__(self, settings: Settings, target: Target) -> None:
@@ -43,6 +45,7 @@ class PlanSource:
         self._lock = threading.Lock()
         self._counts = {"timeouts": 0, "damaged": 0}
         self._reporter: MissReporter | None = None
+        self._keyring = NO_KEYS
         self._origin: Origin | Miss
         _sources.add(self)
         try:
@@ -52,15 +55,22 @@ class PlanSource:
             _warn_once(self._origin.detail, "opening", f"{self._origin.detail}. Using heuristics.")
 
     def _open(self, settings: Settings) -> Origin:
+        self._keyring = Keyring.to_read(settings)
         if settings.snapshot:
+            try:
+                if settings.url:
+                    self._report_to(settings.url)
+            except Exception as error:
+                _warn_once("PRETUNE_URL", "opening", f"{_miss(error, 'Redis').detail}. Misses are not reported.")
             origin = SnapshotOrigin(settings.snapshot)
-            self.snapshot_digest = origin.snapshot.digest
+            self.snapshot_digest = None if origin.snapshot.damage else origin.snapshot.digest
             return origin
-        if not settings.url:
-            return HomeOrigin(settings.home)
-        link = shared_link(parse_url(settings.url), self._timeout_s)
+        return RedisOrigin(self._report_to(settings.url)) if settings.url else HomeOrigin(settings.home)
+
+    def _report_to(self, url: str) -> Link:
+        link = shared_link(parse_url(url), self._timeout_s)
         self._reporter = shared_reporter(link, self._target_id, self._timeout_s)
-        return RedisOrigin(link)
+        return link
 
     def fetch(self, problems: Sequence[Problem], timeout_s: float | None = None) -> list[Record | Miss]:
         """Each problem's record, in one round trip for every 500. A background thread may pass a longer timeout."""
@@ -71,14 +81,19 @@ class PlanSource:
         if isinstance(origin, Miss):
             return [origin] * len(problems)
         keys = [problem_key(problem) for problem in problems]
+        shelved: dict[Shelf, list[str]] = {}
+        for problem, key in zip(problems, keys, strict=True):
+            shelved.setdefault(shelf_of(problem), []).append(key)
         try:
-            stored = origin.read(self._target_id, keys, timeout_s)
-            results = [decode_record(data, self._target_id, key) for data, key in zip(stored, keys, strict=True)]
+            stored = origin.read(self._target_id, shelved, timeout_s)
+            results = [decode_record(stored[key], self._target_id, key, self._keyring) for key in keys]
         except Exception as error:
             return [self._failed(origin, error)] * len(problems)
+        if origin.damage:
+            _warn_once(origin.name, "damaged", f"{origin.damage}.")
         for problem, found in zip(problems, results, strict=True):
             if isinstance(found, Miss) and found.reason != "absent":
-                self.count("damaged")
+                self.count("untrusted" if found.reason == "untrusted" else "damaged")
                 message = f"for {describe_problem(problem)} in {origin.name}, {found.detail}. Using heuristics for it."
                 _warn_once(origin.name, found.reason, message)
         if self._target not in origin.targets and (others := near_misses(self._target, origin.targets)):
@@ -125,7 +140,7 @@ class PlanSource:
             reporter.count(event, n)
 
     def stats(self) -> dict[str, int]:
-        """What has been counted, with this source's own `timeouts`, `damaged` and `round_trips`."""
+        """What has been counted, with this source's own `timeouts`, `damaged`, `untrusted` and `round_trips`."""
         origin = self._origin
         with self._lock:
             return self._counts | {"round_trips": 0 if isinstance(origin, Miss) else origin.round_trips}

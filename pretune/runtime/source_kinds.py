@@ -1,12 +1,17 @@
 """The three places that a runtime's plans can come from. Each may raise; PlanSource turns that into a miss."""
 
+import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pretune.cache import keys as names
-from pretune.cache.home import FILE_NAME, open_home
+from pretune.cache.home import open_home
+from pretune.cache.keys import Shelf
 from pretune.cache.link import Link, Unreachable, describe
 from pretune.cache.reading import PlanReader
 from pretune.cache.resp import Command
@@ -16,15 +21,23 @@ from pretune.schema.errors import DamagedData
 from pretune.schema.target import Target
 
 _VERIFIED_BYTES = 32 << 20  # a larger snapshot is checked piece by piece as it is read, so that start-up stays quick
+_COMMIT_WAIT_S = 2.0
+
+# A fork waits for a read of the home to end, since SQLite's locks do not survive one.
+_reading_home = threading.Lock()
+os.register_at_fork(
+    before=_reading_home.acquire, after_in_parent=_reading_home.release, after_in_child=_reading_home.release
+)
 
 
 class Origin(ABC):
     name: str  # for warnings
     targets: Sequence[Target] = ()  # those with plans or workers, once something has been read
+    damage: str | None = None  # what the last read got around
     round_trips = 0
 
     @abstractmethod
-    def read(self, target_id: str, keys: Sequence[str], timeout_s: float) -> list[bytes | None]: ...
+    def read(self, target_id: str, keys: Mapping[Shelf, list[str]], timeout_s: float) -> dict[str, bytes | None]: ...
 
     @abstractmethod
     def read_attachment(self, digest: str, timeout_s: float) -> bytes | None: ...
@@ -32,15 +45,22 @@ class Origin(ABC):
 
 class _FileOrigin(Origin):
     @abstractmethod
-    def _library(self) -> PlanReader: ...
+    def _library(self) -> AbstractContextManager[PlanReader]: ...
 
-    def read(self, target_id: str, keys: Sequence[str], timeout_s: float) -> list[bytes | None]:
-        library = self._library()
-        self.targets = [known.info.target for known in library.targets() if known.records]
-        return library.read(target_id, keys)
+    def read(self, target_id: str, keys: Mapping[Shelf, list[str]], timeout_s: float) -> dict[str, bytes | None]:
+        wanted = list(chain(*keys.values()))
+        with self._library() as library:
+            if not any(target.id == target_id for target in self.targets):
+                self.targets = [known.info.target for known in library.targets() if known.records]
+            stored = library.read(target_id, wanted)
+        self.damage = library.damage
+        return dict(zip(wanted, stored, strict=True))
 
     def read_attachment(self, digest: str, timeout_s: float) -> bytes | None:
-        return self._library().read_attachment(digest)
+        with self._library() as library:
+            data = library.read_attachment(digest)
+        self.damage = library.damage
+        return data
 
 
 class SnapshotOrigin(_FileOrigin):
@@ -48,31 +68,23 @@ class SnapshotOrigin(_FileOrigin):
         self.name = f"the snapshot {path}"
         self.snapshot = Snapshot(path)
         if self.snapshot.size <= _VERIFIED_BYTES:
-            self.snapshot.verify()
+            self.snapshot.is_intact()
 
-    def _library(self) -> PlanReader:
-        return self.snapshot
+    def _library(self) -> AbstractContextManager[PlanReader]:
+        return nullcontext(self.snapshot)
 
 
 class HomeOrigin(_FileOrigin):
-    """Follows the home, so that a refresh finds what has been tuned since."""
+    """Opens the home for each read, so that a refresh finds what has been tuned since."""
 
     def __init__(self, home: Path) -> None:
         self.name = str(home)
         self._home = home
-        self._opened: tuple[object, PlanReader] | None = None
 
-    def _library(self) -> PlanReader:
-        try:
-            status = (self._home / FILE_NAME).stat()
-            version: object = (status.st_ino, status.st_mtime_ns, status.st_size)
-        except OSError:
-            version = None
-        opened = self._opened
-        if opened is None or opened[0] != version:
-            # The file before closes when the last thread that is reading it lets go.
-            opened = self._opened = (version, open_home(self._home))
-        return opened[1]
+    @contextmanager
+    def _library(self) -> Iterator[PlanReader]:
+        with _reading_home, open_home(self._home, wait_s=_COMMIT_WAIT_S) as plans:
+            yield plans
 
 
 class RedisOrigin(Origin):
@@ -80,26 +92,28 @@ class RedisOrigin(Origin):
         self.name = f"Redis at {link.address}"
         self._link = link
 
-    def read(self, target_id: str, keys: Sequence[str], timeout_s: float) -> list[bytes | None]:
-        commands: list[Command] = [("HMGET", names.plans(target_id), *keys)]
-        if not self.targets:
-            commands.append(("HKEYS", names.TARGETS))
-        records, *known = self._ask(commands, timeout_s)
-        if known and isinstance(known[0], list):
-            self.targets = list(parse_ids(sorted(known[0])).values())
-        if not isinstance(records, list) or len(records) != len(keys):
-            raise Unreachable("what answers there is not Redis")
-        return records
+    def read(self, target_id: str, keys: Mapping[Shelf, list[str]], timeout_s: float) -> dict[str, bytes | None]:
+        commands: list[Command] = [("HMGET", names.plans(target_id, shelf), *some) for shelf, some in keys.items()]
+        replies = self._ask(commands, timeout_s, [] if self.targets else [("HKEYS", names.TARGETS)])
+        if len(replies) > len(keys) and isinstance(replies[-1], list):
+            self.targets = list(parse_ids(sorted(replies[-1])).values())
+        stored: dict[str, bytes | None] = {}
+        for some, records in zip(keys.values(), replies, strict=False):
+            if not isinstance(records, list) or len(records) != len(some):
+                raise Unreachable("what answers there is not Redis")
+            stored.update(zip(some, records, strict=True))
+        return stored
 
     def read_attachment(self, digest: str, timeout_s: float) -> bytes | None:
         [data] = self._ask([("GET", names.ATTACHMENT + digest)], timeout_s)
         return data if isinstance(data, bytes) else None
 
-    def _ask(self, commands: Sequence[Command], timeout_s: float) -> list[Any]:
-        replies = self._link.ask(commands, timeout_s)
+    def _ask(self, commands: Sequence[Command], timeout_s: float, optional: Sequence[Command] = ()) -> list[Any]:
+        replies = self._link.ask([*commands, *optional], timeout_s)
         self.round_trips += 1
-        if isinstance(refusal := replies[0], Exception):
-            if str(refusal).startswith("WRONGTYPE"):
-                raise DamagedData(f"a key in {self.name} is damaged: it has the wrong type")
-            raise Unreachable(describe(refusal))
+        for refusal in replies[: len(commands)]:
+            if isinstance(refusal, Exception):
+                if str(refusal).startswith("WRONGTYPE"):
+                    raise DamagedData(f"a key in {self.name} is damaged: it has the wrong type")
+                raise Unreachable(describe(refusal))
         return replies

@@ -16,7 +16,8 @@ DEFAULT_SEARCH_WORKSPACE_LIMIT = 1 << 30
 
 _ANY_SIZE = 1 << 62
 
-Microseconds = Annotated[float, msgspec.Meta(gt=0, lt=1e12)]
+Microseconds = Annotated[float, msgspec.Meta(gt=1e-9, lt=1e12)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=_ANY_SIZE)]
 
 
 class Ranked(msgspec.Struct, frozen=True):
@@ -25,7 +26,7 @@ class Ranked(msgspec.Struct, frozen=True):
     plan: Plan
     time_us: Microseconds
     flushed_us: Microseconds  # with L2 flushed before each launch
-    workspace_bytes: Annotated[int, msgspec.Meta(ge=0)]
+    workspace_bytes: Count
     deterministic: bool
     capturable: bool
     full_precision: bool  # partial sums are never rounded to the output's type
@@ -35,13 +36,13 @@ class Ranked(msgspec.Struct, frozen=True):
 
 class Evidence(msgspec.Struct, frozen=True):
     effort: Effort
-    tried: int
-    rejected: dict[str, int]  # by reason
-    seconds: float
-    workspace_limit: int
+    tried: Count
+    rejected: dict[str, Count]  # by reason
+    seconds: Annotated[float, msgspec.Meta(ge=0, lt=1e12)]
+    workspace_limit: Count
     driver: str
     tuner: str
-    tuned_at: int  # Unix time
+    tuned_at: Annotated[int, msgspec.Meta(ge=0, lt=10**11)]  # Unix time, in seconds
 
 
 class Baseline(msgspec.Struct, frozen=True):
@@ -55,7 +56,7 @@ class Baseline(msgspec.Struct, frozen=True):
     version: str
     time_us: Microseconds
     flushed_us: Microseconds
-    memory_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0  # beyond its operands
+    memory_bytes: Count = 0  # beyond its operands
     noise_us: Annotated[float, msgspec.Meta(ge=0, lt=1e12)] = 0.0  # of the best plan's lead, from round to round
     compiled: bool = False  # its first call compiles code
     wrong: bool = False  # verification proved it so

@@ -42,7 +42,7 @@ class WorkerProcess:
         self.options = options
         self.report = Report("starting")
         self.process: subprocess.Popen[bytes] | None = None
-        self._env = {"PRETUNE_URL": fleet.url, "PRETUNE_BROKER_URL": fleet.broker_url}
+        self._env = {"PRETUNE_URL": fleet.url, "PRETUNE_BROKER_URL": fleet.broker_url} | fleet.plans.keyring.environment
         self._env["PRETUNE_BASELINE"] = _baseline_setting()
         self._output = output
         self._reader, self._writer = os.pipe()

@@ -9,12 +9,13 @@ import pytest
 
 from pretune.cache import misses
 from pretune.cache.snapshot import Snapshot
+from pretune.cache.stored import pack_record
 from pretune.cache.transfer import check_snapshot, export_snapshot
 from pretune.schema import wire
 from pretune.schema.plan import Composite, CublasLtPlan, CudnnPlan, Inner, KernelPlan, NumpyPlan, plan_id
 from pretune.schema.problem import parse_problem, problem_key
 from pretune.schema.target import Ceilings, Target, TargetInfo
-from tests.support.records import H200, gemm, tuned
+from tests.support.records import H200, gemm, pool, tuned
 
 GOLDEN = Path(__file__).parent / "golden"
 PAGE = (Path(__file__).parents[2] / "docs/formats.md").read_text()
@@ -56,7 +57,7 @@ def reader():
 
 def fill(store):
     store.add_target(TargetInfo(Target.parse(H200), Ceilings(4000.0, {"bf16": 700.0}), "properties"))
-    store.publish_many([RESULT, tuned(gemm())])
+    store.publish_many([RESULT, tuned(gemm(), baseline=None)])
     store.ban("cpu", problem_key(gemm(9)), [plan_id(NumpyPlan("fast"))])
 
 
@@ -72,7 +73,7 @@ def test_golden_plan_ids():
 def test_golden_record():
     data = bytes.fromhex((GOLDEN / "record-1.hex").read_text())
     assert wire.unpack_record(data) == RESULT.record
-    assert wire.pack(RESULT.record) == data
+    assert pack_record(RESULT.record) == data
 
 
 def test_golden_snapshot(store, tmp_path):
@@ -86,7 +87,8 @@ def test_golden_snapshot(store, tmp_path):
 
 def test_the_page_names_every_key_in_redis(store, redis_client):
     fill(store)
-    misses.note(redis_client, H200, {gemm(): 1}, {"hits": 1})
+    store.publish(tuned(pool(), attachment=b"code"))
+    misses.note(redis_client, H200, {gemm(): 1, pool(): 1}, {"hits": 1})
     for key in redis_client.scan_iter():
         pattern = re.sub("[0-9a-f]{32}", "DIGEST", re.sub(f"{H200}|cpu", "TARGET", key.decode()))
         assert f"| `{pattern}` | {redis_client.type(key).decode().replace('zset', 'sorted set')} |" in PAGE

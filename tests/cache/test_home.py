@@ -1,13 +1,20 @@
 import signal
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
-from pretune.cache.home import FILE_NAME, HomeMirror, edit_home, open_home
-from pretune.schema.errors import BadInput, DamagedData
+from pretune.cache.home import DATABASE_NAME, SNAPSHOT_NAME, edit_home, open_home
+from pretune.cache.mirror import HomeMirror
+from pretune.cache.reading import Miss, Stored
+from pretune.cache.snapshot import Part, Snapshot, write_snapshot
+from pretune.schema.errors import BadInput, DamagedData, NewerVersion
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import problem_key
-from tests.support.records import gemm, tuned
+from pretune.schema.target import CPU, TargetInfo
+from pretune.schema.wire import attachment_digest
+from tests.support.records import LATER_ENVELOPE, gemm, tuned, with_later_plan
 
 WRITER = """
 import os, sys
@@ -15,11 +22,13 @@ from pretune import settings
 from pretune.cache.home import edit_home
 from tests.support.records import gemm, tuned
 
-if "die" in sys.argv:
-    os.fsync = lambda file: os.kill(os.getpid(), 9)
 for m in range(int(sys.argv[1]), 41, 2):
     with edit_home(settings.load().home) as plans:
         plans.publish(tuned(gemm(m)))
+        if "die" in sys.argv:
+            plans._run("PRAGMA cache_spill = 1")
+            plans.publish_many(tuned(gemm(m), attachment=os.urandom(1 << 20)) for m in range(50, 55))
+            os.kill(os.getpid(), 9)
 """
 
 
@@ -47,30 +56,129 @@ def test_an_interrupted_or_killed_writer_changes_nothing(pretune_home, python):
     python("-c", WRITER, 1, "die", status=-signal.SIGKILL)
     assert list(best_plans(pretune_home)) == [40]
     python("-c", WRITER, 39)
-    assert sorted(path.name for path in pretune_home.iterdir()) == ["plans.lock", FILE_NAME]
+    assert sorted(path.name for path in pretune_home.iterdir()) == ["plans.lock", DATABASE_NAME]
 
 
-def test_a_mirror_saves_its_own_work_and_respects_others(pretune_home, store):
+def earlier_home(home, *results, stored=()):
+    """Save these as format 1 did. `stored` has pairs of a problem and its bytes."""
+    with edit_home(home / "other") as plans:
+        plans.forget_target("cpu")
+        plans.publish_many(results)
+        plans.ban("cpu", problem_key(gemm(99)), ["0" * 12])
+        records = [found for _, found in plans.stored("cpu", plans.keys("cpu"))]
+        records += [Stored(tuned(problem).record, data) for problem, data in stored]
+        records.sort(key=lambda each: problem_key(each.record.problem))
+        write_snapshot(home / SNAPSHOT_NAME, [Part(TargetInfo(CPU), records, plans.bans("cpu"))], plans)
+    return home / SNAPSHOT_NAME
+
+
+def test_a_mirror_borrows_only_what_is_asked_and_respects_others(pretune_home, redis_client):
     with edit_home(pretune_home) as plans:
         plans.publish_many(tuned(gemm(m), attachment=b"old") for m in (1, 2, 3))
-    mirror = HomeMirror(pretune_home, store)
-    assert (store.count("cpu"), mirror.save()) == (3, 0)
+        plans.publish(tuned(gemm(5)))
+        plans.ban("cpu", problem_key(gemm(6)), ["0" * 12])
+    mirror = HomeMirror(pretune_home, redis_client)
+    mirror.get_many("cpu", map(gemm, (1, 2, 3, 4, 6)))
+    assert (mirror.count("cpu"), mirror.save(), mirror.barred("cpu", gemm(6))) == (3, 0, {"0" * 12: "banned"})
     with edit_home(pretune_home) as plans:
         plans.publish(tuned(gemm(1), plans=["theirs"]), replace=True)
         plans.forget("cpu", [problem_key(gemm(2))])
         plans.ban("cpu", problem_key(gemm(4)), [plan_id(NumpyPlan("fast"))])
     ours = tuned(gemm(3), plans=["ours"], attachment=b"new")
-    store.publish_many([ours, tuned(gemm(4))], replace=True)
+    mirror.publish_many([ours, tuned(gemm(4))], replace=True)
     assert (mirror.save(), mirror.save()) == (2, 0)
-    assert best_plans(pretune_home) == {1: "theirs", 3: "ours", 4: "slow"}
-    saved = (pretune_home / FILE_NAME).read_bytes()
-    assert b"new" in saved and b"old" not in saved
+    assert best_plans(pretune_home) == {1: "theirs", 3: "ours", 4: "slow", 5: "fast"}
+    with open_home(pretune_home) as plans:
+        assert [plans.attachment(attachment_digest(code)) for code in (b"old", b"new")] == [None, b"new"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "winner"),
+    [
+        ({"effort": "exhaustive", "baseline": None}, {"effort": "quick"}, "first"),
+        ({"effort": "quick"}, {"effort": "exhaustive", "baseline": None}, "second"),
+        ({}, {"baseline": None}, "first"),
+        ({"baseline": None}, {}, "second"),
+    ],
+)
+def test_of_two_commands_the_better_result_stays(pretune_home, redis_client, first, second, winner):
+    mirror = HomeMirror(pretune_home, redis_client)
+    mirror.get_many("cpu", [gemm(1)])
+    with edit_home(pretune_home) as plans:
+        plans.publish(tuned(gemm(1), plans=["first"], **first))
+    mirror.publish(tuned(gemm(1), plans=["second"], **second))
+    mirror.save()
+    assert best_plans(pretune_home) == {1: winner}
+
+
+def test_an_earlier_home_is_read_then_taken_in_whole_and_left_as_it_is(pretune_home):
+    later = {gemm(3): LATER_ENVELOPE, gemm(4): with_later_plan(tuned(gemm(4)).record)}
+    results = [tuned(gemm(1), attachment=b"code", baseline=None), tuned(gemm(2), baseline=None)]
+    path = earlier_home(pretune_home, *results, stored=later.items())
+    before = path.read_bytes()
+    assert best_plans(pretune_home) == {1: "fast", 2: "fast", 4: "fast"}
+    with edit_home(pretune_home) as plans:
+        assert plans.publish_many([tuned(gemm(m)) for m in (3, 4, 5)], replace=True) == {"kept": 2, "stored": 1}
+    assert path.read_bytes() == before
+    path.unlink()
+    with open_home(pretune_home) as plans:
+        assert [plans.with_attachments(each) for each in plans.get_many("cpu", [gemm(1), gemm(2)])] == results
+        assert plans.read("cpu", list(map(problem_key, later))) == list(later.values())
+        assert plans.bans("cpu") == {problem_key(gemm(99)): ("0" * 12,)}
+        assert [(known.records, known.without_baseline) for known in plans.targets()] == [(5, 3)]
+
+
+def test_what_an_earlier_release_adds_later_is_taken_in_and_nothing_comes_back(pretune_home):
+    earlier = [tuned(gemm(m), baseline=None) for m in (1, 2, 3)]
+    earlier_home(pretune_home, *earlier)
+    with edit_home(pretune_home) as plans:
+        plans.forget("cpu", [problem_key(gemm(1))])
+        plans.publish(tuned(gemm(2), plans=["ours"]), replace=True)
+    retuned = [tuned(gemm(2), plans=["theirs"], baseline=None), tuned(gemm(3), plans=["theirs"], effort="exhaustive")]
+    earlier_home(pretune_home, earlier[0], *retuned, tuned(gemm(4)))
+    with edit_home(pretune_home):
+        pass
+    assert best_plans(pretune_home) == {2: "ours", 3: "theirs", 4: "fast"}
+
+
+def test_an_earlier_home_with_a_damaged_index_loses_nothing(pretune_home, cli):
+    path = earlier_home(pretune_home, *(tuned(gemm(m)) for m in range(1, 21)))
+    with Snapshot(path) as snapshot:
+        key = bytes.fromhex(snapshot.keys("cpu")[10])
+    path.write_bytes(path.read_bytes().replace(key, b"\0" + key[1:]))
+    ended = cli("forget", "--key", problem_key(gemm(20)), "--yes")
+    assert ended.status == 0 and f"{path} is damaged" in ended.err
+    assert sorted(best_plans(pretune_home)) == list(range(1, 20))
+
+
+@pytest.mark.parametrize("copy", [0, 1], ids=["one copy", "the other"])
+def test_a_damaged_key_in_the_database_is_named_and_mended(pretune_home, copy):
+    problems = [gemm(m) for m in range(1, 21)]
+    with edit_home(pretune_home) as plans:
+        plans.publish_many(map(tuned, problems))
+        key = plans.keys("cpu")[10].encode()
+    path = pretune_home / DATABASE_NAME
+    data = bytearray(path.read_bytes())
+    assert data.count(key) == 2  # in its row, and in the index
+    data[data.rindex(key) if copy else data.index(key)] = 0
+    path.write_bytes(data)
+    absent = [gemm(m) for m in range(21, 200)]
+    with open_home(pretune_home) as plans:
+        assert plans.get_many("cpu", problems + absent) == [tuned(each).record for each in problems] + [
+            Miss("absent")
+        ] * len(absent)
+        assert "damaged" in plans.damage
+    with edit_home(pretune_home) as plans:
+        assert plans.publish_many(map(tuned, problems + absent)) == {"kept": 20, "stored": len(absent)}
+    with closing(sqlite3.connect(path)) as database:
+        assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    assert sorted(best_plans(pretune_home)) == list(range(1, 200))
 
 
 def test_one_damaged_record_costs_only_itself(pretune_home):
     with edit_home(pretune_home) as plans:
         plans.publish_many([tuned(gemm(1), plans=["spoil"]), tuned(gemm(2))])
-    path = pretune_home / FILE_NAME
+    path = pretune_home / DATABASE_NAME
     path.write_bytes(path.read_bytes().replace(b"spoil", b"SPOIL"))
     assert best_plans(pretune_home) == {2: "fast"}
     with edit_home(pretune_home) as plans:
@@ -78,10 +186,18 @@ def test_one_damaged_record_costs_only_itself(pretune_home):
     assert best_plans(pretune_home) == {1: "fast", 2: "fast"}
 
 
-def test_an_unreadable_home_is_never_overwritten(pretune_home):
-    (pretune_home / FILE_NAME).write_text("rubbish")
+@pytest.mark.parametrize("name", [SNAPSHOT_NAME, DATABASE_NAME])
+def test_an_unreadable_home_is_never_overwritten(pretune_home, name):
+    (pretune_home / name).write_text("rubbish")
     with pytest.raises(DamagedData, match="delete that file"), edit_home(pretune_home):
         pass
-    with pytest.raises(BadInput, match="PRETUNE_HOME"), edit_home(pretune_home / FILE_NAME):
+    with pytest.raises(BadInput, match="PRETUNE_HOME"), edit_home(pretune_home / name):
         pass
-    assert (pretune_home / FILE_NAME).read_text() == "rubbish"
+    assert (pretune_home / name).read_text() == "rubbish"
+
+
+def test_a_later_database_says_to_upgrade(pretune_home):
+    with closing(sqlite3.connect(pretune_home / DATABASE_NAME)) as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(NewerVersion, match="upgrade"), edit_home(pretune_home):
+        pass

@@ -3,7 +3,8 @@ import time
 from pretune.cache import keys, misses, targets
 from pretune.schema import wire
 from pretune.schema.target import Target
-from tests.support.records import H200, gemm, tuned
+from pretune.workloads.tally import MAX_COUNT
+from tests.support.records import H200, gemm, pool, tuned
 
 
 def test_misses_add_up_and_come_most_called_first(redis_client):
@@ -52,3 +53,17 @@ def test_a_runtimes_target_is_visible_without_becoming_known(redis_client):
     misses.note(redis_client, H200, {}, {"fallbacks": 1})
     assert list(targets.runtime_targets(redis_client)) == [Target.parse(H200)]
     assert targets.known_targets(redis_client) == []
+
+
+def test_calls_add_up_to_no_more_than_a_workload_may_state(redis_client):
+    for _ in range(2):
+        misses.note(redis_client, "cpu", {gemm(): MAX_COUNT})
+    assert misses.most_called(redis_client, "cpu") == [(gemm(), MAX_COUNT)]
+
+
+def test_misses_of_every_op_come_in_one_order(store, redis_client):
+    misses.note(redis_client, "cpu", {gemm(1): 1, pool(2): 2, gemm(3): 3, pool(4): 4, pool(5): 5})
+    assert redis_client.zcard(keys.misses("cpu")) == 2
+    store.publish(tuned(pool(5)))
+    misses.remove(redis_client, "cpu", [pool(4)])
+    assert misses.most_called(redis_client, "cpu", limit=2) == [(gemm(3), 3), (pool(2), 2)]

@@ -5,14 +5,15 @@ import pytest
 
 from pretune.cache import keys
 from pretune.cache.home import edit_home
-from pretune.cache.reading import Miss
+from pretune.cache.reading import Miss, Stored
 from pretune.cache.snapshot import Part, Snapshot, write_snapshot
 from pretune.cache.transfer import check_snapshot, copy_plans, export_snapshot
+from pretune.schema import wire
 from pretune.schema.errors import BadInput, DamagedData, NewerVersion
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import problem_key
 from pretune.schema.target import CPU, Ceilings, Target, TargetInfo
-from tests.support.records import H200, gemm, tuned
+from tests.support.records import H200, gemm, pool, tuned
 
 INFO = TargetInfo(Target.parse(H200), Ceilings(4000.0, {"bf16": 700.0}), "properties")
 RESULTS = [tuned(gemm(1)), tuned(gemm(2), attachment=b"code"), tuned(gemm(1), H200)]
@@ -86,7 +87,7 @@ def test_what_is_no_file_is_refused_at_once(tmp_path, any_store):
 
 def test_an_interrupted_write_leaves_the_old_file_and_no_other(path):
     def records():
-        yield RESULTS[0].record
+        yield Stored(RESULTS[0].record, wire.pack(RESULTS[0].record))
         raise KeyboardInterrupt
 
     before = path.read_bytes(), set(path.parent.iterdir())
@@ -108,3 +109,23 @@ def test_an_export_says_what_it_left_out(store, redis_client, tmp_path):
     redis_client.hset(keys.plans("cpu"), problem_key(gemm(2)), b"rubbish")
     written, left_out = export_snapshot(store, tmp_path / "plans", keys=[problem_key(gemm(m)) for m in (1, 2, 3)])
     assert (written.records, written.attachments, left_out) == (1, 0, {"damaged": 1, "absent": 1})
+
+
+def test_no_damage_to_an_index_hides_a_whole_record(store, tmp_path):
+    results = [tuned(gemm(m), attachment=wire.pack(m) if m < 3 else None) for m in range(1, 6)]
+    results += [tuned(pool(2)), tuned(pool(4)), tuned(gemm(1), H200)]
+    store.publish_many(results)
+    export_snapshot(store, path := tmp_path / "plans")
+    data, entries = path.read_bytes(), len(results) + 2
+    end = int.from_bytes(data[-40:-32])
+    start = end - 28 * entries
+    flipped = [data[:at] + bytes([data[at] ^ 0x81]) + data[at + 1 :] for at in range(start, end, 3)]
+    zeroed = [data[:at] + bytes(size) + data[at + size :] for at, size in ((start + 20, 70), (start, end - start))]
+    for spoiled in flipped + zeroed:
+        path.write_bytes(spoiled)
+        with Snapshot(path) as snapshot:
+            for result in results:
+                found, absent = snapshot.get_many(result.record.target, [result.record.problem, gemm(9)])
+                assert (snapshot.with_attachments(found), absent) == (result, Miss("absent"))
+            assert path.name in snapshot.damage
+            assert snapshot.keys("cpu") == store.keys("cpu")

@@ -12,7 +12,7 @@ import pytest
 
 from pretune import settings
 from pretune.cache import keys, misses, targets
-from pretune.cache.home import FILE_NAME, edit_home
+from pretune.cache.home import SNAPSHOT_NAME, edit_home
 from pretune.cache.transfer import export_snapshot
 from pretune.runtime import miss_reporter as notes
 from pretune.runtime.source import Miss, PlanSource
@@ -54,7 +54,7 @@ def relay(filled, redis_server):
 
 @pytest.mark.parametrize("place", ["redis", "snapshot", "home"])
 def test_each_origin_serves_records_and_attachments(place, filled, store, pretune_home, tmp_path):
-    written, _ = export_snapshot(store, pretune_home / FILE_NAME if place == "home" else tmp_path / "plans")
+    written, _ = export_snapshot(store, pretune_home / SNAPSHOT_NAME if place == "home" else tmp_path / "plans")
     plans = source(filled if place == "redis" else None, snapshot=tmp_path / "plans" if place == "snapshot" else None)
     assert plans.fetch([gemm(9), gemm()]) == [Miss("absent"), RESULT.record]
     assert (plans.attachment(DIGEST), plans.attachment("0" * 32), plans.fetch([])) == (b"code", None, [])
@@ -64,13 +64,39 @@ def test_each_origin_serves_records_and_attachments(place, filled, store, pretun
     assert reason(plans) == "unreachable"
 
 
-def test_a_snapshot_is_used_with_no_redis(relay, store, tmp_path):
+def test_a_pinned_runtime_reports_its_misses_and_takes_no_plan_from_redis(filled, store, redis_client, tmp_path):
     export_snapshot(store, tmp_path / "plans")
-    plans = source(relay.url, snapshot=tmp_path / "plans")
-    assert serves(plans)
-    plans.note_miss(gemm(9))
+    store.publish(tuned(gemm(9)))
+    plans = source(filled, snapshot=tmp_path / "plans")
+    assert plans.fetch([gemm(), gemm(9)]) == [RESULT.record, Miss("absent")]
+    plans.note_miss(gemm(10), 3)
     plans.flush()
-    assert relay.round_trips == 0
+    assert misses.most_called(redis_client, "cpu") == [(gemm(10), 3)]
+
+
+def test_a_pinned_runtime_needs_no_redis(filled, store, redis_server, tmp_path):
+    export_snapshot(store, tmp_path / "plans")
+    with redis_server.paused():
+        plans = source(filled, snapshot=tmp_path / "plans", timeout_ms="")
+        plans.note_miss(gemm(9))
+        assert serves(plans) and plans.stats()["timeouts"] == 0
+        plans.flush()
+    with pytest.warns(CacheWarning, match="Misses are not reported"):
+        assert serves(source("http://wrong", snapshot=tmp_path / "plans"))
+
+
+@pytest.mark.parametrize("verified_bytes", [0, 1 << 20], ids=["large", "small"])
+def test_a_damaged_snapshot_warns_once_and_serves_what_is_whole(store, tmp_path, monkeypatch, verified_bytes):
+    monkeypatch.setattr("pretune.runtime.source_kinds._VERIFIED_BYTES", verified_bytes)
+    results = [tuned(gemm(m)) for m in range(1, 21)]
+    store.publish_many(results)
+    export_snapshot(store, path := tmp_path / "plans")
+    key = bytes.fromhex(store.keys("cpu")[10])
+    path.write_bytes(path.read_bytes().replace(key, b"\0" + key[1:]))
+    with pytest.warns(CacheWarning, match="plans is damaged") as caught:
+        plans = source(snapshot=path)
+        assert [plans.fetch([each.record.problem]) for each in results] == [[each.record] for each in results]
+    assert len(caught) == 1
 
 
 def test_the_home_is_followed_as_it_changes(pretune_home):
@@ -180,11 +206,11 @@ def test_a_damaged_attachment_or_key_is_a_warning(filled, redis_client):
 
 
 def test_bad_settings_warn_and_miss(tmp_path, pretune_home):
-    (pretune_home / FILE_NAME).write_text("rubbish")
+    (pretune_home / SNAPSHOT_NAME).write_text("rubbish")
     for changes, words in [
         ({"url": "redis://:hunter2"}, "the Redis URL has no valid host"),
         ({"snapshot": tmp_path / "none"}, "cannot read the snapshot"),
-        ({"snapshot": pretune_home / FILE_NAME}, "not a pretune snapshot"),
+        ({"snapshot": pretune_home / SNAPSHOT_NAME}, "not a pretune snapshot"),
         ({}, "delete that file"),
         ({"timeout_ms": "nan"}, "PRETUNE_TIMEOUT_MS must be"),
     ]:

@@ -13,7 +13,7 @@ from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import problem_key
 from pretune.schema.record import Tuned
 from pretune.schema.target import CPU, Ceilings, Target, TargetInfo
-from tests.support.records import H200, gemm, tuned
+from tests.support.records import H200, gemm, pool, tuned
 
 KEY = problem_key(gemm())
 FAST, SLOW = (plan_id(NumpyPlan(name)) for name in ("fast", "slow"))
@@ -154,7 +154,7 @@ def test_a_workers_description_is_not_displaced_by_an_import(store, redis_client
     measured, imported = (TargetInfo(Target.parse(H200), Ceilings(speed, {})) for speed in (1.0, 2.0))
     store.publish(tuned(gemm(), H200))
     store.add_target(imported)
-    assert store.targets() == [(imported, 1, None)]
+    assert store.targets() == [(imported, 1, None, 0)]
     targets.register(redis_client, measured)
     store.add_target(imported)
     [known] = store.targets()
@@ -164,3 +164,18 @@ def test_a_workers_description_is_not_displaced_by_an_import(store, redis_client
 def test_a_damaged_description_leaves_the_target_usable(store, redis_client):
     redis_client.hset(keys.TARGETS, mapping={"cpu": b"rubbish", b"\xffno id": b""})
     assert [known.info for known in store.targets()] == [TargetInfo(CPU)]
+
+
+def test_records_with_no_baseline_are_counted_through_every_change(any_store):
+    def counted():
+        [known] = any_store.targets()
+        return known.records, known.without_baseline
+
+    any_store.publish_many([tuned(gemm(), baseline=None), tuned(gemm(9)), tuned(pool())])
+    assert counted() == (3, 1)
+    any_store.publish(tuned(gemm()), replace=True)
+    any_store.ban("cpu", KEY, [FAST])
+    assert counted() == (3, 0)
+    any_store.publish(tuned(gemm(9), baseline=None), replace=True)
+    any_store.forget("cpu", [problem_key(pool())])
+    assert counted() == (2, 1)
