@@ -15,6 +15,7 @@ x-pretune: &pretune
     args:
       BASE: ${PRETUNE_BASE:-python:3.12-slim}
       EXTRAS: ${PRETUNE_EXTRAS-auto}
+      TORCH: ${PRETUNE_TORCH-torch==2.11.0}
   init: true
   tmpfs: [/tmp]
   environment:

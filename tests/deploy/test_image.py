@@ -1,6 +1,7 @@
 """The Dockerfile's install step, with the real pip and small stand-ins for PyTorch and NVIDIA's packages."""
 
 import os
+import re
 import subprocess
 import venv
 import zipfile
@@ -10,6 +11,7 @@ import pytest
 
 from tests.support.kubernetes import DEPLOY
 
+DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 BACKEND = """
 import shutil
 def build_wheel(folder, *arguments, **options):
@@ -58,14 +60,17 @@ class Image:
         env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": self.folder.as_uri(), "PIP_CONFIG_FILE": os.devnull}
         return subprocess.run([self.folder / "env/bin/python", *arguments], env=env, capture_output=True, text=True)
 
-    def add_torch(self, cuda, *requirements):
+    def offer_torch(self, cuda, *requirements):
         code = f"class version: cuda = {cuda!r}"
         wheel(self.folder, "torch", "2.11+mine", *(f"Requires-Dist: {each}" for each in requirements), code=code)
+
+    def add_torch(self, cuda, *requirements):
+        self.offer_torch(cuda, *requirements)
         assert self.python("-m", "pip", "install", "torch").returncode == 0
         next(self.folder.glob("torch-*.whl")).unlink()
 
-    def install(self, extras):
-        return self.python(DEPLOY / "docker/install.py", self.folder, extras)
+    def install(self, extras, torch=""):
+        return self.python(DEPLOY / "docker/install.py", self.folder, extras, torch)
 
     @property
     def packages(self):
@@ -91,10 +96,22 @@ def test_alone_it_takes_the_tested_libraries(image, extras, packages):
     assert image.packages == {"pretune": "1"} | packages
 
 
+def test_by_default_a_bare_image_gets_pytorch_with_its_libraries_and_the_other_tested_pins(image):
+    image.offer_torch("13.0", "nvidia-cudnn-cu13==9.20")
+    done = image.install(*(re.search(rf"^ARG {name}=(.*)", DOCKERFILE, re.M)[1] for name in ("EXTRAS", "TORCH")))
+    assert done.returncode == 0, done.stderr
+    assert image.packages == {
+        "pretune": "1",
+        "torch": "2.11+mine",
+        "nvidia-cudnn-cu13": "9.20",
+        "cuda-bindings": "13.1",
+    }
+
+
 def test_on_top_of_pytorch_no_library_changes(image):
     image.add_torch("12.8", "nvidia-cudnn-cu12==9.10")
     before = image.packages
-    done = image.install("auto")
+    done = image.install("auto", "torch==9")
     assert done.returncode == 0, done.stderr
     assert image.packages == before | {"pretune": "1", "cuda-bindings": "12.2"}
 
@@ -107,3 +124,12 @@ def test_a_pytorch_without_cuda_is_refused(image):
     image.add_torch(None)
     done = image.install("auto")
     assert done.returncode == 1 and "not built for CUDA 12 or 13" in done.stderr
+
+
+@pytest.mark.parametrize("inherited", [[], ["/opt/base/lib"]])
+def test_gkes_driver_is_found_after_the_bases_libraries_and_no_entry_is_empty(inherited):
+    """An empty entry would be the working folder. A shell expands the line as Docker does."""
+    value = re.search(r"^ENV LD_LIBRARY_PATH=(.*)", DOCKERFILE, re.M)[1]
+    env = {"LD_LIBRARY_PATH": inherited[0]} if inherited else {}
+    path = subprocess.check_output(["/bin/sh", "-c", f'printf %s "{value}"'], env=env, text=True)
+    assert path.split(":") == [*inherited, "/usr/local/nvidia/lib64", "/usr/local/nvidia/lib"]

@@ -11,6 +11,7 @@ from tests.support.kubernetes import CHART, HelmError
 EVERYTHING = {
     "image": "pretune:one",
     "imagePullSecrets": [{"name": "pull"}],
+    "signing": {"keySecret": "keys", "trustedKeysSecret": "keys"},
     "podLabels": {"team": "kernels"},
     "podAnnotations": {"note": "a: b"},
     "pools": {

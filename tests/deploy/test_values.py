@@ -57,6 +57,32 @@ def test_every_container_has_a_read_only_root_and_only_redis_has_the_admins_pass
         assert secret.get("items") == (None if name == "pretune-redis" else [{"key": "fleet", "path": "fleet"}])
 
 
+def test_only_a_worker_gets_the_signing_key_and_every_pod_the_trusted_ones(helm):
+    values = {"signing": {"keySecret": "keys", "trustedKeysSecret": "keys"}, "jobs": {"one": {"args": ["demo"]}}}
+    holders = {"key.pem": [], "trusted.pem": []}
+    for pod in helm.render(values).pods().values():
+        volumes = {volume["name"]: volume.get("secret", {}) for volume in pod["spec"]["volumes"]}
+        for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", []):
+            for mount in container["volumeMounts"]:
+                if (secret := volumes.get(mount["name"], {})).get("secretName") == "keys":
+                    [item] = secret["items"]
+                    assert f"{mount['mountPath']}/{item['path']}" in [each.get("value") for each in container["env"]]
+                    holders[item["key"]].append(container["name"])
+    assert holders["key.pem"] == ["worker"]
+    assert set(holders["trusted.pem"]) == {"worker", "follower", "metrics", "submit", "wait-for-redis"}
+
+
+def test_a_pool_may_leave_pytorch_out_and_keeps_its_target(helm):
+    plain, library = (
+        helm.render({"worker": worker}).pods()["pretune-worker-default"]["spec"]["containers"][0]
+        for worker in ({}, {"baseline": "library"})
+    )
+    assert [each for each in library["env"] if each not in plain["env"]] == [
+        {"name": "PRETUNE_BASELINE", "value": "library"}
+    ]
+    assert library["args"] == plain["args"]
+
+
 def test_numbers_stay_as_typed_and_the_platform_may_choose_the_user(helm):
     values = {
         "jobs": {"one": {"args": ["demo", "--batch", 2_000_000], "deadlineSeconds": 1_000_000}},
@@ -79,6 +105,7 @@ def test_numbers_stay_as_typed_and_the_platform_may_choose_the_user(helm):
         ({"pools": {"h100": {"nodeSelector": {"spot": True}}}}, "spot"),
         ({"worker": {"terminationGracePeriodSeconds": 5}}, "terminationGracePeriodSeconds"),
         ({"worker": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above maxReplicas"),
+        ({"worker": {"baseline": "torch"}}, "baseline"),
         ({"podSecurityContext": {"runAsUser": 0}}, "runAsUser"),
         ({"redis": {"maxmemory": "2Gi"}}, "maxmemory"),
         ({"redis": {"external": {"tlsSecret": "authority"}}}, "goes with redis.external.secret"),

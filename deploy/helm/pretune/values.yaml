@@ -1,6 +1,6 @@
 # docs/kubernetes.md explains these. A misspelt key is refused.
 
-# An image built from deploy/Dockerfile. Empty means pretune:VERSION, as built on the node.
+# An image built from deploy/Dockerfile, best on top of your programs' own. Empty means pretune:VERSION, as built on the node.
 image: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []  # such as [{name: my-registry}]
@@ -24,8 +24,9 @@ pools: {}
 
 # What every pool starts from. Maps are merged with a pool's, and lists are replaced.
 worker:
-  image: ""  # it must have the runtimes' cuDNN and cuBLAS; empty means the image above
+  image: ""  # it must have the runtimes' PyTorch, cuDNN and cuBLAS; empty means the image above
   device: gpu  # or cpu, which times NumPy, to try the chart with no GPU
+  baseline: auto  # plans must beat PyTorch's own call if the image has PyTorch; library leaves PyTorch out
   gpuResource: nvidia.com/gpu  # a pod gets one
   replicas: 1
   autoscaling:  # needs KEDA, and takes the place of `replicas`
@@ -35,7 +36,8 @@ worker:
     jobsPerWorker: 20
     pollingSeconds: 15
     cooldownSeconds: 300
-  # Memory is for up to 12 compile helpers of about 300 MB each, beside the search. A CPU limit makes them fewer.
+  # Memory is for up to 12 compile helpers of about 300 MB each, beside the search and PyTorch. A CPU limit makes
+  # them fewer.
   resources:
     requests: {cpu: 4, memory: 8Gi}
     limits: {memory: 8Gi}
@@ -49,6 +51,11 @@ worker:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   env: []
+
+# Signed plans. One Secret may hold both keys: each pod mounts only what it needs.
+signing:
+  keySecret: ""  # key: key.pem, an Ed25519 private key, with which the workers sign
+  trustedKeysSecret: ""  # key: trusted.pem, the public keys. To every pod, a record that none of them signed is a miss
 
 redis:
   # Naming a Secret here leaves out the chart's own Redis, and the rest of this section is unused.

@@ -65,6 +65,15 @@ env:
   {{- if $external.tlsSecret }}
   - {name: PRETUNE_CA_FILE, value: /etc/pretune/tls/ca.crt}
   {{- end }}
+  {{- if $settings.keySecret }}
+  - {name: PRETUNE_SIGNING_KEY_FILE, value: /etc/pretune/signing/key.pem}
+  {{- end }}
+  {{- if ($.Values.signing).trustedKeysSecret }}
+  - {name: PRETUNE_TRUSTED_KEYS_FILE, value: /etc/pretune/trusted/trusted.pem}
+  {{- end }}
+  {{- if eq (toString $settings.baseline) "library" }}
+  - {name: PRETUNE_BASELINE, value: library}
+  {{- end }}
   {{- range $settings.env }}
   - {{ toJson . }}
   {{- end }}
@@ -75,6 +84,12 @@ volumeMounts:
   {{- end }}
   {{- if $external.tlsSecret }}
   - {name: tls, mountPath: /etc/pretune/tls, readOnly: true}
+  {{- end }}
+  {{- if $settings.keySecret }}
+  - {name: signing-key, mountPath: /etc/pretune/signing, readOnly: true}
+  {{- end }}
+  {{- if ($.Values.signing).trustedKeysSecret }}
+  - {name: trusted-keys, mountPath: /etc/pretune/trusted, readOnly: true}
   {{- end }}
 {{- end }}
 
@@ -92,6 +107,14 @@ volumeMounts:
 {{- with $.Values.redis.external.tlsSecret }}
 - name: tls
   secret: {secretName: {{ quote . }}}
+{{- end }}
+{{- with (last .).keySecret }}
+- name: signing-key
+  secret: {secretName: {{ quote . }}, items: [{key: key.pem, path: key.pem}]}
+{{- end }}
+{{- with ($.Values.signing).trustedKeysSecret }}
+- name: trusted-keys
+  secret: {secretName: {{ quote . }}, items: [{key: trusted.pem, path: trusted.pem}]}
 {{- end }}
 {{- end }}
 

@@ -1,8 +1,9 @@
 {{- range $name, $pool := include "pretune.pools" . | fromJson }}
 {{- $part := print "worker-" $name }}
-{{- $withGpu := deepCopy $pool }}
+{{- /* Only the worker's own container gets the GPU and the signing key. */}}
+{{- $worker := set (deepCopy $pool) "keySecret" ($.Values.signing).keySecret }}
 {{- if eq $pool.device "gpu" }}
-{{- $_ := mergeOverwrite $withGpu (dict "resources" (dict "limits" (dict $pool.gpuResource 1))) }}
+{{- $_ := mergeOverwrite $worker (dict "resources" (dict "limits" (dict $pool.gpuResource 1))) }}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -58,10 +59,10 @@ spec:
             httpGet: {path: /ready, port: probes}
             periodSeconds: 10
             timeoutSeconds: 5
-          {{- include "pretune.container" (list $ $withGpu) | nindent 10 }}
+          {{- include "pretune.container" (list $ $worker) | nindent 10 }}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        {{- include "pretune.volumes" (list $ $pool) | nindent 8 }}
+        {{- include "pretune.volumes" (list $ $worker) | nindent 8 }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 256Mi}
 {{- if $pool.autoscaling.enabled }}
