@@ -21,7 +21,8 @@ _RESULT_WORDS = {  # anywhere in a column's name
 }
 _RESULT_COLUMNS = re.compile(
     r"cunum|numcus?|gfx|arch|gpu(name)?|device(name)?|lib(type|rary)?|backend|algo(rithm)?(id)?|sol(idx|times?|id)"
-    r"|kernel(id|name|idx)?\d?|splitk|ksplit|blocksize[mnk]|groupsizem|index|reason|tag|tflop/?s|gb/?s"
+    r"|kernel(id|name|idx)?\d?|splitk|ksplit|blocksize[mnk]|groupsizem|tflop/?s|gb/?s"
+    r"|index|reason|tag|notes?|comments?|remarks|description|model|layer"
 )
 _OTHER_TYPES = re.compile(r"int\d|\b[iu]\d|fnuz|fp[46]|float[46]|e8m0|complex", re.IGNORECASE)
 _GEMM_NAMES = {

@@ -13,6 +13,8 @@ from pretune.workloads.written import add_written
 
 TITLE = "CSV with a header of field names"
 
+_FAILED_FORMULA = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+
 
 def recognises(source: Source) -> bool:
     return any(map(_delimiter, source.first_lines))
@@ -33,7 +35,7 @@ def read(source: Source, tally: Tally) -> None:
     def take(row: list[str]) -> None:
         if row == header or not any(row):
             return
-        if row[0] and is_remark(row[0]):
+        if row[0] and is_remark(row[0]) and not _FAILED_FORMULA.fullmatch(row[0]):
             if any(row[1:]):  # it may be a name, not a comment
                 tally.skip("rows that start like a comment")
             return

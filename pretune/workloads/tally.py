@@ -130,7 +130,7 @@ class Tally:
         notes = list(self._notes)
         if self._passed_over:
             columns = ", ".join(self._passed_over)
-            notes.append(f"passed over columns that tell of a GPU, a kernel or its timing: {columns}")
+            notes.append(f"passed over columns that tell of a GPU, a kernel, a timing or a problem's origin: {columns}")
         if self._bad > _SHOWN:
             notes.append(f"skipped {self._bad:,} bad entries in all")
         for reason, kinds in self._skipped.items():

@@ -23,7 +23,7 @@ _SIZES = re.compile(
     re.IGNORECASE,
 )
 _DETAIL = re.compile(r"\b(beta|stride_[abc]|activation): ([\w.+-]{1,30})")  # written with PYTORCH_TUNABLEOP_BLAS_LOG=1
-_FP8_NAME = re.compile(r"Float8_[^_]+|[^_]+")
+_FP8_NAME = re.compile(r"Float8_[^_]+|[^_]+", re.IGNORECASE)
 _KINDS = ("gemm", "gemmandbias", "gemmstridedbatched", "scaledgemm")
 
 

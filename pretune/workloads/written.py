@@ -47,6 +47,8 @@ def add_written(written: Sequence[tuple[str, Any]], tally: Tally, *, complete: b
     for open_field in ("dtype", "layout"):
         if open_field in known and open_field not in entry and (value := tally.option(open_field)):
             entry[open_field] = value
+    if "dtype" not in entry and _REQUIRED[op] <= entry.keys() <= known:
+        raise ProblemError("dtype", "missing; --dtype sets it for every problem that gives none")
     sweep = Sweep(entry)
     if not sweep.swept_fields:
         tally.add(parse_problem(entry), name, *calls)

@@ -151,6 +151,8 @@ def test_a_bad_line_is_an_error_or_with_skip_bad_a_note(line, message):
         (SHEET.replace("gemm,f16,1024", ",f16,"), "line 2: field 'm': missing"),
         ("input,window,dtype\n1x2x9x9,3,f16", "line 2: field 'mode': missing"),
         ("op,mode,input,window\nmax_pool2d,avg,1x2x9x9,3", "line 2: field 'mode': 'avg' does not agree"),
+        ("m,n,k,dtype\n#REF!,2,3,f16\n1,2,3,f16", "line 2: field 'm'"),
+        ("m,n,k\n1,2,3", "line 2: field 'dtype': missing; --dtype sets it"),
         (SHEET.replace("count", "remark"), "line 2: field 'remark': unknown"),
         (SHEET.encode("cp1252"), "line 2: field 'name': is not UTF-8"),
         (gzip.compress(LINES.encode())[:-20], "gzip data is damaged"),
