@@ -96,6 +96,19 @@ def count_misses(client: redis.Redis, target_id: str) -> int:
     return sum(client.zcard(keys.misses(target_id, shelf)) for shelf in keys.SHELVES)
 
 
+def count_newer(client: redis.Redis, target_id: str) -> int:
+    """How many of those are a later release's. It reads them all."""
+    newer = 0
+    for shelf in keys.SHELVES:
+        members: Any = client.zrevrange(keys.misses(target_id, shelf), 0, MAX_MISSES - 1)
+        for member in members:
+            try:
+                _problem(member)
+            except NewerVersion:
+                newer += 1
+    return newer
+
+
 def remove(client: redis.Redis, target_id: str, problems: Iterable[Problem]) -> None:
     """Drop misses that have been dealt with. Publishing a record drops its own."""
     for batch in batches(problems):

@@ -104,6 +104,7 @@ def _row(state: TargetState, failures: list[FailedJob], put_back: Setback | None
         "newer": jobs.newer,
         "running": jobs.running,
         "tuned": state.known.records,
+        "without_baseline": state.known.without_baseline,
         "failed": sum(jobs.failed.values()),
         "failed_by_reason": jobs.failed,
         "failures": msgspec.to_builtins(failures),
@@ -155,6 +156,11 @@ def _remarks(row: Row) -> Iterator[str]:
         yield f"{target_id}: no worker in the last 7 days, so it gets only jobs that name it with --target"
     elif row["queued"] + row["running"] and not row["workers"]:
         yield f"{target_id}: jobs are waiting, and no worker is running"
+    if row["without_baseline"]:
+        yield (
+            f"{target_id}: {row['without_baseline']} records have no baseline, so their gains are uncertain. Add it"
+            " with `pretune tune --complete`, or on a fleet with `pretune submit --complete`"
+        )
     if row["too_new"]:
         yield f"{target_id}: {row['too_new']} jobs wait for a worker of a later release than those that are running"
     if row["newer"]:

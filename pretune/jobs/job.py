@@ -80,12 +80,6 @@ def lacks_baseline(stored: Record | Miss) -> bool:
     return isinstance(stored, Record) and stored.baseline is None and not isinstance(stored, LaterRecord)
 
 
-def is_improved_by(stored: Record | Miss, result: Record) -> bool:
-    if needs_tuning(stored, result.evidence.effort):
-        return True
-    return isinstance(stored, Record) and stored.baseline is None and not needs_tuning(result, stored.evidence.effort)
-
-
 def of_format(name: str, format: int) -> str:
     """The name of a queue or key as it is for jobs of this format."""
     return name if format == 1 else f"{name}:{format}"

@@ -58,6 +58,7 @@ METRICS: list[tuple[str, str, str, Read]] = [
     ("job_duration_seconds", "histogram", "Time taken by a job that was tuned.", _job_seconds),
     ("speedup_ratio", "gauge", "Geometric mean of baseline time over served time.", _one(_speedup)),
     ("records", "gauge", "Problems with a stored record.", _one(lambda s: s.known.records)),
+    ("records_without_baseline", "gauge", "Records yet to be completed.", _one(lambda s: s.known.without_baseline)),
     ("misses", "gauge", "Distinct problems that runtimes missed.", _one(lambda s: s.misses)),
     (
         "runtime_events_total",

@@ -7,6 +7,7 @@ from typing import Any, Self, TypedDict, Unpack, cast
 from redis.exceptions import NoPermissionError
 
 from pretune import settings
+from pretune.cache.misses import count_newer
 from pretune.cache.reading import PlanReader
 from pretune.jobs.fleet import Fleet, open_fleet, plain_errors
 from pretune.jobs.job import MAX_WORKSPACE_LIMIT, PRIORITIES, Priority, lacks_baseline
@@ -74,7 +75,14 @@ class Producer:
     ) -> Batch:
         """Queue what runtimes missed, most called first, within each target's daily `gpu_hours`."""
         order = make_order(options) if gpu_hours is None else misses.with_budget(make_order(options), gpu_hours)
-        return self._to_each(options, lambda target_id: misses.submit_misses(self.fleet, target_id, order, min_calls))
+        notes: list[str] = []
+
+        def queue(target_id: str) -> Submission:
+            if newer := count_newer(self.fleet.cache, target_id):
+                notes.append(f"{target_id}: {newer} misses are newer than this release, and are kept for a later one")
+            return misses.submit_misses(self.fleet, target_id, order, min_calls)
+
+        return self._to_each(options, queue, notes=notes)
 
     def submit_from(self, old_target: str, **options: Unpack[SubmitOptions]) -> Batch:
         """Queue every problem that a target has a record for, by default for its GPU under other library versions."""

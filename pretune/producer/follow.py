@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from redis import RedisError
 
-from pretune.cache.reading import batches
+from pretune.cache.reading import Miss, batches
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Failure, lacks_baseline, needs_tuning
 from pretune.producer.submit import Submission
@@ -43,7 +43,8 @@ class Progress:
             over = [key for key, state in states.items() if state is None]
             for key, stored in self._fleet.plans.by_key(self.submission.target_id, over):
                 if needs_tuning(stored, self.submission.effort):
-                    self.failures[key] = VANISHED
+                    untrusted = isinstance(stored, Miss) and stored.reason == "untrusted" and stored.detail
+                    self.failures[key] = Failure("lost", untrusted) if untrusted else VANISHED
         self.pending = pending
 
     def look_again(self) -> None:

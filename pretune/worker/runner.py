@@ -6,8 +6,9 @@ import traceback
 
 from msgspec.structs import replace
 
+from pretune.cache.signing import SIGNING
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import Claim, Failure, Spec, is_improved_by, lacks_baseline, needs_tuning
+from pretune.jobs.job import Claim, Failure, Spec, lacks_baseline, needs_tuning
 from pretune.schema.errors import DamagedData, NewerVersion
 from pretune.schema.problem import describe_problem, problem_key
 from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, Record, Tuned
@@ -132,21 +133,17 @@ class Runner:
         )
         if self._leased.lease.lost:
             raise DeviceBusy("another worker took this GPU's lease during the search")
-
-        def publish() -> str:
-            [stored] = plans.get_many(self._target, [problem])
-            return plans.publish(tuned, replace=True) if is_improved_by(stored, tuned.record) else "kept"
-
-        outcome = self._patiently(publish)
+        outcome = self._patiently(lambda: plans.publish(tuned, replace="no better"))
         if outcome == "banned":
             raise Untunable("every plan that was found has been banned")
         return tuned.record if outcome == "stored" else None
 
     def _search_options(self, spec: Spec, claim: Claim) -> SearchOptions | None:
-        [stored] = self._fleet.plans.get_many(self._target, [spec.problem])
-        earlier = None
+        plans, earlier = self._fleet.plans, None
+        [stored] = plans.get_many(self._target, [spec.problem])
         if isinstance(stored, Record) and lacks_baseline(stored):
-            earlier = self._fleet.plans.with_attachments(stored)
+            # Whoever can write to Redis may have put the code there, so a worker that signs builds it anew.
+            earlier = Tuned(stored) if SIGNING in plans.keyring.environment else plans.with_attachments(stored)
         if needs_tuning(stored, claim.effort):
             return SearchOptions(claim.effort, spec.limit, earlier=earlier)
         if earlier is None:

@@ -14,6 +14,7 @@ from pretune.jobs.job import Failure
 from pretune.jobs.pools import join_pool
 from pretune.schema.problem import problem_key
 from pretune.schema.target import Target, TargetInfo
+from pretune.schema.wire import pack
 from tests.support.fleet import get, queue, write_workload
 from tests.support.programs import need_program
 from tests.support.records import H200, H200_UPGRADED, gemm, tuned
@@ -131,10 +132,19 @@ def test_records_with_no_baseline_are_queued_by_a_workload_or_all_at_once_but_no
     register(fleet, "cpu")
     fleet.plans.publish_many([tuned(gemm(1)), tuned(gemm(2), baseline=None), tuned(gemm(3), baseline=None)])
     misses.note(fleet.cache, "cpu", {gemm(3): 1})
+    assert "2 records have no baseline" in cli("status").out
+    assert 'pretune_records_without_baseline{target="cpu"} 2\n' in answer(fleet, "/metrics").body
     assert cli("submit", "--misses").out == "cpu: 0 queued, 1 already tuned\n"
     assert cli("submit", workload).out == "cpu: 1 queued, 1 already tuned\n"
     assert cli("submit", "--complete").out == "cpu: 1 queued, 1 already queued\n"
     assert in_line(jobs) == [2, 3]
+
+
+def test_a_later_releases_miss_is_kept_and_called_newer(fleet, cli):
+    register(fleet, "cpu")
+    fleet.cache.zadd(keys.misses("cpu", 2), {pack({"op": "fft", "n": 8}): 5})
+    assert "1 misses are newer than this release" in cli("submit", "--misses").err
+    assert misses.count_misses(fleet.cache, "cpu") == 1
 
 
 def test_a_workspace_limit_is_strict_only_if_it_is_given(fleet, jobs, cli, workload):
