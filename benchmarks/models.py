@@ -93,7 +93,7 @@ class Trainer:
         return self.torch.cuda.max_memory_allocated() >> 20
 
     def stats(self):
-        replayed, graphs = sys.modules["pretune.torch.control"].current.router.replays()
+        replayed, graphs = sys.modules["pretune.torch.control"].current.router.replay_counts()
         return sys.modules["pretune.torch"].stats() | {"launches_replayed": replayed, "graphs": graphs}
 
     def errors(self):

@@ -101,7 +101,15 @@ class Backend(ABC):
         return []
 
     def activate(self) -> None:  # noqa: B027
-        """Make this the calling thread's device."""
+        """Make this the calling thread's device, unless the thread has a context of its own."""
+
+    def has_whole_device(self, stream: int) -> bool:
+        """Activate, and tell whether this thread's work on that stream may use all SMs, as plans were tuned to."""
+        return True
+
+    def is_idle(self, stream: int) -> bool:
+        """Whether the stream has run dry. Asking harms no capture on another thread."""
+        return False
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -113,7 +121,8 @@ class Backend(ABC):
         return True
 
     def record(self, executable: Executable, pointers: Sequence[int], workspace: int) -> Recording | None:
-        """Nothing runs. Gives None if now is a bad time, and raises PlanError if the launch cannot be recorded."""
+        """Nothing runs. Gives None if now is a bad time. Raises MemoryError if memory is short, and PlanError if the
+        launch cannot be recorded."""
         raise PlanError(f"{self.target.id} records no launches")
 
     def check(self) -> None:  # noqa: B027

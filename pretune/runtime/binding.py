@@ -1,13 +1,13 @@
 """Bind a caller's arrays to a problem's operands, copying those that cannot be used where they lie."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from pretune.runtime.executor import Executor
 from pretune.runtime.memory import HostMemory
-from pretune.schema.calls import Strided, pointer_alignment
+from pretune.schema.calls import Strided, looks_channels_last, pointer_alignment
 from pretune.schema.dtypes import LONG_NAMES, numpy_dtype
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import Problem
@@ -25,6 +25,7 @@ class Binding(NamedTuple):
     problem: Problem
     operands: tuple[Operand, ...]
     mislaid: frozenset[str]
+    unwanted: frozenset[str]  # optional outputs, which get a null pointer
 
 
 def strided(array: Any) -> Strided:
@@ -38,23 +39,35 @@ def dtype_of(name: str, array: Any, tf32: bool = False) -> str:
     return "tf32" if tf32 and BY_NUMPY[array.dtype] == "f32" else BY_NUMPY[array.dtype]
 
 
-def bind(problem: Problem, arrays: Arrays, *, unbatched: bool = False) -> Binding:
-    """Check the arrays, which go by their operands' names. With `unbatched`, results have no batch axis."""
-    operands, mislaid = [], set()
-    for operand in problem.operands():
-        array = arrays.get(operand.name)
-        if array is None and operand.role != "out":
-            raise BadInput(f"this call needs {_argument(operand, problem)}")
-        if array is None and unbatched:
-            operand = operand._replace(shape=operand.shape[1:], strides=operand.strides[1:])
-        elif array is not None:
-            operand = _fitted(operand, array, problem)
-            if not operand.laid_out_as(strided(array).strides):
-                mislaid.add(operand.name)
-        operands.append(operand)
+def bind(
+    problem: Problem, arrays: Arrays, operands: Iterable[Operand] | None = None, unwanted: Iterable[str] = ()
+) -> Binding:
+    """Check the arrays, which go by their operands' names. `operands` are the problem's as the caller holds them."""
+    operands, mislaid = tuple(problem.operands() if operands is None else operands), set()
+    for operand in operands:
+        array, name = arrays.get(operand.name), _argument(operand, problem)
+        if array is None:
+            if operand.role != "out":
+                raise BadInput(f"this call needs {name}")
+        elif array.shape != operand.shape:
+            raise BadInput(f"{name} has shape {list(array.shape)}, and this call needs {list(operand.shape)}")
+        elif array.dtype != numpy_dtype(operand.dtype):
+            raise BadInput(f"{name} has dtype {array.dtype}, and this call needs {numpy_dtype(operand.dtype)}")
+        elif not operand.laid_out_as(strided(array).strides):
+            mislaid.add(operand.name)
     if unused := arrays.keys() - {operand.name for operand in operands}:
-        raise BadInput(f"{min(unused)} was given, but this call has no use for it; check the epilogue and the dtype")
-    return Binding(problem, tuple(operands), frozenset(mislaid))
+        raise BadInput(f"{min(unused)} was given, but this call has no use for it; check its options and the dtype")
+    return Binding(problem, operands, frozenset(mislaid), frozenset(unwanted))
+
+
+def layout_of(*arrays: Any) -> str:
+    last = any(3 <= array.ndim <= 5 and looks_channels_last(strided(array)) for array in arrays)
+    return "channels_last" if last else "channels_first"
+
+
+def refuse_array_facts(fields: Mapping[str, Any]) -> None:
+    if fields.keys() & {"layout", "dtype", "alignment"}:
+        raise BadInput("layout, dtype and alignment are read from the arrays, and cannot be given")
 
 
 def launch(executor: Executor, policy: Policy, binding: Binding, arrays: Arrays, memory: HostMemory) -> list[Any]:
@@ -63,8 +76,13 @@ def launch(executor: Executor, policy: Policy, binding: Binding, arrays: Arrays,
     pointers, outputs, copies_back = [], [], []
     for operand in binding.operands:
         array = used = arrays.get(operand.name)
+        if operand.name in binding.unwanted:
+            pointers.append(0)
+            continue
         if array is None:
             array = used = memory.new(operand)
+        elif operand.role != "in" and not getattr(array.flags, "writeable", True):
+            raise BadInput(f"{_argument(operand, binding.problem)} is read-only")
         elif operand.name in binding.mislaid or _unusable(operand, given):
             used = memory.new(operand, temporary=True)
             if operand.role != "out":
@@ -83,23 +101,6 @@ def launch(executor: Executor, policy: Policy, binding: Binding, arrays: Arrays,
     return outputs
 
 
-def _fitted(operand: Operand, array: Any, problem: Problem) -> Operand:
-    """The operand with the array's axes: it may lack a batch axis, or have it once where the batch shares it."""
-    shape, strides, name = operand.shape, operand.strides, _argument(operand, problem)
-    if shape[0] == 1 or strides[0] == 0:
-        if array.ndim == len(shape) - 1 and hasattr(problem, "batch"):
-            shape, strides = shape[1:], strides[1:]
-        elif array.shape[:1] == (1,):
-            shape = (1, *shape[1:])
-    if array.shape != shape:
-        raise BadInput(f"{name} has shape {list(array.shape)}, and this call needs {list(shape)}")
-    if array.dtype != numpy_dtype(operand.dtype):
-        raise BadInput(f"{name} has dtype {array.dtype}, and this call needs {numpy_dtype(operand.dtype)}")
-    if operand.role != "in" and not getattr(array.flags, "writeable", True):
-        raise BadInput(f"{name} is read-only")
-    return operand._replace(shape=shape, strides=strides)
-
-
 def _unusable(operand: Operand, given: Mapping[str, tuple[int, Any]]) -> bool:
     """Whether it is off its elements' alignment, or is an output that shares memory with another operand."""
     start, array = given[operand.name]
@@ -114,4 +115,4 @@ def _unusable(operand: Operand, given: Mapping[str, tuple[int, Any]]) -> bool:
 
 
 def _argument(operand: Operand, problem: Problem) -> str:
-    return "out" if operand.name == problem.operands()[2].name else "dy" if operand.name == "y" else operand.name
+    return "out" if operand.name == problem.result.name else "dy" if operand.name == "y" else operand.name

@@ -1,4 +1,4 @@
-"""The lookup executor of one device: process memory, then the cache, then the instant heuristic."""
+"""Find, build and launch one device's plans: from process memory, else the cache, else the instant heuristic."""
 
 import os
 import threading
@@ -15,11 +15,12 @@ from pretune.backends.interface import Backend, Executable
 from pretune.runtime.replays import Replays
 from pretune.runtime.source import Miss, PlanSource
 from pretune.runtime.switches import Disabled
-from pretune.schema.bounded import remember
+from pretune.schema.bounded import Recent
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan
 from pretune.schema.problem import Problem, describe_problem
 from pretune.schema.record import Policy, Record
+from pretune.schema.serving import baseline_of
 from pretune.settings import Settings
 
 MOST_LOOKUPS = 65536
@@ -46,21 +47,16 @@ class Choice:
     _has_run: bool = field(default=False, repr=False)
 
 
-class _Thread(threading.local):
-    activated = False
-
-
 class Executor:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend = backend
         self.source = PlanSource(settings, backend.target)
-        self.choices: dict[tuple[Problem, Policy], Choice] = {}
+        self.choices = Recent[tuple[Problem, Policy], Choice](MOST_BUILT)
         self.launching = threading.Lock()
         self._choosing = threading.RLock()
-        self._thread = _Thread()
         self._disabled = Disabled(settings.disable)
-        self._lookups: dict[Problem, Record | Miss] = {}
-        self._failures: dict[Problem, set[Plan]] = {}
+        self._lookups = Recent[Problem, Record | Miss](MOST_LOOKUPS)
+        self._failures = Recent[Problem, set[Plan]](MOST_LOOKUPS)
         self.replays: Replays | None = None
         _executors.add(self)
 
@@ -79,8 +75,7 @@ class Executor:
         known |= {problem: _DISABLED for problem in wanted if self._disabled.covers(problem)}
         new = [problem for problem in dict.fromkeys(wanted) if problem not in known]
         for problem, found in zip(new, self.source.fetch(new, timeout_s), strict=True):
-            with self._choosing:
-                known[problem] = remember(self._lookups, problem, found, MOST_LOOKUPS)
+            known[problem] = self._lookups.add(problem, found)
             self.source.count("hits" if isinstance(found, Record) else "misses")
         return [known[problem] for problem in wanted]
 
@@ -99,6 +94,7 @@ class Executor:
         self, problem: Problem, policy: Policy, pointers: Sequence[int], allocate: Callable[[int], int], stream: int
     ) -> None:
         """Launch the chosen plan or, if that fails, the next. Demand `capturable` when the stream is capturing."""
+        self.backend.activate()
         while True:
             # A capture gets the plan of ordinary calls if it can, so that a graph repeats their results.
             choice = self.choose(problem, replace(policy, capturable=False) if policy.capturable else policy)
@@ -111,10 +107,15 @@ class Executor:
                 workspace = allocate(choice.workspace_bytes) if choice.workspace_bytes else 0
                 if self.launch(choice, pointers, workspace, stream, capturing=policy.capturable):
                     break
-            except (PlanError, MemoryError):
+            except MemoryError:  # the moment's fault and not the plan's, so only this call takes a leaner one
+                self.source.count("fallbacks")
+                policy = replace(policy, workspace_limit=choice.workspace_bytes // 2)
+                if not choice.workspace_bytes or self._first(problem, policy, self._candidates) is None:
+                    raise
+            except PlanError:
                 self.give_up(choice)
                 if self._first(problem, policy, self._candidates) is None:
-                    self.forget([problem])  # it may be the moment's fault, such as a full GPU
+                    self.forget([problem])
                     raise
         if choice.reason in _WORTH_TUNING and choice._has_run:  # its first call was noted when it was chosen
             self.source.note_miss(problem)
@@ -122,9 +123,6 @@ class Executor:
 
     def launch(self, choice: Choice, pointers: Sequence[int], workspace: int, stream: int, *, capturing: bool) -> bool:
         """Returns False, having done nothing, if a capture is under way and this plan would spoil it."""
-        if not self._thread.activated:  # after that, CuPy and PyTorch keep the thread's context with their device
-            self.backend.activate()
-            self._thread.activated = True
         with self.launching:
             if capturing:
                 if choice._capturable is None:
@@ -138,9 +136,9 @@ class Executor:
             choice._executable.launch(pointers, workspace, stream)
         return True
 
-    def start_replaying(self, is_safe: Callable[[], bool]) -> Replays:
+    def start_replaying(self, obstacle: Callable[[], str | None]) -> Replays:
         """Replay those launches that repeat, of plans that a worker has verified in a graph."""
-        self.replays = Replays(self.backend, is_safe)
+        self.replays = Replays(self.backend, obstacle)
         return self.replays
 
     def drop_recordings(self) -> None:
@@ -152,18 +150,21 @@ class Executor:
         """Stop using a plan that failed."""
         with self._choosing:
             self._fail(choice.problem, choice.plan)
-            for key in [key for key, other in self.choices.items() if other is choice]:
-                del self.choices[key]
+            for key, other in self.choices.items():
+                if other is choice:
+                    self.choices.discard(key)
 
     def forget(self, problems: Iterable[Problem] | None = None) -> None:
         """Look these problems, or all, up afresh when they next come."""
         with self._choosing:
-            chosen = {*self._lookups, *self._failures} if problems is None else set(problems)
+            known = (problem for problem, _ in (*self._lookups.items(), *self._failures.items()))
+            chosen = set(known if problems is None else problems)
             for problem in chosen:
-                self._lookups.pop(problem, None)
-                self._failures.pop(problem, None)
-            for key in [key for key in self.choices if problems is None or key[0] in chosen]:
-                del self.choices[key]
+                self._lookups.discard(problem)
+                self._failures.discard(problem)
+            for key, _ in self.choices.items() if problems is None or chosen else ():
+                if problems is None or key[0] in chosen:
+                    self.choices.discard(key)
 
     def _first(
         self, problem: Problem, policy: Policy, candidates: Callable[[Problem, Policy, Record | Miss], Iterator[Choice]]
@@ -173,21 +174,25 @@ class Executor:
             choice = self.choices.get((problem, policy)) or next(candidates(problem, policy, found), None)
             if choice and choice.reason in _WORTH_TUNING:
                 self.source.note_miss(problem)
-            return choice and remember(self.choices, (problem, policy), choice, MOST_BUILT)
+            return choice and self.choices.add((problem, policy), choice)
 
     def _cached(self, problem: Problem, policy: Policy, found: Record | Miss) -> Iterator[Choice]:
-        for ranked in found.plans if isinstance(found, Record) else ():
-            if policy.admits(ranked) and ranked.plan not in self._failed(problem):
-                attachment = self.source.attachment(ranked.attachment) if ranked.attachment else None
-                try:
-                    built = planner.build(self.backend, problem, ranked.plan, planner.unpack_code(attachment))
-                except PlanError:
-                    built = None
-                if built and built.workspace_bytes <= policy.most_bytes:
-                    need = built.workspace_bytes
-                    yield Choice(problem, "cache", ranked.plan, need, None, ranked.time_us, built, ranked.capturable)
-                else:
-                    self._fail(problem, ranked.plan)
+        if not isinstance(found, Record):
+            return
+        policy = policy.within(baseline_of(found))
+        for ranked in filter(policy.admits, found.plans):
+            if ranked.plan in self._failed(problem):
+                continue
+            attachment = self.source.attachment(ranked.attachment) if ranked.attachment else None
+            try:
+                built = planner.build(self.backend, problem, ranked.plan, planner.unpack_code(attachment))
+            except PlanError:
+                built = None
+            if built and built.workspace_bytes <= policy.most_bytes:
+                need = built.workspace_bytes
+                yield Choice(problem, "cache", ranked.plan, need, None, ranked.time_us, built, ranked.capturable)
+            else:
+                self._fail(problem, ranked.plan)
 
     def _candidates(self, problem: Problem, policy: Policy, found: Record | Miss) -> Iterator[Choice]:
         yield from self._cached(problem, policy, found)
@@ -198,16 +203,16 @@ class Executor:
                 yield Choice(problem, "heuristic", plan, built.workspace_bytes, reason, None, built, None)
 
     def _failed(self, problem: Problem) -> frozenset[Plan]:
-        return frozenset(self._failures.get(problem, ()))
+        return frozenset(self._failures.get(problem) or ())
 
     def _fail(self, problem: Problem, plan: Plan) -> None:
-        remember(self._failures, problem, set(), MOST_LOOKUPS).add(plan)
+        self._failures.add(problem, set()).add(plan)
         self.source.count("fallbacks")
 
     def _no_plan(self, problem: Problem, policy: Policy) -> PlanError:
         demands = [name for name in ("deterministic", "capturable", "full_precision") if getattr(policy, name)]
         with self.backend.building():
-            roomy = next(planner.defaults(self.backend, problem, replace(policy, workspace_limit=1 << 62)), None)
+            roomy = next(planner.defaults(self.backend, problem, replace(policy, workspace_limit=None)), None)
         message = f"no {', '.join(demands) or 'working'} plan runs {describe_problem(problem)}"
         if roomy and roomy.executable.workspace_bytes > policy.most_bytes:
             need = roomy.executable.workspace_bytes

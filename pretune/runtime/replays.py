@@ -24,13 +24,14 @@ Key = tuple[Any, ...]
 class Replays:
     """One device's recordings. Its methods must not overlap."""
 
-    def __init__(self, backend: Backend, is_safe: Callable[[], bool]) -> None:
-        """`is_safe` says whether a recording made now would disturb no other thread."""
-        self._backend, self._is_safe = backend, is_safe
+    def __init__(self, backend: Backend, obstacle: Callable[[], str | None]) -> None:
+        """`obstacle` says why a recording made now could disturb another thread, if it could."""
+        self._backend, self._find_obstacle = backend, obstacle
         self._recordings: dict[Key, Recording] = {}
         self._sightings: dict[Key, int] = {}
         self._next_attempt = self._next_sweep = 0.0
         self.replayed = self.recorded = 0
+        self.obstacle: str | None = None  # why the latest launch that was due to be recorded was not
 
     def __len__(self) -> int:
         return len(self._recordings)
@@ -56,14 +57,20 @@ class Replays:
         sightings = self._sightings[key] = self._sightings.get(key, 0) + 1
         if sightings < SIGHTINGS or (began := time.monotonic()) < self._next_attempt:
             return None
-        recording = self._record(key) if self._has_room(began) and self._is_safe() else None
+        recording = self._record(key) if self._has_room(began) else None
         self._next_attempt = began + REST * (time.monotonic() - began)
         return recording
 
     def _record(self, key: Key) -> Recording | None:
         executable, workspace, *pointers = key
+        self.obstacle = self._find_obstacle()
+        if self.obstacle:
+            return None
         try:
             recording = self._backend.record(executable, pointers, workspace)
+        except MemoryError as error:
+            self.obstacle = str(error)
+            return None
         except PlanError:
             self._sightings[key] = _REFUSED
             return None

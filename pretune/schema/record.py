@@ -93,11 +93,11 @@ class Policy(msgspec.Struct, frozen=True, cache_hash=True):
     capturable: bool = False
     full_precision: bool = False
 
-    def within(self, baseline: Baseline | None) -> "Policy":
+    def within(self, baseline: Baseline) -> "Policy":
         """With a limit, which by default allows what the baseline takes."""
         if self.workspace_limit is not None:
             return self
-        limit = max(DEFAULT_WORKSPACE_LIMIT, baseline.memory_bytes if baseline else 0)
+        limit = max(DEFAULT_WORKSPACE_LIMIT, baseline.memory_bytes)
         return msgspec.structs.replace(self, workspace_limit=limit)
 
     @property

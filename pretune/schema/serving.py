@@ -40,7 +40,7 @@ def serving(record: Record, policy: Policy | None = None) -> Serving:
 
 def admitted(record: Record, policy: Policy) -> list[Ranked]:
     """The plans that the policy allows, best first."""
-    return list(filter(policy.within(record.baseline).admits, record.plans))
+    return list(filter(policy.within(baseline_of(record)).admits, record.plans))
 
 
 def baseline_of(record: Record) -> Baseline:
@@ -48,12 +48,12 @@ def baseline_of(record: Record) -> Baseline:
         return record.baseline
     # Format 1 held its heuristic to the default limit. PyTorch has none, and may well run a library plan past it.
     past_limit = (
-        (ranked.time_us, ranked.flushed_us)
+        (ranked.time_us, ranked.flushed_us, ranked.workspace_bytes)
         for ranked in record.plans
         if ranked.workspace_bytes > DEFAULT_WORKSPACE_LIMIT and not isinstance(ranked.plan, Composite)
     )
-    times = min([(record.heuristic_us, record.heuristic_flushed_us), *past_limit])
-    return Baseline("heuristic", "", *times, compiled=record.heuristic_compiled)
+    measures = min([(record.heuristic_us, record.heuristic_flushed_us, 0), *past_limit])
+    return Baseline("heuristic", "", *measures, compiled=record.heuristic_compiled)
 
 
 def is_worth_serving(ranked: Ranked, baseline: Baseline) -> bool:

@@ -11,10 +11,9 @@ from pretune import settings
 from pretune.runtime.switches import Disabled
 from pretune.schema import fields
 from pretune.schema.problem import Problem, as_problem
-from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT
 from pretune.torch import internals
-from pretune.torch.call_counts import CallCounts
 from pretune.torch.installation import Installation
+from pretune.torch.recording import Recorder
 from pretune.torch.router import REPLAY, Router, warn
 
 current: Installation | None = None
@@ -26,18 +25,19 @@ def enable(
     *,
     wait: bool = True,
     prefetch: Iterable[Problem | Mapping[str, Any]] = (),
-    workspace_limit: int = DEFAULT_WORKSPACE_LIMIT,
+    workspace_limit: int | None = None,
     hand_back: bool = True,
     list_plans: bool = False,
     device: str = "cuda",
     replay: str = "auto",
     _record_into: str | None = None,
 ) -> None:
-    """Serve this process's convolutions and matrix products from the cache. Call it while no other thread runs
+    """Serve this process's convolutions, matrix products and pooling from the cache. Call it while no other thread runs
     PyTorch. It does not touch CUDA, and replaces an earlier call's options.
 
     With `wait=False` no call waits for a lookup: PyTorch runs it until its plan has arrived. `prefetch` is loaded
     together at the first call. `hand_back=False` keeps operators overridden even where that does not pay.
+    With no `workspace_limit`, a plan may take 256 MiB or as much as PyTorch's own call would.
     `device="cpu"` serves CPU tensors with the cpu target's plans, which is for trying things out and never for speed.
     Launches that repeat are replayed from CUDA graphs: with `replay="auto"` where no other thread could synchronize the
     device while one is recorded, with `"always"` on your word that none does, or `"never"`.
@@ -45,17 +45,17 @@ def enable(
     global current, _latest
     device = fields.choice("device", device, ("cuda", "cpu"))
     replay = fields.choice("replay", replay, tuple(REPLAY))
-    limit = fields.whole("workspace_limit", workspace_limit, 0, 1 << 62)
+    limit = None if workspace_limit is None else fields.whole("workspace_limit", workspace_limit, 0, 1 << 62)
     problems, config = [as_problem(problem) for problem in prefetch], settings.load(url)
     disable()
     if reason := internals.unsupported(device):
         warn(reason)
     elif _record_into or not Disabled(config.disable).everything:
-        router, counts = (
+        router, recorder = (
             Router(config, device, limit, wait, problems, replay),
-            CallCounts(Path(_record_into) if _record_into else None),
+            _record_into and Recorder(Path(_record_into)),
         )
-        current = _latest = Installation(router, counts, device, hand_back and not _record_into, list_plans)
+        current = _latest = Installation(router, recorder or None, device, hand_back and not _record_into, list_plans)
         current.switch(on=True)
 
 

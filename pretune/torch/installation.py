@@ -1,4 +1,4 @@
-"""The overrides of one process, with the thread that keeps their counts and their timetable."""
+"""The overrides of one process, with the thread that counts their calls and takes back those that were handed back."""
 
 import atexit
 import ctypes
@@ -8,14 +8,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing import util
 from typing import Any
 
-from pretune.torch.adapters import ADAPTERS
 from pretune.torch.call_counts import CallCounts
 from pretune.torch.internals import hidden_from_dynamo
+from pretune.torch.operators import ADAPTERS
 from pretune.torch.override import MOST_ROUTES, Override
-from pretune.torch.payoff import Pulse
+from pretune.torch.payoff import SharedSamples
+from pretune.torch.recording import Recorder
 from pretune.torch.router import Router
 from pretune.torch.routes import Route
 from pretune.torch.threads import has_one_caller
@@ -45,12 +47,15 @@ def _on_main_thread(errand: Callable[[], None]) -> None:
 
 
 class Installation:
-    def __init__(self, router: Router, counts: CallCounts, device: str, hand_back: bool, list_plans: bool) -> None:
-        self.router, self.counts, self._hand_back, self._list_plans = router, counts, hand_back, list_plans
-        hooks = (self._learn, self._retire, self._give_back, self._hurry, Pulse(router.replays))
-        self.overrides = [Override(name, device, *hooks) for name in ADAPTERS]
+    def __init__(
+        self, router: Router, recorder: Recorder | None, device: str, hands_back: bool, list_plans: bool
+    ) -> None:
+        self.router, self.recorder, self.hands_back, self._list_plans = router, recorder, hands_back, list_plans
+        self.counts, self.samples = CallCounts(), SharedSamples(router.replay_counts)
+        self.overrides = [Override(name, device, self) for name in ADAPTERS]
+        router.on_late_plan = self._take_back_for
         self._retired: deque[Route] = deque(maxlen=MOST_ROUTES)
-        self._resting: dict[Override, float] = {}  # handed back, until this time
+        self._resting: dict[Override, tuple[float, str]] = {}  # handed back: until when, and why
         self._rest_s: dict[Override, float] = {}
         self._active = False
         self._closed = threading.Event()
@@ -63,14 +68,13 @@ class Installation:
     def switch(self, *, on: bool) -> None:
         self._active = on
         for override in self.overrides:
-            if on and override not in self._resting:
-                override.install()
-            else:
-                override.remove()
+            override.switch(on=on and override not in self._resting)
 
     def settle(self) -> list[Route]:
         routes = [self._retired.popleft() for _ in range(len(self._retired))]
-        routes += [route for override in self.overrides for route in list(override.routes.values())]
+        routes += [route for override in self.overrides for route in override.routes.values()]
+        if self.recorder:
+            self.recorder.flush()
         return self.counts.settle(routes, self.router.executors)
 
     def close(self) -> None:
@@ -92,38 +96,56 @@ class Installation:
         self._closed.set()
         self.switch(on=False)
 
-    def _summary(self) -> list[str]:
-        line = "{served} calls served, {passed} passed through, {missed} missed".format(**self.counts.totals)
-        if self._resting:
-            line += f"; handed back to PyTorch: {', '.join(self.handed_back)}"
-        digests = {executor.source.snapshot_digest for executor in self.router.executors.values() if executor}
-        line += "".join(f"; snapshot {digest}" for digest in digests if digest)
-        return [*(self.counts.plans_used() if self._list_plans else ()), line]
-
-    def _learn(self, override: Override, arguments: Any, named: dict[str, Any]) -> Route:
+    def learn(self, name: str, arguments: Any, named: dict[str, Any]) -> Route:
         if self._keeper is None:
             self._keeper = threading.Thread(target=self._keep, name="pretune-counts", daemon=True)
             self._keeper.start()
             # A child of multiprocessing runs its finalizers, and no atexit handler.
             util.Finalize(None, self.close, exitpriority=1)
             atexit.register(self.close)
-        return self.router.route(override.adapter, arguments, named)
+        route = self.router.route(name, arguments, named, pose_now=self.recorder is not None)
+        if self.recorder and route.bound:
+            route.on_call = self.recorder.counter([each.problem for each in route.bound])
+        return route
 
-    def _retire(self, route: Route) -> None:
+    def retire(self, route: Route) -> None:
         self._retired.append(route)
 
-    def _hurry(self, routes: list[Route]) -> bool:
-        return self._hand_back and self.router.hurry(routes)  # without handing back, no choice rests on timing
-
-    def _give_back(self, override: Override) -> None:
-        if self._hand_back and has_one_caller() and override not in self._resting:
+    def hand_back(self, override: Override, reason: str) -> None:
+        if self.hands_back and has_one_caller() and override not in self._resting:
             # It is watched again later, ever more rarely: the program may have come to other shapes.
             rest_s = self._rest_s[override] = min(_LONGEST_REST_S, 2 * self._rest_s.get(override, FIRST_REST_S / 2))
-            self._resting[override] = time.monotonic() + rest_s
-            _on_main_thread(self._refresh)
+            self._resting[override] = (time.monotonic() + rest_s, reason)
+            _on_main_thread(partial(self._refresh, override))
 
-    def _refresh(self) -> None:
-        self.switch(on=self._active)
+    def _take_back_for(self, route: Route) -> None:
+        """A plan has come for a call whose operator may have been handed back while it was looked up."""
+        for override in list(self._resting):
+            if route in override.routes.values():
+                self._take_back(override)
+
+    def _take_back(self, override: Override) -> None:
+        if has_one_caller() and self._resting.pop(override, None) is not None:
+            override.watch()
+            _on_main_thread(partial(self._refresh, override))
+
+    def _refresh(self, override: Override) -> None:
+        override.switch(on=self._active and override not in self._resting)
+
+    def _summary(self) -> list[str]:
+        parts = ["{served} calls served, {passed} passed through, {missed} missed".format(**self.counts.totals)]
+        if self.counts.saved_us > 0:
+            parts.append(
+                f"about {self.counts.saved_us / 1e3:,.{3 if self.counts.saved_us < 1e4 else 0}f} ms of GPU time saved"
+            )
+        reasons = [f"{override.name} ({reason})" for override, (_, reason) in self._resting.items()]
+        parts += [f"handed back to PyTorch: {', '.join(reasons)}"] if reasons else []
+        contested = [override.name for override in self.overrides if override.registration.is_contested()]
+        parts += [f"left to another library's override: {', '.join(contested)}"] if contested else []
+        parts += {f"replays off: {each.obstacle}" for each in self.router.replays if each.obstacle}
+        digests = {executor.source.snapshot_digest for executor in self.router.executors.values() if executor}
+        parts += [f"snapshot {digest}" for digest in digests if digest]
+        return [*(self.counts.plans_used() if self._list_plans else ()), "; ".join(parts)]
 
     def _keep(self) -> None:
         missing: dict[Route, None] = {}
@@ -135,8 +157,6 @@ class Installation:
                 missing |= dict.fromkeys(missed)
                 while missing and ticks % RETRY_TICKS == 0:
                     self.router.resolve_soon(missing.popitem()[0])
-            for override, until in list(self._resting.items()):
-                if time.monotonic() > until and has_one_caller():
-                    del self._resting[override]
-                    override.watch()
-                    _on_main_thread(self._refresh)
+            for override, (until, _) in list(self._resting.items()):
+                if time.monotonic() > until:
+                    self._take_back(override)

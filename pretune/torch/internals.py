@@ -1,20 +1,26 @@
 """All that is taken from PyTorch's private modules, whose public wrappers cost more than a served call may."""
 
+import ctypes
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from pretune.schema.dtypes import LONG_NAMES
+from pretune import settings
+from pretune.schema.aten import TensorMeta
+from pretune.schema.dtypes import INTEGERS, LONG_NAMES
 from pretune.schema.tensor import round_up
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 SUPPORTED_TORCH = ((2, 11), (2, 14))
-SUPPORTED_CUDNN = ((9, 19), (9, 99))
+_PRECISIONS = ("none", "ieee", "tf32")
+_TF32_EXISTS = not settings.load().no_tf32
 
 C: Any = torch._C
-DTYPES = {getattr(torch, long): name for name, long in LONG_NAMES.items()}
+DTYPES = {getattr(torch, long): name for name, long in (LONG_NAMES | INTEGERS).items()}
 TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 
 
@@ -24,28 +30,30 @@ def unsupported(device: str) -> str | None:
         return f"PyTorch {torch.__version__} is not supported, only {_spelled(SUPPORTED_TORCH)}"
     if device == "cuda" and torch.version.cuda is None:
         return f"PyTorch {torch.__version__} was not built for CUDA"
+    try:
+        _tf32_guard()
+    except (OSError, AttributeError) as error:
+        return f"this build of PyTorch does not tell when it turns TF32 off ({error})"
     return None
 
 
-def cudnn_mismatch(ours: str) -> str | None:
-    """Why plans for the cuDNN that our bindings loaded must not be used here, if they must not."""
-    number = torch.backends.cudnn.version() or 0
-    theirs = f"{number // 10000}.{number // 100 % 100}.{number % 100}"
-    if theirs != ours:
-        return f"PyTorch loaded cuDNN {theirs} and the cuDNN frontend {ours}; take the other off LD_LIBRARY_PATH"
-    return None if _within(theirs, SUPPORTED_CUDNN) else f"cuDNN {theirs} is not supported, only 9.19 and later 9.x"
+class Switches(NamedTuple):
+    """What PyTorch's global and thread-local settings demand of a call."""
+
+    honoured: bool  # plans can meet them at all
+    deterministic: bool
+    tf32: bool = False
+    rounded_sums: bool = True
 
 
-def conv_switches(dtype: torch.dtype) -> tuple[bool, bool, bool]:
-    """Whether cuDNN is enabled, results must be deterministic, and TF32 is allowed."""
+def conv_switches(dtype: torch.dtype) -> tuple[bool, ...]:
+    """The fields of Switches, in a plain tuple since every call asks."""
     deterministic = C._get_cudnn_deterministic() or C._get_deterministic_algorithms()
-    tf32 = dtype is torch.float32 and C._get_fp32_precision_getter("cuda", "conv") == "tf32"
-    return C._get_cudnn_enabled(), deterministic, tf32
+    precision = C._get_fp32_precision_getter("cuda", "conv") if dtype is torch.float32 else "ieee"
+    return C._get_cudnn_enabled() and precision in _PRECISIONS, deterministic, precision == "tf32" and _TF32_EXISTS
 
 
-def gemm_switches(dtype: torch.dtype) -> tuple[bool, bool, bool, bool]:
-    """Whether plans can honour the switches at all, results must be deterministic, TF32 is allowed, and partial sums
-    may be rounded."""
+def gemm_switches(dtype: torch.dtype) -> tuple[bool, ...]:
     tf32, rounded, split, usual = False, True, True, C._get_sm_carveout_experimental() is None
     if dtype is torch.bfloat16:
         rounded, split = C._get_cublas_allow_bf16_reduced_precision_reduction()
@@ -53,8 +61,30 @@ def gemm_switches(dtype: torch.dtype) -> tuple[bool, bool, bool, bool]:
         rounded, split = C._get_cublas_allow_fp16_reduced_precision_reduction()
         usual = usual and not C._get_cublas_allow_fp16_accumulation()
     elif dtype is torch.float32:
-        tf32 = C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+        precision = C._get_fp32_precision_getter("cuda", "matmul")
+        usual, tf32 = usual and precision in _PRECISIONS, precision == "tf32" and _TF32_EXISTS and not _tf32_guard()()
     return usual and split, C._get_deterministic_algorithms(), tf32, rounded
+
+
+@cache
+def _tf32_guard() -> Callable[[], bool]:
+    """Whether this thread is under the NoTF32Guard of PyTorch's linear algebra, which Python is not shown."""
+    library = ctypes.PyDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+    guarded = library._ZN2at11NoTF32Guard19should_disable_tf32Ev
+    guarded.restype, guarded.argtypes = ctypes.c_bool, ()
+    return guarded
+
+
+def described(argument: Any) -> Any:
+    """An operator's argument as the ATen table takes it."""
+    if isinstance(argument, torch.Tensor):
+        return TensorMeta(tuple(argument.shape), argument.stride(), DTYPES.get(argument.dtype, "other"))
+    return DTYPES.get(argument, "other") if isinstance(argument, torch.dtype) else argument
+
+
+def overload(name: str) -> Any:
+    operator, _, form = name.partition(".")
+    return getattr(getattr(torch.ops.aten, operator), form or "default")
 
 
 def allocator(device: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
@@ -75,12 +105,6 @@ def scratch_allocator(device: str) -> tuple[Callable[[int, int], int], Callable[
         return address
 
     return take, held.__delitem__
-
-
-def stream_is_idle() -> bool:
-    """Whether the current stream has run dry. Through `torch.cuda.current_stream`, asking costs more than a call."""
-    idle: bool = C._accelerator_getStream(C._cuda_getDevice()).query()
-    return idle
 
 
 def hidden_from_dynamo(function: F) -> F:

@@ -1,130 +1,133 @@
-"""One aten operator, overridden: the path of every call, and the windows in which that path is watched."""
+"""One ATen operator, overridden: the path of every call, and the windows in which that path is watched."""
 
 import time
-import warnings
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 
-from pretune.schema.bounded import remember
-from pretune.torch.adapters import ADAPTERS, overload
-from pretune.torch.internals import C, hidden_from_dynamo, stream_is_idle
-from pretune.torch.payoff import Pulse, Window, pays
+from pretune.schema.bounded import Recent
+from pretune.torch.internals import C, hidden_from_dynamo
+from pretune.torch.operators import ADAPTERS
+from pretune.torch.payoff import SharedSamples, Window
+from pretune.torch.registration import Registration
+from pretune.torch.router import Router
 from pretune.torch.routes import Route
-from pretune.torch.threads import has_one_caller, note_caller
-
-__all__ = ["MOST_ROUTES", "WINDOW_CALLS", "Override", "has_one_caller", "pays"]
+from pretune.torch.threads import note_caller
 
 MOST_ROUTES = 4096
 WINDOW_CALLS = 256
+FRUITLESS_ROUTES = 64  # a server that has met this many signatures and no plan is not tuned for this operator
 _SAMPLE_EVERY = 16
 _CALLS_BETWEEN_WINDOWS = 4096  # once judged, since watching a call costs host time
 _MOST_UNSETTLED_WINDOWS = 8
+_NOT_TUNED, _NO_GAIN, _HOST_BOUND = "not tuned", "no plan beats PyTorch", "the program waits for the host"
+# A subclass may redefine `shape`, or anything else that a signature reads.
+_are_plain = {torch.Tensor, torch.nn.Parameter, list, int, bool, float, type(None), torch.dtype}.issuperset
+
+
+class Owner(Protocol):
+    router: Router
+    hands_back: bool
+    samples: SharedSamples
+
+    def learn(self, name: str, arguments: Any, named: dict[str, Any]) -> Route: ...
+    def retire(self, route: Route) -> None: ...
+    def hand_back(self, override: "Override", reason: str) -> None: ...
 
 
 class Override:
-    """`learn` makes the route for a new signature, `retire` takes one that is dropped, and `unprofitable` is told when
-    a window of calls has not paid. `hurry` gets the routes of a window that replays would have helped, and says
-    whether any of them is about to become cheaper."""
+    def __init__(self, name: str, device: str, owner: Owner) -> None:
+        self.name, self._owner, self._on_gpu = name, owner, device == "cuda"
+        self.routes = Recent[Any, Route](MOST_ROUTES, owner.retire)
+        self.registration = Registration(name, device.upper(), self.kernel)
+        self._signature, self._serve = ADAPTERS[name].signature, ADAPTERS[name].serve
+        self._hot = self.routes.hot
+        self._keys = C.DispatchKeySet(getattr(C.DispatchKey, device.upper()))  # by now no other key is left
+        self._pytorchs: Callable[..., Any]
+        self._active = False
+        self.watch()
 
-    def __init__(
-        self,
-        name: str,
-        device: str,
-        learn: Callable[["Override", Any, dict[str, Any]], Route],
-        retire: Callable[[Route], None],
-        unprofitable: Callable[["Override"], None],
-        hurry: Callable[[list[Route]], bool] = lambda routes: False,
-        pulse: Pulse | None = None,
-    ) -> None:
-        self.name, self.adapter = name, ADAPTERS[name]
-        self.routes: dict[Any, Route] = {}
-        self._key, self._on_gpu = device.upper(), device == "cuda"
-        self._learn, self._retire, self._unprofitable, self._hurry = learn, retire, unprofitable, hurry
-        self._pulse = pulse or Pulse()
-        self._signature, self._serve = self.adapter.signature, self.adapter.serve
-        self._pytorchs = torch.library.get_kernel(overload(name), self._key).call_boxed
-        self._keys = C.DispatchKeySet(getattr(C.DispatchKey, self._key))  # by a back end's turn no other key is left
-        self._library: Any = None
-        self._ours: Any = None
-        self._until_sample = _SAMPLE_EVERY
-        self._unsettled_windows = 0
-        self._window: Window | None = None
-        self._settled = True
-
-    @property
-    def installed(self) -> bool:
-        return self._library is not None
-
-    def install(self) -> None:
-        if not self.installed:
-            self._library = torch.library.Library("aten", "IMPL")
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                self._library.impl(self.name, self.kernel, self._key)
+    def switch(self, *, on: bool) -> None:
+        if on:
+            self.registration.install()
+        else:
+            self.registration.remove()
+        if self.registration.installed:
+            self._pytorchs = partial(self.registration.original, self._keys)
+        self._active = on
 
     def watch(self) -> None:
         """Start a window with the next calls."""
-        self._until_sample, self._window = _SAMPLE_EVERY, None
-
-    def remove(self) -> None:
-        if self.installed:
-            # This may run inside a call of the kernel, which the dispatcher would free under it.
-            self._ours = torch.library.get_kernel(overload(self.name), self._key)
-            self._library._destroy()
-            self._library = None
+        self._until_sample = _SAMPLE_EVERY if self._owner.hands_back else 1 << 62
+        self._window: Window | None = None
+        self._settled, self._unsettled_windows, self._new_routes = True, 0, 0
 
     @hidden_from_dynamo
     def kernel(self, *arguments: Any, **named: Any) -> Any:
+        if not (
+            self._active and _are_plain(map(type, arguments)) and (not named or _are_plain(map(type, named.values())))
+        ):
+            return self._pytorchs(*arguments, **named)
         self._until_sample -= 1
         if self._until_sample <= 0:
             return self._sample(arguments, named)
         signature = self._signature(*arguments, **named)
-        route = self.routes.get(signature) or self._add_route(signature, arguments, named)
+        route = self._hot.get(signature) or self.routes.get(signature) or self._add_route(signature, arguments, named)
         route.calls += 1
+        if route.on_call:
+            route.on_call()
+        if route.wants_check:
+            route.check(arguments, named)
         if route.serving:
             if self._on_gpu and C._cuda_getDevice() != route.index:
                 with torch.cuda.device(route.index):
-                    result = self._serve(route.sites, self._pytorchs, self._keys, *arguments, **named)
+                    result = self._serve(route.bound, self._pytorchs, arguments, named)
             else:
-                result = self._serve(route.sites, self._pytorchs, self._keys, *arguments, **named)
+                result = self._serve(route.bound, self._pytorchs, arguments, named)
             if result is not None:
                 route.served += 1
                 return result
-        return self._pytorchs(self._keys, *arguments, **named)
+        return self._pytorchs(*arguments, **named)
 
     def _add_route(self, signature: Any, arguments: Any, named: dict[str, Any]) -> Route:
         note_caller()
         self._settled = False
-        return remember(self.routes, signature, self._learn(self, arguments, named), MOST_ROUTES, self._retire)
+        route = self.routes.add(signature, self._owner.learn(self.name, arguments, named))
+        self._new_routes += 1
+        fruitless = self._new_routes == FRUITLESS_ROUTES and not self._owner.router.waits
+        if fruitless and not any(each.serving or each.wants_check for each in self.routes.values()):
+            self._owner.hand_back(self, _NOT_TUNED)
+        return route
 
     def _sample(self, arguments: Any, named: dict[str, Any]) -> Any:
         """Make one call, and watch it."""
-        window = self._window = self._window or Window(self._pulse)
+        window = self._window = self._window or Window(self._owner.samples)
         self._until_sample = _SAMPLE_EVERY + 2 * (len(window) % 2)  # or it might always land on one layer
         note_caller()
         if self._on_gpu and C._cuda_isCurrentStreamCapturing():
             return self.kernel(*arguments, **named)  # a graph pays no host time when it is replayed
-        idle = self._on_gpu and stream_is_idle()
-        (replayed, _), began = self._pulse.replays(), time.perf_counter()
+        router = self._owner.router
+        idle = router.is_idle(arguments[0].get_device())
+        (replayed, _), began = router.replay_counts(), time.perf_counter()
         result = self.kernel(*arguments, **named)
-        window.add((time.perf_counter() - began) * 1e6, idle=idle, replayed=self._pulse.replays()[0] > replayed)
+        window.add((time.perf_counter() - began) * 1e6, idle=idle, replayed=router.replay_counts()[0] > replayed)
         if len(window) * _SAMPLE_EVERY >= WINDOW_CALLS:
             self._judge(window)
         return result
 
     def _judge(self, window: Window) -> None:
-        routes = [(route, *route.take_window()) for route in list(self.routes.values())]
+        routes = [(route, *route.take_window()) for route in self.routes.values()]
         settled = self._settled and not any(route.pending for route, _, _ in routes)
         self._window, self._settled = None, True
-        calls, served = sum(calls for _, calls, _ in routes), sum(served for _, _, served in routes)
-        saved_us = sum(served * route.saved_us for route, _, served in routes)
-        if settled and window.wants_replays(saved_us, calls):
-            settled = not self._hurry([route for route, called, _ in routes if called])
         self._unsettled_windows = 0 if settled and not window.saw_recording else self._unsettled_windows + 1
         # A program that is still meeting new shapes or addresses is warming up, unless it never stops.
-        if not 0 < self._unsettled_windows < _MOST_UNSETTLED_WINDOWS:
-            if not any(route.must_stay for route, _, _ in routes) and not window.paid(saved_us, served, calls - served):
-                self._unprofitable(self)
-            self._until_sample = _CALLS_BETWEEN_WINDOWS
+        if 0 < self._unsettled_windows < _MOST_UNSETTLED_WINDOWS:
+            return
+        self._until_sample = _CALLS_BETWEEN_WINDOWS
+        calls, served = sum(calls for _, calls, _ in routes), sum(served for _, _, served in routes)
+        saved_us = sum(served * route.saved_us for route, _, served in routes)
+        if not any(route.must_stay for route, _, _ in routes) and not window.paid(saved_us, served, calls - served):
+            untuned = any(route.missed for route, called, _ in routes if called)
+            self._owner.hand_back(self, _HOST_BOUND if served else _NOT_TUNED if untuned else _NO_GAIN)

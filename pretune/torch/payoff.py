@@ -7,7 +7,6 @@ from statistics import median
 _ADDED, _ADDED_BY_A_REPLAY = 0.4, 0.1
 # The host's time is also lost in calls that find the GPU busy, if it runs dry later in the step.
 _IDLE_WEIGHT = 4
-_AT_TIMES = 0.05
 
 
 def pays(
@@ -18,7 +17,7 @@ def pays(
     return saved_us * (1 - idle_share) > added_us * idle_share * _IDLE_WEIGHT
 
 
-class Pulse:
+class SharedSamples:
     """What the operators of a process see together: time that one adds delays the kernels of all."""
 
     def __init__(self, replays: Callable[[], tuple[int, int]] = lambda: (0, 0)) -> None:
@@ -29,9 +28,9 @@ class Pulse:
 class Window:
     """One operator's samples since it was last judged."""
 
-    def __init__(self, pulse: Pulse) -> None:
-        self._pulse, self._before = pulse, (pulse.samples, pulse.idle)
-        self._recorded = pulse.replays()[1]
+    def __init__(self, shared: SharedSamples) -> None:
+        self._shared, self._before = shared, (shared.samples, shared.idle)
+        self._recorded = shared.replays()[1]
         self._calls_us: list[float] = []
         self._replayed = 0
 
@@ -41,21 +40,16 @@ class Window:
     def add(self, call_us: float, *, idle: bool, replayed: bool) -> None:
         self._calls_us.append(call_us)
         self._replayed += replayed
-        self._pulse.samples += 1
-        self._pulse.idle += idle
+        self._shared.samples += 1
+        self._shared.idle += idle
 
     @property
     def idle_share(self) -> float:
-        return (self._pulse.idle - self._before[1]) / max(1, self._pulse.samples - self._before[0])
+        return (self._shared.idle - self._before[1]) / max(1, self._shared.samples - self._before[0])
 
     @property
     def saw_recording(self) -> bool:
-        return self._pulse.replays()[1] > self._recorded
+        return self._shared.replays()[1] > self._recorded
 
     def paid(self, saved_us: float, served: int, passed: int) -> bool:
         return pays(saved_us, served, passed, self.idle_share, median(self._calls_us), self._replayed / len(self))
-
-    def wants_replays(self, saved_us: float, calls: int) -> bool:
-        """Whether the host falls behind at times, and the plans would still pay if every call were replayed."""
-        idle_share = self.idle_share
-        return idle_share > _AT_TIMES and pays(saved_us, calls, 0, idle_share, median(self._calls_us), 1.0)

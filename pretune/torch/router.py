@@ -2,12 +2,12 @@
 
 import queue
 import threading
+import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from msgspec.structs import replace
 from torch import Tensor
 
 from pretune.runtime.executor import Executor
@@ -16,20 +16,21 @@ from pretune.schema.errors import CacheWarning, PretuneError
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 from pretune.settings import Settings
-from pretune.torch import internals
-from pretune.torch.adapters import sites_of
-from pretune.torch.binding import Adapter
+from pretune.torch.internals import C
+from pretune.torch.operators import AtenCall
 from pretune.torch.routes import Route
-from pretune.torch.threads import none_can_synchronize
+from pretune.torch.threads import unknown_thread
 
 _MOST_PENDING = 1024
 _BACKGROUND_TIMEOUT_S = 5.0
-REPLAY: dict[str, Callable[[], bool] | None] = {"auto": none_can_synchronize, "always": lambda: True, "never": None}
+# A lookup in the background holds Python's lock against the program. After a miss it rests this many times as long.
+_REST, _LONGEST_REST_S = 100, 0.05
+REPLAY: dict[str, Callable[[], str | None] | None] = {"auto": unknown_thread, "always": lambda: None, "never": None}
 
 
-def warn(reason: str) -> None:
+def warn(reason: str, outcome: str = "PyTorch runs every call") -> None:
     with suppress(CacheWarning):  # even where warnings are errors, the program must go on
-        warnings.warn(f"pretune: {reason}. PyTorch runs every call.", CacheWarning, stacklevel=2)
+        warnings.warn(f"pretune: {reason}. {outcome}.", CacheWarning, stacklevel=2)
 
 
 class Router:
@@ -37,73 +38,66 @@ class Router:
         self,
         settings: Settings,
         device: str,
-        workspace_limit: int,
+        workspace_limit: int | None,
         wait: bool,
         prefetch: Sequence[Problem],
         replay: str = "auto",
     ) -> None:
         self._settings, self._device, self._limit, self._prefetch = settings, device, workspace_limit, prefetch
         self.waits = wait
-        self._may_record = REPLAY[replay] if device == "cuda" else None
+        self.on_late_plan: Callable[[Route], None] = lambda route: None
+        self._find_obstacle = REPLAY[replay] if device == "cuda" else None
         self.executors: dict[int, Executor | None] = {}
-        self._replays: list[Replays] = []
+        self.replays: list[Replays] = []
         self._opening = threading.Lock()
-        self._pending: queue.Queue[Route | None] = queue.Queue(_MOST_PENDING)
+        self._pending: queue.SimpleQueue[Route | None] = queue.SimpleQueue()
         self._fetcher: threading.Thread | None = None
+        self._closing = threading.Event()
+        self._has_warned = False
 
-    def route(self, adapter: Adapter, arguments: Any, named: dict[str, Any]) -> Route:
+    def route(self, name: str, arguments: Any, named: dict[str, Any], *, pose_now: bool = False) -> Route:
+        """Without waiting, the calling thread only describes the call, unless its problems are wanted now."""
         devices = {each.device for each in (*arguments, *named.values()) if isinstance(each, Tensor)}
-        sites = sites_of(adapter, arguments, named) if len(devices) == 1 else []
-        try:
-            sites = sites if sites and adapter.matches_pytorch(*arguments, **named) else []
-        except RuntimeError:
-            sites = []
-        for site in sites:
-            site.policy = replace(site.policy, workspace_limit=self._limit)
-        route = Route(sites, arguments[0].get_device())
-        if sites and not self.waits:
-            self.resolve_soon(route)
-        elif sites and (executor := self._executor(route.index)):
-            route.resolve(executor, self._device)
+        route = Route(AtenCall(name, arguments, named) if len(devices) == 1 else None, arguments[0].get_device())
+        with self._contained():
+            if self.waits or pose_now:
+                route.pose(self._limit)
+                route.check(arguments, named)
+            if self.waits:
+                self._resolve(route)
+            else:
+                self.resolve_soon(route)
         return route
 
     def resolve_soon(self, route: Route) -> None:
         if self._fetcher is None:
             self._fetcher = threading.Thread(target=self._fetch, name="pretune-fetch", daemon=True)
             self._fetcher.start()
-        route.pending = True
-        try:
-            self._pending.put_nowait(route)
-        except queue.Full:
-            route.pending = False
-            for site in route.sites:
-                site.missed = True  # and so asked for again later, if it is still being called
+        if self._pending.qsize() < _MOST_PENDING:
+            route.pending = True
+            self._pending.put(route)
+        else:
+            route.pose(self._limit)
+            for each in route.bound:
+                each.missed = True  # and so asked for again later, if it is still being called
 
-    def hurry(self, routes: list[Route]) -> bool:
-        """Serve those of these routes whose plans only equal PyTorch's, if they can be replayed. Returns whether
-        there are any."""
-        slow = [route for route in routes if route.could_hurry and not (route.serving or route.hurried)]
-        if not (slow and self._may_record and self._may_record()):
-            return False
-        for route in slow:
-            route.hurried = True
-            self.resolve_soon(route)
-        return True
+    def is_idle(self, index: int) -> bool:
+        """Whether that GPU's current stream has run dry."""
+        executor = self.executors.get(index)
+        return bool(executor and index >= 0 and executor.backend.is_idle(C._cuda_getCurrentRawStream(index)))
 
-    def replays(self) -> tuple[int, int]:
+    def replay_counts(self) -> tuple[int, int]:
         """Launches replayed, and recordings made, so far."""
         replayed = recorded = 0
-        for each in self._replays:  # a plain loop, since every watched call runs it twice
+        for each in self.replays:  # a plain loop, since every watched call runs it twice
             replayed += each.replayed
             recorded += each.recorded
         return replayed, recorded
 
     def close(self) -> None:
+        """Lookups that are still in line are made at once, so that their misses are reported."""
+        self._closing.set()
         if self._fetcher:
-            with suppress(queue.Empty):
-                while True:
-                    if route := self._pending.get_nowait():
-                        route.pending = False
             self._pending.put(None)
             self._fetcher.join(_BACKGROUND_TIMEOUT_S)
         for executor in filter(None, self.executors.values()):
@@ -115,31 +109,48 @@ class Router:
 
     def _fetch(self) -> None:
         while route := self._pending.get():
-            try:
-                if executor := self._executor(route.index):
-                    executor.forget([site.problem for site in route.sites if site.missed])
-                    route.resolve(executor, self._device, _BACKGROUND_TIMEOUT_S)
-            finally:
-                route.pending = False
+            began = time.thread_time()
+            with self._contained():
+                route.pose(self._limit)
+                self._resolve(route, _BACKGROUND_TIMEOUT_S)
+            route.pending = False
+            if route.serving or route.wants_check:
+                self.on_late_plan(route)
+            else:
+                self._closing.wait(min(_LONGEST_REST_S, _REST * (time.thread_time() - began)))
+
+    def _resolve(self, route: Route, timeout_s: float | None = None) -> None:
+        if route.bound and (executor := self._executor(route.index)):
+            executor.forget([each.problem for each in route.bound if each.missed])
+            route.resolve(executor, self._device, timeout_s)
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """Nothing that goes wrong in finding a plan may end the program, or the thread that fetches."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"a plan could not be found ({type(error).__name__}: {error})", "PyTorch runs those calls")
 
     def _executor(self, index: int) -> Executor | None:
         with self._opening:
             if index not in self.executors:
-                self.executors[index] = None if None in self.executors.values() else self._open(index)
+                failed, self.executors[index] = None in self.executors.values(), None
+                if not failed:
+                    self._open(index)
             return self.executors[index]
 
-    def _open(self, index: int) -> Executor | None:
+    def _open(self, index: int) -> None:
         try:
             executor = Executor.on(index if self._device == "cuda" else "cpu", self._settings)
-            reason = internals.cudnn_mismatch(executor.backend.target.cudnn) if self._device == "cuda" else None
         except PretuneError as error:
-            reason = str(error)
-        if reason:
-            warn(reason)
-            return None
-        if self._may_record:
-            self._replays.append(executor.start_replaying(self._may_record))
+            warn(str(error))
+            return
+        if self._find_obstacle:
+            self.replays.append(executor.start_replaying(self._find_obstacle))
+        self.executors[index] = executor
         executor.fetch(self._prefetch, _BACKGROUND_TIMEOUT_S if not self.waits else None)
         for problem in self._prefetch:
             executor.choose_cached(problem, Policy(self._limit))
-        return executor

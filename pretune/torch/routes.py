@@ -1,35 +1,44 @@
 """What is done with the calls of one signature, and whether the cache has something better for them than PyTorch."""
 
-from pretune.runtime.executor import Executor
-from pretune.schema.conv import Conv
-from pretune.schema.problem import Problem
-from pretune.schema.record import Record
-from pretune.torch.binding import BoundProblem
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
 
-_LEAST_GAIN = 0.02
-_BIAS_BYTES_PER_US = 3e6  # PyTorch's broadcast add takes at least this much longer than the epilogue kernel
+from msgspec.structs import replace
+
+from pretune.runtime.executor import Executor
+from pretune.schema.errors import BadInput
+from pretune.schema.record import Baseline, Policy, Ranked, Record
+from pretune.schema.serving import admitted, baseline_of, is_no_worse, is_worth_serving
+from pretune.torch.binding import BoundProblem
+from pretune.torch.operators import ADAPTERS, AtenCall
 
 
 class Route:
-    def __init__(self, sites: list[BoundProblem], index: int) -> None:
-        self.sites, self.index = sites, index
-        self.serving = self.pending = False
-        self.could_hurry = self.hurried = False  # to be replayed, which is cheaper than to be passed through
+    """It is posed and resolved on any thread, and checked on one that holds the call's tensors, in either order."""
+
+    def __init__(self, call: AtenCall | None, index: int) -> None:
+        """`call` is None for calls that PyTorch always makes."""
+        self._call, self.index = call, index
+        self.bound: list[BoundProblem] = []
+        self.serving = self.pending = self.wants_check = False
+        self.on_call: Callable[[], None] | None = None  # a recording's counter
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self._reported = self._windowed = (0, 0)
+        self._posed = self._checked = self._uses_library = False
+        self._against_pytorch = True
 
     @property
     def saved_us(self) -> float:
-        return sum(site.saved_us for site in self.sites)
+        return sum(each.saved_us for each in self.bound if each.choice)
 
     @property
     def missed(self) -> bool:
-        return any(site.missed for site in self.sites)
+        return any(each.missed for each in self.bound)
 
     @property
     def must_stay(self) -> bool:
-        """Handing these calls back would stall the program to compile, or change results that must repeat."""
-        return any(site.policy.deterministic or site.saves_compiling for site in self.sites)
+        return self.serving and any(each.must_stay for each in self.bound)
 
     def take_window(self) -> tuple[int, int]:
         """Calls, and those of them served, since this was last asked."""
@@ -40,26 +49,51 @@ class Route:
         before, self._reported = self._reported, (self.calls, self.served)
         return self._reported[0] - before[0], self._reported[1] - before[1]
 
+    def pose(self, workspace_limit: int | None) -> None:
+        if self._call and not self._posed:
+            switches, self._posed = self._call.switches, True
+            policy = Policy(workspace_limit, switches.deterministic, full_precision=not switches.rounded_sums)
+            with suppress(BadInput, IndexError):
+                self.bound = [BoundProblem(posed, self._call.arguments, policy) for posed in self._call.posed()]
+
+    def check(self, arguments: Sequence[Any], named: dict[str, Any]) -> None:
+        """Ask PyTorch what only real tensors tell."""
+        if self._call and self.bound:
+            adapter, matches = ADAPTERS[self._call.name], False
+            with suppress(RuntimeError):  # it refuses the call, and will say so
+                self._uses_library = adapter.uses_library(*arguments, **named)
+                matches = adapter.matches_pytorch(*arguments, **named)
+            self.bound = self.bound if matches else []
+        self._checked = True
+        self._decide()
+
     def resolve(self, executor: Executor, device: str, timeout_s: float | None = None) -> None:
-        """Look the problems up, and build their plans if one of them is better than PyTorch's."""
-        found = executor.fetch([site.problem for site in self.sites], timeout_s)
-        better, no_worse = self.hurried, []
-        for site, record in zip(self.sites, found, strict=True):
-            site.missed = not isinstance(record, Record) and executor.is_worth_tuning(record)
-            if isinstance(record, Record) and (ranked := next(filter(site.policy.admits, record.plans), None)):
-                site.saved_us = record.heuristic_us - ranked.time_us + _bias_us(site.problem)
-                noise_us = _LEAST_GAIN * record.heuristic_us
-                if site.saved_us > -noise_us:
-                    no_worse.append(site)
-                    site.saves_compiling = record.heuristic_compiled
-                    better |= site.saves_compiling or site.saved_us > noise_us
-                    self.could_hurry |= ranked.capturable and not site.policy.deterministic
+        """Look the problems up, and build their plans if one of them beats the baseline."""
+        bound, better = self.bound, False
+        offers: dict[BoundProblem, list[Ranked]] = {}
+        for each, found in zip(bound, executor.fetch([each.problem for each in bound], timeout_s), strict=True):
+            each.missed = not isinstance(found, Record) and executor.is_worth_tuning(found)
+            if isinstance(found, Record) and (plans := admitted(found, each.policy)):
+                baseline = self._baseline(found)
+                if baseline.wrong or is_no_worse(plans[0], baseline):
+                    offers[each] = [ranked for ranked in plans if baseline.wrong or is_no_worse(ranked, baseline)]
+                    each.saved_us = baseline.time_us - plans[0].time_us
+                    each.must_stay |= baseline.compiled or baseline.wrong
+                    better |= is_worth_serving(plans[0], baseline)
+                    self._against_pytorch &= baseline.source == "pytorch"
         # Once a call is served, an equal plan for its other gradient is cheaper than a second trip through PyTorch.
-        for site in no_worse if better else ():
-            if choice := executor.choose_cached(site.problem, site.policy):
-                site.serve_with(executor, choice, device, self.index)
-        self.serving = any(site.choice for site in self.sites)
+        for each, acceptable in offers.items() if better else ():
+            each.serve_with(executor, acceptable, device, self.index)
+        self._decide()
 
+    def _baseline(self, record: Record) -> Baseline:
+        baseline = baseline_of(record)
+        if baseline.source == "pytorch" or self._call is None:
+            return baseline
+        more_us = ADAPTERS[self._call.name].unfused_us(record.problem)
+        return replace(baseline, time_us=baseline.time_us + more_us, flushed_us=baseline.flushed_us + more_us)
 
-def _bias_us(problem: Problem) -> float:
-    return problem.operands()[2].nbytes / _BIAS_BYTES_PER_US if isinstance(problem, Conv) and problem.bias else 0.0
+    def _decide(self) -> None:
+        planned = any(each.choice for each in self.bound)
+        self.wants_check = planned and not self._checked
+        self.serving = planned and self._checked and (self._against_pytorch or self._uses_library)

@@ -29,21 +29,25 @@ def has_one_caller() -> bool:
     return not any(thread.ident in _callers and not isinstance(thread, threading._DummyThread) for thread in others)
 
 
-def none_can_synchronize() -> bool:
-    """Whether no other Python thread could synchronize the device now. While any stream is being captured that fails,
+def unknown_thread() -> str | None:
+    """Names another Python thread that could synchronize the device now. While any stream is being captured that fails,
     whatever the capture's mode, and the error would be the program's."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     in_autograd = isinstance(threading.current_thread(), threading._DummyThread)
-    waiting = [frame for frame in frames.values() if frame.f_code.co_name == "_engine_run_backward"]
+    waiting = [ident for ident, frame in frames.items() if frame.f_code.co_name == "_engine_run_backward"]
     if in_autograd and len(waiting) == 1:  # it waits for this very call
-        return all(frame is waiting[0] or _is_bystander(frame) for frame in frames.values())
-    return all(map(_is_bystander, frames.values()))
+        del frames[waiting[0]]
+    for ident, frame in frames.items():
+        if not (module := _started_in(frame)).startswith(_BYSTANDERS):
+            name = next((thread.name for thread in threading.enumerate() if thread.ident == ident), str(ident))
+            return f"thread {name!r} of {module} could synchronize the device (if it never does, use --replay always)"
+    return None
 
 
-def _is_bystander(frame: FrameType | None) -> bool:
-    started_in = ""
+def _started_in(frame: FrameType | None) -> str:
+    started_in = "threading"
     while frame:
         module = frame.f_globals.get("__name__", "")
         started_in, frame = started_in if module == "threading" else module, frame.f_back
-    return started_in.startswith(_BYSTANDERS)
+    return started_in

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pretune.schema.errors import BadInput
 from pretune.schema.problem import Problem
-from pretune.torch.adapters import ADAPTERS, overload, sites_of
+from pretune.torch.internals import TORCH_DTYPES, overload
+from pretune.torch.operators import ADAPTERS, AtenCall
 
 
 def problems(
@@ -58,15 +61,21 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), self._names.get(function)
-        sites = sites_of(ADAPTERS[name], args, kwargs or {}) if name else []
-        self.counts.update(site.problem for site in sites)
-        # The CPU's convolutions choose other layouts than cuDNN's, and the layers after them would follow.
-        made = (torch.empty_strided(*site.result[:2], dtype=site.result[2]) for site in sites)
-        if sites and name == "convolution":
-            return next(made)
-        if sites and name == "convolution_backward":
+        posed = []
+        with suppress(BadInput, IndexError):
+            posed = AtenCall(name, args, kwargs or {}).posed() if name else []
+        self.counts.update(each.problem for each in posed)
+        if not posed or function._schema.is_mutable:
+            return result
+        # The CPU's kernels choose other layouts than the GPU's, and the layers after them would follow.
+        made = (
+            torch.empty_strided(meta.shape, meta.strides, dtype=TORCH_DTYPES[meta.dtype])
+            for each in posed
+            for meta in each.returns.values()
+        )
+        if name == "convolution_backward":
             return (*(next(made) if wanted else None for wanted in args[-1][:2]), result[2])
-        return result
+        return tuple(made) if isinstance(result, tuple) else next(made)
 
 
 class _FusedAttention(TorchFunctionMode):  # type: ignore[misc]

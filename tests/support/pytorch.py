@@ -71,7 +71,7 @@ def replaying_at_once():
         patch.setattr(replays, "REST", 0)
         pretune.torch.enable(hand_back=False, replay="always")
         try:
-            yield control.current.router.replays
+            yield control.current.router.replay_counts
         finally:
             pretune.torch.disable()
 

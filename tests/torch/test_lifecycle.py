@@ -12,6 +12,7 @@ from pretune import CacheWarning, Conv, Gemm, problem_key
 from pretune.cache.misses import most_called
 from pretune.cache.plans import PlanStore
 from pretune.torch import control, installation, override
+from pretune.torch.payoff import pays
 from tests.support.pytorch import DEVICES, recorded, winners
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
@@ -37,7 +38,7 @@ def test_disable_restores_everything_and_prints_one_line(capsys):
     assert {name: torch._C._dispatch_dump(f"aten::{name}") for name in before} == before
     listed, line = capsys.readouterr().err.splitlines()
     assert problem_key(SQUARE) in listed and "3 calls" in listed
-    assert line == "pretune: 3 calls served, 0 passed through, 1 missed"
+    assert line == "pretune: 3 calls served, 0 passed through, 1 missed; about 0.030 ms of GPU time saved"
 
 
 def test_a_plan_that_is_no_better_is_not_served():
@@ -48,7 +49,7 @@ def test_a_plan_that_is_no_better_is_not_served():
 
 def test_a_plan_that_saves_compiling_is_served():
     (tuned,) = winners("cpu", [SQUARE], time_us=20.0)
-    keep(replace(tuned, record=replace(tuned.record, heuristic_compiled=True)))
+    keep(replace(tuned, record=replace(tuned.record, baseline=replace(tuned.record.baseline, compiled=True))))
     pretune.torch.enable(device="cpu")
     assert multiply()["served"] == 1
 
@@ -69,10 +70,10 @@ def test_another_pytorch_is_passed_through_with_a_warning(monkeypatch):
 
 
 def test_what_pays_depends_on_who_is_waiting():
-    assert override.pays(saved_us=500, served=10, passed=200, idle_share=0.0)
-    assert not override.pays(saved_us=500, served=10, passed=200, idle_share=0.6)
-    assert override.pays(saved_us=50_000, served=10, passed=200, idle_share=0.6)
-    assert not override.pays(saved_us=0, served=0, passed=200, idle_share=0.0)
+    assert pays(saved_us=500, served=10, passed=200, idle_share=0.0)
+    assert not pays(saved_us=500, served=10, passed=200, idle_share=0.6)
+    assert pays(saved_us=50_000, served=10, passed=200, idle_share=0.6)
+    assert not pays(saved_us=0, served=0, passed=200, idle_share=0.0)
 
 
 def test_an_operator_that_does_not_pay_is_handed_back_and_its_misses_are_still_found(

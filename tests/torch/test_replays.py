@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from msgspec.structs import replace
 from torch import nn
 
 import pretune.torch
@@ -16,7 +15,6 @@ from pretune.schema.plan import Composite, Inner, options
 from pretune.torch import control
 from tests.support import records
 from tests.support.pytorch import assert_same, recorded, replaying_at_once, winners
-from tests.support.redis_server import eventually
 from tests.support.tuning import keep
 
 pytestmark = pytest.mark.gpu
@@ -97,7 +95,7 @@ def test_a_thread_that_synchronizes_the_device_is_never_disturbed(model):
     finally:
         done.set()
         thread.join()
-    assert control.current.router.replays() == (0, 0) and pretune.torch.stats()["served"] == 50
+    assert control.current.router.replay_counts() == (0, 0) and pretune.torch.stats()["served"] == 50
 
 
 def test_an_ordinary_program_replays_forward_and_backward(model):
@@ -109,39 +107,14 @@ model, batches = block(), iter(torch.utils.data.DataLoader(range(999), num_worke
 for replay, wanted in (("auto", 6), ("never", 0)):
     pretune.torch.enable(hand_back=False, replay=replay)
     for _, seed in zip(range(300), batches):
-        before = control.current.router.replays()[0]
+        before = control.current.router.replay_counts()[0]
         step(model, int(seed))
-        if control.current.router.replays()[0] - before == 6:
+        if control.current.router.replay_counts()[0] - before == 6:
             break
-    assert control.current.router.replays()[0] - before == wanted, control.current.router.replays()
+    assert control.current.router.replay_counts()[0] - before == wanted, control.current.router.replay_counts()
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize(
-    ("settings", "served"), [({}, True), ({"replay": "never"}, False), ({"hand_back": False}, False)]
-)
-def test_an_equal_plan_is_served_beside_a_better_one_where_the_host_falls_behind(settings, served):
-    a = torch.ones(64, 64, device="cuda")
-    better, equal = winners("cuda", [pretune.Gemm(dtype="f32", m=m, n=64, k=64) for m in (64, 32)], time_us=20.0)
-    keep(replace(better, record=replace(better.record, heuristic_us=1e4)), equal)
-    pretune.torch.enable(**{"replay": "always"} | settings)
-
-    def passed(steps):
-        before = pretune.torch.stats()["passed"]
-        for _ in range(steps):
-            a @ a  # the GPU is idle
-            torch.cuda._sleep(2_000_000)
-            assert sum((a[:rows] @ a)[0, 0] for rows in (64, 32, 64, 32)) == 4 * 64
-        return pretune.torch.stats()["passed"] - before
-
-    assert passed(20) == 40
-    if served:
-        eventually(lambda: passed(50) == 0)
-    else:
-        assert passed(300) == 600
-    assert pretune.torch.stats()["handed_back"] == []
 
 
 def test_an_operator_with_only_equal_plans_is_handed_back():

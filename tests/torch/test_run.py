@@ -75,7 +75,7 @@ def test_record_then_run_with_no_redis_and_then_from_a_snapshot(lab, train, tmp_
     assert lab.run("export", "-o", snapshot).returncode == 0
     pinned = lab.run("run", "--prefetch", workload, *program, PRETUNE_SNAPSHOT=str(snapshot))
     assert counts(pinned) == [(6, 0, 0)]
-    assert re.search(r"missed; snapshot [0-9a-f]{12}", pinned.output)
+    assert re.search(r"saved; snapshot [0-9a-f]{12}", pinned.output)
 
 
 def test_each_of_torchruns_ranks_is_served_and_recorded(lab, train, tmp_path):

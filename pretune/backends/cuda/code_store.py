@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pretune.backends.interface import Compiling
-from pretune.schema.bounded import remember
+from pretune.schema.bounded import Recent
 
 _KEPT = 512
 _MOST_CORES = 12
@@ -25,13 +25,13 @@ def spare_cores(cpu_max: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
 
 class CodeStore:
     def __init__(self) -> None:
-        self._futures: dict[str, Future[bytes]] = {}
+        self._futures = Recent[str, Future[bytes]](_KEPT)
 
     def start(self, digest: str, submit: Callable[[], Future[bytes]]) -> Compiling:
         future = self._futures.get(digest)
         if future is None or future.cancelled():
-            self._futures.pop(digest, None)
-            future = remember(self._futures, digest, submit(), _KEPT)
+            self._futures.discard(digest)
+            future = self._futures.add(digest, submit())
         return [future]
 
     def result(self, digest: str) -> bytes | None:

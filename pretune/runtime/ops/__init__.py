@@ -1,0 +1,1 @@
+"""For each op, from the arrays and options of a `Runtime` call to its problem."""

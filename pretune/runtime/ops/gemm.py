@@ -1,0 +1,34 @@
+"""Matrix products on arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from pretune.runtime.binding import BY_NUMPY, Arrays, Binding, bind, dtype_of, strided
+from pretune.schema.calls import gemm_call
+from pretune.schema.dtypes import FP8
+from pretune.schema.tensor import Operand
+
+
+def bind_gemm(arrays: Arrays, tf32: bool, out_dtype: Any, **fields: Any) -> Binding:
+    a, b, out = arrays["a"], arrays["b"], arrays.get("d")
+    dtype = dtype_of("a", a, tf32)
+    if out_dtype is None and out is not None:
+        out_dtype = dtype_of("out", out)
+    elif out_dtype is not None and not isinstance(out_dtype, str):
+        out_dtype = BY_NUMPY.get(np.dtype(out_dtype), str(np.dtype(out_dtype)))
+    fields |= {"dtype": dtype, "out_dtype": out_dtype, "b_dtype": dtype_of("b", b) if dtype in FP8 else None}
+    fits = out is not None and out.shape[-2:] == (*a.shape[-2:-1], *b.shape[-1:])
+    problem = gemm_call(strided(a), strided(b), strided(out) if fits else None, **fields)
+    unbatched = a.ndim == b.ndim == 2
+    return bind(problem, arrays, (_as_held(each, arrays.get(each.name), unbatched) for each in problem.operands()))
+
+
+def _as_held(operand: Operand, array: Any, unbatched: bool) -> Operand:
+    """An array may lack the batch axis, or have it once where the batch shares it."""
+    shared = operand.shape[0] == 1 or operand.strides[0] == 0
+    if unbatched if array is None else shared and array.ndim == len(operand.shape) - 1:
+        return operand._replace(shape=operand.shape[1:], strides=operand.strides[1:])
+    if shared and array is not None and array.shape[:1] == (1,):
+        return operand._replace(shape=(1, *operand.shape[1:]))
+    return operand

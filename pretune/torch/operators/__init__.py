@@ -1,0 +1,26 @@
+"""The operators that are served: an adapter for each entry of the ATen table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pretune.schema.aten import ATEN, NotServed, Posed
+from pretune.torch.internals import Switches, described
+from pretune.torch.operators import conv, gemm, pool
+from pretune.torch.operators.adapter import Adapter
+
+ADAPTERS: dict[str, Adapter] = conv.ADAPTERS | gemm.ADAPTERS | pool.ADAPTERS
+
+
+class AtenCall:
+    """A call without its tensors, and the switches that it came under, so that any thread can work on it later."""
+
+    def __init__(self, name: str, arguments: Sequence[Any], named: dict[str, Any]) -> None:
+        self.name, self.switches = name, Switches(*ADAPTERS[name].switches(arguments[0].dtype))
+        self.arguments = [described(each) for each in arguments]
+        self._named = {keyword: described(each) for keyword, each in named.items()}
+
+    def posed(self) -> list[Posed]:
+        """Raises NotServed, or another BadInput for a call that PyTorch will refuse in its own words."""
+        if not self.switches.honoured:
+            raise NotServed("calls under a setting that no plan honours")
+        return ATEN[self.name](self.switches.tf32, *self.arguments, **self._named)

@@ -1,0 +1,33 @@
+"""How one ATen operator is served."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pretune.torch.binding import BoundProblem
+
+PyTorchKernel = Callable[..., Any]  # takes the operator's arguments
+
+
+def serve_plainly(
+    bound: list[BoundProblem], pytorchs: PyTorchKernel, arguments: Sequence[Any], named: dict[str, Any]
+) -> Any:
+    return bound[0].run(arguments, named.get("out"))
+
+
+def facts(tensor: Tensor | None) -> Any:
+    """A tensor's part of a signature."""
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())
+
+
+class Adapter(NamedTuple):
+    """`signature` and the two checks take the operator's arguments. The checks run once, on real tensors."""
+
+    signature: Callable[..., Any]  # all that decides the problems; it runs at every call
+    switches: Callable[[Any], tuple[bool, ...]]  # from the first argument's dtype, the fields of Switches
+    serve: Callable[[list[BoundProblem], PyTorchKernel, Sequence[Any], dict[str, Any]], Any] = serve_plainly
+    matches_pytorch: Callable[..., bool] = lambda *arguments, **named: True
+    # Whether PyTorch gives the call to the library, so that a record of the library's time says what a plan gains.
+    uses_library: Callable[..., bool] = lambda *arguments, **named: True
+    unfused_us: Callable[[Any], float] = lambda problem: 0.0  # what PyTorch then adds to the library's time, at least
