@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pretune.cache import keys
 from pretune.cache.reading import batches
 from pretune.cache.resp import Command
-from pretune.cache.targets import MAX_RUNTIME_TARGETS
+from pretune.cache.targets import MAX_RUNTIME_TARGETS, NOTES_KEPT_S
 from pretune.schema import wire
 from pretune.schema.errors import DamagedData, NewerVersion
 from pretune.schema.problem import Problem
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 MAX_MISSES = 10_000  # for each target and shelf; the least called give way
 MAX_CALLS = 10**12  # what a workload may state; more is read as this
 MAX_EVENTS = 32
-KEPT_S = 30 * 86400  # after a target's last note
 _MAX_PROBLEM_BYTES = 2048
 _PAGE = 1000
 _MAX_COUNT = 2**53
@@ -48,7 +47,7 @@ def note_commands(target_id: str, missed: Mapping[Problem, int], events: Mapping
     for key, limit, amounts in tallies:
         if amounts:
             commands += [("ZINCRBY", key, amount, member) for member, amount in amounts]
-            commands += [("ZREMRANGEBYRANK", key, 0, -limit - 1), ("EXPIRE", key, KEPT_S)]
+            commands += [("ZREMRANGEBYRANK", key, 0, -limit - 1), ("EXPIRE", key, NOTES_KEPT_S)]
     commands.append(("ZADD", keys.RUNTIMES_SEEN, int(time.time()), target_id))
     commands.append(("ZREMRANGEBYRANK", keys.RUNTIMES_SEEN, 0, -MAX_RUNTIME_TARGETS - 1))
     return commands

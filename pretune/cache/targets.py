@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
 
 MAX_RUNTIME_TARGETS = 100
 RUNTIME_MEMORY_S = 7 * 86400
+NOTES_KEPT_S = 30 * 86400  # after a target's last note
 
 
 def register(client: redis.Redis, info: TargetInfo) -> None:
@@ -66,9 +66,16 @@ def known_targets(client: redis.Redis) -> list[KnownTarget]:
 def runtime_targets(client: redis.Redis) -> dict[Target, float]:
     """The targets that runtimes have asked for in the last week, whether known or not, and when they last did."""
     rows: Any = client.zrevrange(keys.RUNTIMES_SEEN, 0, MAX_RUNTIME_TARGETS - 1, withscores=True)
-    now = time.time()
-    seen = {name: min(at, now) for name, at in rows if math.isfinite(at) and at > now - RUNTIME_MEMORY_S}
-    return {target: seen[name] for name, target in parse_ids(seen).items()}
+    now, stamps = client.time()[0], dict(rows)
+    targets, pipeline = parse_ids(stamps), client.pipeline(transaction=False)
+    for target in targets.values():
+        pipeline.ttl(keys.counts(target.id))
+    # A runtime stamps its target by its own clock, which may be behind. Its counts expire by Redis's.
+    seen = {
+        target: min(max(stamps[name] if math.isfinite(stamps[name]) else 0, now + ttl - NOTES_KEPT_S), now)
+        for (name, target), ttl in zip(targets.items(), pipeline.execute(), strict=True)
+    }
+    return {target: at for target, at in seen.items() if at > now - RUNTIME_MEMORY_S}
 
 
 def parse_ids(names: Iterable[bytes]) -> dict[bytes, Target]:

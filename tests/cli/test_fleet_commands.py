@@ -100,10 +100,12 @@ def test_only_rediss_clock_makes_a_target_stale(fleet, cli, workload, monkeypatc
     monkeypatch.setattr(time, "time", lambda: clock() + workers_days * 86400)
     targets.register(fleet.cache, TargetInfo(Target.parse("cpu")))
     join_pool(fleet.queue, "small", "cpu", replace=True)
+    misses.note(fleet.cache, H200, {gemm(1): 1}, {"misses": 1})
     monkeypatch.setattr(time, "time", lambda: clock() + producers_days * 86400)
     assert json.loads(answer(fleet, "/pools/small").body)["demand"] == 0
     assert cli("submit", workload) == (0, "cpu: 2 queued\n", "")
-    assert not cli("status", "--json").targets["cpu"]["stale"]
+    rows = cli("status", "--json").targets
+    assert (rows["cpu"]["stale"], rows[H200]["misses"]) == (False, 1)
 
 
 def test_a_lease_outweighs_the_stamp_of_an_earlier_releases_worker(fleet, jobs, cli, workload):

@@ -48,7 +48,11 @@ def world(monkeypatch):
                 world.replays.launch(world.plan, [address], 0, 0)
 
     monkeypatch.setattr(replays, "time", SimpleNamespace(monotonic=lambda: world.now))
-    world.record, world.loop, world.replays = record, loop, replays.Replays(world, lambda: None if world.safe else "a thread")
+    world.record, world.loop, world.replays = (
+        record,
+        loop,
+        replays.Replays(world, lambda: None if world.safe else "a thread"),
+    )
     return world
 
 
