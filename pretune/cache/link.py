@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pretune.cache.address import Address
-from pretune.cache.resp import Command, Patience, Wire, open_wire, tls_context
+from pretune.cache.resp import LONGEST_SLICE_S, Command, Patience, Wire, open_wire, tls_context
 
 _MAX_RETRY_PAUSE_S = 5.0
 _MAX_RELAPSE_PAUSE_S = 60.0
@@ -43,6 +43,7 @@ class Link:
         """Also run in a forked child, which has no threads and must not share a socket. It remembers an outage."""
         self._state = threading.Lock()
         self._turn = threading.Lock()  # held for a whole exchange
+        self._serving: Patience | None = None  # of the caller whose turn it is
         self._settled = threading.Event()  # an attempt to connect has ended
         self._connecting = False
         self._put(None)
@@ -67,13 +68,20 @@ class Link:
 
     def ask(self, commands: Sequence[Command], timeout_s: float, *, repeatable: bool = True) -> list[Any]:
         """The replies, from one round trip; or Unreachable. Only a `repeatable` request is repeated as a probe."""
-        try:
-            if not self.failure:
-                return self._in_turn(commands, Patience(timeout_s))
-        except TimeoutError:
-            raise Unreachable(self.give_up(timeout_s, commands if repeatable else ()), timed_out=True) from None
-        except OSError as error:
-            self.failure = describe(error)
+        if not self.failure:
+            turn, probe = self._turn, commands if repeatable else ()
+            if not self._wait_in_line(turn, timeout_s):
+                raise Unreachable(self.give_up(timeout_s, probe), timed_out=True)
+            try:  # a failure is noted within the turn, so that the next in line does not wait again
+                self._serving = Patience(timeout_s)
+                return self._with_one_retry(commands, self._serving)
+            except TimeoutError:
+                raise Unreachable(self.give_up(timeout_s, probe), timed_out=True) from None
+            except OSError as error:
+                self.failure = describe(error)
+            finally:
+                self._serving = None
+                turn.release()
         reason = self.failure or "it has only just come back"
         self.connect_soon()
         raise Unreachable(reason)
@@ -88,18 +96,22 @@ class Link:
         self.connect_soon()
         return reason
 
-    def _in_turn(self, commands: Sequence[Command], patience: Patience) -> list[Any]:
-        turn = self._turn
-        patience.wait(lambda timeout_s: turn.acquire(timeout=timeout_s))
+    def _wait_in_line(self, turn: threading.Lock, timeout_s: float) -> bool:
+        """The line is not the server's fault. Give up only if it has kept the caller in front waiting that long."""
+        while not turn.acquire(timeout=min(timeout_s / 4, LONGEST_SLICE_S)):
+            if self.failure:
+                raise Unreachable(self.failure)
+            if (serving := self._serving) and timeout_s <= serving.spent_s < serving.seconds:  # else it gives up itself
+                return False
+        return True
+
+    def _with_one_retry(self, commands: Sequence[Command], patience: Patience) -> list[Any]:
         try:
-            try:
-                return self._exchange(commands, patience)
-            except TimeoutError:
-                raise
-            except OSError:  # a connection that has lain idle may have been closed: a new one gets one try
-                return self._exchange(commands, patience)
-        finally:
-            turn.release()
+            return self._exchange(commands, patience)
+        except TimeoutError:
+            raise
+        except OSError:  # a connection that has lain idle may have been closed
+            return self._exchange(commands, patience)
 
     def _exchange(self, commands: Sequence[Command], patience: Patience) -> list[Any]:
         if not self._wire and not self.failure:

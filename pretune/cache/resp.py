@@ -27,6 +27,7 @@ T = TypeVar("T")
 Command = tuple[str | bytes | int, ...]
 
 OPEN_TIMEOUT_S = 5.0
+LONGEST_SLICE_S = 0.02
 _BRISK_BYTES_PER_S = 20e6
 _MAX_REPLY_BYTES = 128 << 20
 _SWAMPED_TASKS_PER_CORE = 8
@@ -37,33 +38,37 @@ _NOTICEABLE_S = 0.002
 class Patience:
     """A time limit that is spent only by waiting for Redis.
 
-    When hundreds of processes start together, the time that this one spends waiting for a core is not the server's
-    fault. So it is paid out in slices: oversleeping one costs nothing more, and one that ends with the machine swamped
-    is free, within a bound. Processes that wait on a silent server are asleep, and swamp nothing.
+    Time that this process spends waiting for a core, or for the interpreter's lock, is not the server's fault. So it is
+    paid out in slices. One that is overslept costs that much less, since the thread that connects is held up alike. One
+    that ends with the machine swamped is free, within a bound. Those who wait on a silent server swamp nothing.
     """
 
     def __init__(self, seconds: float) -> None:
-        self._whole = self._left = seconds
+        self.seconds = self._left = seconds
         self._free_s = _MAX_SWAMPED_S
 
     def wait(self, attempt: Callable[[float], T | None]) -> T:
         """Call `attempt` with a timeout until it returns something true, or raise TimeoutError."""
         while self._left > 0:
             # No slice is too short to be paid for: a trickle would live for ever on what its bytes earn back.
-            step, start = max(min(self._left, self._whole / 4), _NOTICEABLE_S), time.monotonic()
+            step, start = max(min(self._left, self.seconds / 4, LONGEST_SLICE_S), _NOTICEABLE_S), time.monotonic()
             result = attempt(step)
             elapsed = time.monotonic() - start
             if elapsed > _NOTICEABLE_S and self._free_s > 0 and _swamped():
                 self._free_s -= elapsed
             else:
-                self._left -= min(step, elapsed)
+                self._left -= elapsed if elapsed <= step else max(2 * step - elapsed, step / 4)
             if result:
                 return result
         raise TimeoutError
 
+    @property
+    def spent_s(self) -> float:
+        return self.seconds - self._left
+
     def received(self, size: int) -> None:
         """A large reply that flows briskly is not a stall."""
-        self._left = min(self._whole, self._left + size / _BRISK_BYTES_PER_S)
+        self._left = min(self.seconds, self._left + size / _BRISK_BYTES_PER_S)
 
 
 def _swamped() -> bool:

@@ -9,30 +9,52 @@ from pretune import settings
 from pretune.cache.library import Miss, PlanReader, open_library
 from pretune.cache.reading import ABSENT
 from pretune.cache.targets import near_misses
-from pretune.cli.common import JsonOption, TargetOption, UrlOption, choose_target, note, out, print_json, printable
+from pretune.cli.common import (
+    JsonOption,
+    PoolOption,
+    TargetOption,
+    UrlOption,
+    choose_target,
+    named_target,
+    note,
+    out,
+    print_json,
+    printable,
+)
+from pretune.cli.coverage import MinCoverageOption, coverage, parse_coverage, percent, require_coverage
 from pretune.cli.workload_options import takes_workload
+from pretune.report.results import result_of
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import describe_problem, problem_fields, problem_key
 from pretune.schema.record import Record
-from pretune.schema.serving import serving
 from pretune.schema.target import Target
 from pretune.workloads import Item, Workload
 
 
 @takes_workload
-def lookup(workload: Workload, target: TargetOption = None, url: UrlOption = None, json: JsonOption = False) -> None:
+def lookup(
+    workload: Workload,
+    target: TargetOption = None,
+    pool: PoolOption = None,
+    min_coverage: MinCoverageOption = None,
+    url: UrlOption = None,
+    json: JsonOption = False,
+) -> None:
     """Show what the cache holds for each problem."""
-    problems = workload.problems
-    with open_library(settings.load(url)) as library:
-        target_id = _target(library, target)
+    config, problems, least = settings.load(url), workload.problems, parse_coverage(min_coverage)
+    with open_library(config) as library:
+        target_id = _target(library, named_target(config, target, pool))
         results = library.get_many(target_id, problems) if target_id else [ABSENT] * len(problems)
+    share = coverage(workload, results)
     if json:
         for item, found in zip(workload.items, results, strict=True):
             print_json(_row(item, target_id, found))
     else:
-        out.print(_table(workload.items, results))
+        _print_table(workload.items, results)
         hits = sum(isinstance(found, Record) for found in results)
-        out.print(f"{hits} of {len(results)} tuned" + (f" for {target_id}" if target_id else ""))
+        where = f" for {target_id}" if target_id else ""
+        out.print(f"{hits} of {len(results)} tuned{where}, which covers {percent(share)} of the calls")
+    require_coverage(share, least, target_id)
 
 
 def _target(library: PlanReader, given: str | None) -> str | None:
@@ -50,6 +72,7 @@ def _target(library: PlanReader, given: str | None) -> str | None:
 
 def _row(item: Item, target_id: str | None, found: Record | Miss) -> dict[str, Any]:
     record = found if isinstance(found, Record) else None
+    result = result_of(item.problem, found, None)
     return {
         "problem": problem_fields(item.problem),
         "name": item.name,
@@ -58,24 +81,39 @@ def _row(item: Item, target_id: str | None, found: Record | Miss) -> dict[str, A
         "hit": record is not None,
         "best_us": record and record.best.time_us,
         "heuristic_us": record and record.heuristic_us,
-        "speedup": record and serving(record).speedup,
+        "speedup": result.speedup,
         "plan": record and describe_plan(record.best.plan),
         "plan_id": record and plan_id(record.best.plan),
+        "baseline": result.baseline,
+        "baseline_us": result.baseline_us,
+        "served_us": result.served_us,
+        "served_plan_id": result.served_plan_id,
+        "held_back": result.held_back,
         "effort": record and record.evidence.effort,
         "reason": found.reason if isinstance(found, Miss) else None,
     }
 
 
-def _table(items: Sequence[Item], results: Sequence[Record | Miss]) -> Table:
-    figures = (Column(title, justify="right", no_wrap=True) for title in ("heuristic us", "tuned us", "speedup"))
+def _print_table(items: Sequence[Item], results: Sequence[Record | Miss]) -> None:
+    figures = (Column(title, justify="right", no_wrap=True) for title in ("baseline us", "served us", "speedup"))
     problem, plan = (Column(title, overflow="fold") for title in ("problem", "plan"))
     table = Table(problem, *figures, plan, Column("plan id", no_wrap=True), box=None, pad_edge=False)
+    remarks, unmeasured = [], 0
     for item, found in zip(items, results, strict=True):
         label = printable(f"{item.name}: " if item.name else "") + describe_problem(item.problem)
         if isinstance(found, Miss):
             table.add_row(label, "", "", "", "not tuned" if found == ABSENT else printable(found.detail), style="dim")
-        else:
-            best = found.best
-            times = f"{found.heuristic_us:.1f}", f"{best.time_us:.1f}", f"{serving(found).speedup:.2f}x"
-            table.add_row(label, *times, printable(describe_plan(best.plan, brief=True)), plan_id(best.plan))
-    return table
+            continue
+        result = result_of(item.problem, found, None)
+        unmeasured += not result.is_measured
+        mark = "*" if not result.is_measured else "wrong: " if found.baseline and found.baseline.wrong else ""
+        times = f"{mark}{result.baseline_us:.1f}", f"{result.served_us:.1f}", f"{result.speedup:.2f}x"
+        served = result.served
+        table.add_row(label, *times, printable(served.brief) if served else "the baseline", served.id if served else "")
+        if held := result.held_back:
+            remarks.append(f"held back: {label}: {held.plan} ({held.plan_id}), {held.speedup:.2f}x with {held.option}")
+    if unmeasured:
+        remarks.append(f"* {unmeasured} have no measured baseline; `pretune tune` or `pretune submit` completes them")
+    out.print(table)
+    for remark in remarks:
+        print(printable(remark))

@@ -32,7 +32,7 @@ COMMANDS = {
     "cancel": Command("cancel:cancel", "Take queued jobs off the queue."),
     "verify": Command("verify:verify", "Check stored plans again on this GPU."),
     "ban": Command("upkeep:ban", "Bar a plan for good."),
-    "forget": Command("upkeep:forget", "Remove records, or a whole target."),
+    "forget": Command("forget:forget", "Remove records, or a whole target."),
     "metrics": Command("metrics:metrics", "Serve the fleet's figures to Prometheus and KEDA."),
 }
 

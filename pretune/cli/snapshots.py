@@ -11,14 +11,25 @@ from pretune.cache.library import PlanReader, describe_store, open_library, open
 from pretune.cache.signing import Keyring
 from pretune.cache.snapshot import Snapshot
 from pretune.cache.transfer import check_snapshot, copy_plans, export_snapshot
-from pretune.cli.common import JsonOption, TargetsOption, UrlOption, choose_target, note, print_json, require_known
+from pretune.cli.common import (
+    JsonOption,
+    PoolsOption,
+    TargetsOption,
+    UrlOption,
+    choose_target,
+    named_targets,
+    note,
+    print_json,
+    require_known,
+)
+from pretune.cli.coverage import MinCoverageOption, coverage, parse_coverage, require_coverage
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.problem import problem_key
 from pretune.schema.record import Record
-from pretune.schema.target import Target
 from pretune.workloads import Workload
 
+_EMPTY = "Warning: {} holds no record, so every lookup in it will miss. --min-coverage refuses such an export."
 _LEFT_OUT = {
     "absent": "not tuned",
     "damaged": "damaged",
@@ -36,24 +47,34 @@ def export(
         typer.Option(case_sensitive=False, help="tunableop is a CSV of one target's cuBLASLt winners, for PyTorch."),
     ] = "snapshot",
     target: TargetsOption = None,
+    pool: PoolsOption = None,
+    min_coverage: MinCoverageOption = None,
     url: UrlOption = None,
     json: JsonOption = False,
 ) -> None:
     """Write plans to a file: a workload's, or all of them."""
     keys = None if workload is None else [problem_key(item.problem) for item in workload.items]
-    target_ids = [Target.parse(text).id for text in dict.fromkeys(target or ())]
-    with open_library(settings.load(url)) as library:
+    config, least = settings.load(url), parse_coverage(min_coverage)
+    if least is not None and workload is None:
+        raise BadInput("--min-coverage needs a workload, whose calls it counts")
+    target_ids = named_targets(config, target, pool)
+    with open_library(config) as library:
         known = [each.id for each in library.targets()]
         for target_id in target_ids:
             require_known(target_id, known)
         if not known:
             raise PretuneError("there are no plans to export: run `pretune tune`, or set PRETUNE_URL")
+        if format == "tunableop":
+            if len(target_ids) > 1:
+                raise BadInput("a TunableOp file holds one target's plans: give --target once")
+            target_ids = [choose_target(next(iter(target_ids), None), known)]
+        if workload is not None and least is not None:
+            for target_id in target_ids or known:
+                require_coverage(coverage(workload, library.get_many(target_id, workload.problems)), least, target_id)
         if format == "snapshot":
             summary, line = _write_snapshot(library, output, target_ids or known, keys)
-        elif len(target_ids) > 1:
-            raise BadInput("a TunableOp file holds one target's plans: give --target once")
         else:
-            summary, line = _write_tunableop(library, output, choose_target(next(iter(target_ids), None), known), keys)
+            summary, line = _write_tunableop(library, output, target_ids[0], keys)
     if json:
         print_json({"file": str(output), **summary})
     else:
@@ -65,6 +86,8 @@ def _write_snapshot(
 ) -> tuple[dict[str, Any], str]:
     written, left_out = export_snapshot(library, path, target_ids, keys)
     _note_left_out(left_out)
+    if not written.records:
+        note(_EMPTY.format(path))
     line = f"Wrote {written.records} records to {path}, digest {written.digest}"
     return {**written._asdict(), "targets": target_ids, "left_out": dict(left_out)}, line
 
@@ -80,8 +103,11 @@ def _write_tunableop(
     from pretune.report.tunableop import write_tunableop
 
     results = library.by_key(target_id, library.keys(target_id) if keys is None else keys)
-    for line in write_tunableop((found for _, found in results if isinstance(found, Record)), path):
+    records = [found for _, found in results if isinstance(found, Record)]
+    for line in write_tunableop(records, path):
         note(line)
+    if not records:
+        note(_EMPTY.format(path))
     return {"targets": [target_id]}, f"Wrote {path}"
 
 

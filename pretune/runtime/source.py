@@ -52,6 +52,8 @@ class PlanSource:
             self._origin = self._open(settings)
         except Exception as error:
             self._origin = _miss(error, "the cache")
+            if settings.trusted_keys and self._keyring is NO_KEYS:
+                self._origin = Miss("untrusted", describe(error))
             _warn_once(self._origin.detail, "opening", f"{self._origin.detail}. Using heuristics.")
 
     def _open(self, settings: Settings) -> Origin:

@@ -1,15 +1,21 @@
 """lookup, export, import, ban and forget, on Redis and on PRETUNE_HOME."""
 
 import json
+import time
 
 import pytest
+from msgspec.structs import replace
 
 from pretune import settings
+from pretune.cache import keys, misses, targets
 from pretune.cache.library import open_library, open_store
 from pretune.jobs.job import Failure
+from pretune.jobs.pools import join_pool
 from pretune.jobs.store import JobStore
 from pretune.schema.plan import CublasLtPlan, NumpyPlan, plan_id
 from pretune.schema.problem import problem_fields, problem_key
+from pretune.schema.record import Tuned
+from pretune.schema.target import CPU, TargetInfo
 from tests.support.records import H200, H200_UPGRADED, gemm, tuned
 
 FAST, SLOW = (plan_id(NumpyPlan(name)) for name in ("fast", "slow"))
@@ -134,3 +140,91 @@ def test_what_is_forgotten_can_be_submitted_again(pretune, redis_url, redis_clie
     assert (jobs.counts().queued, jobs.counts().failed) == (2, {})
     pretune("forget", "--target", "cpu", "--yes")
     assert jobs.counts().queued == 0
+
+
+@pytest.fixture
+def workload(tmp_path):
+    """Nine in ten of its calls are of a problem that `filled` has."""
+    (tmp_path / "work.jsonl").write_text(lines(1, count=9) + lines(3))
+    return tmp_path / "work.jsonl"
+
+
+def test_coverage_counts_calls_and_gates_an_export(filled, cli, workload, tmp_path):
+    file = tmp_path / "plans"
+    assert "covers 90% of the calls" in cli("lookup", workload, "--min-coverage", "0.9").out
+    for command in (("lookup", workload, "--json"), ("export", workload, "-o", file)):
+        ended = cli(*command, "--min-coverage", "90.1%")
+        assert ended.status == 1 and "90% of the workload's calls" in ended.err and not file.exists()
+        assert [cli(*command, "--min-coverage", bad).status for bad in ("95", "nan", "-1", "0,9")] == [2] * 4
+    assert cli("export", workload, "-o", file, "--min-coverage", ".9").status == 0 and file.exists()
+    assert "needs a workload" in cli("export", "-o", file, "--min-coverage", "1").err
+
+
+def test_every_exported_target_must_be_covered(cli, workload, tmp_path):
+    assert cli("lookup", workload, "--min-coverage", "0.1").status == 1
+    publish(tuned(gemm(1)), tuned(gemm(3), H200))
+    export = "export", workload, "-o", tmp_path / "plans", "--min-coverage", "0.5"
+    assert f"10% of the workload's calls have a record for {H200}" in cli(*export).err
+    assert cli(*export, "--target", "cpu").status == 0
+
+
+def test_an_empty_export_warns(cli, workload, tmp_path):
+    publish(tuned(gemm(2)))
+    ended = cli("export", workload, "-o", tmp_path / "plans")
+    assert ended.status == 0 and "holds no record" in ended.err
+    assert "holds no record" not in cli("export", "-o", tmp_path / "plans").err
+
+
+def test_a_pool_stands_for_its_target(cli, fleet, workload, tmp_path):
+    publish(tuned(gemm(1)), tuned(gemm(2)), tuned(gemm(1), H200))
+    join_pool(fleet.queue, "small", "cpu", replace=True)
+    assert "tuned for cpu" in cli("lookup", workload, "--pool", "small").out
+    assert json.loads(cli("export", "-o", tmp_path / "plans", "--pool", "small", "--json").out)["targets"] == ["cpu"]
+    cli("ban", "--plan", FAST, "--pool", "small")
+    cli("forget", workload, "--pool", "small", "--yes")
+    assert (stored(), stored(H200)) == ({2: "slow"}, {1: "fast"})
+    ended = cli("forget", "--pool", "large", "--yes")
+    assert ended.status == 2 and "the pools that have one are: small" in ended.err
+
+
+def test_lookup_shows_what_is_served_and_what_is_held_back(cli, tmp_path):
+    record = tuned(gemm(1), plans=["greedy", "modest"]).record
+    greedy, modest = record.plans
+    held = replace(
+        record, plans=(replace(greedy, time_us=5.0, workspace_bytes=300 << 20), replace(modest, time_us=16.0))
+    )
+    publish(Tuned(held), tuned(gemm(2), time_us=19.9), tuned(gemm(3), baseline=None))
+    (path := tmp_path / "work.jsonl").write_text(lines(1, 2, 3))
+    first, second, third = map(json.loads, cli("lookup", path, "--json").out.splitlines())
+    assert (first["speedup"], first["served_plan_id"], first["best_us"]) == (1.25, plan_id(modest.plan), 5.0)
+    assert (first["held_back"]["speedup"], first["held_back"]["option"]) == (4.0, "--workspace-limit 300MiB")
+    assert (second["speedup"], second["served_plan_id"], third["baseline"]["source"]) == (1.0, None, "heuristic")
+    table = cli("lookup", path).out
+    assert all(
+        text in table for text in ("1.25x", "the baseline", "4.00x with --workspace-limit 300MiB", "* 1 have no")
+    )
+
+
+def test_forget_by_age(filled, cli):
+    record = tuned(gemm(3)).record
+    publish(Tuned(replace(record, evidence=replace(record.evidence, tuned_at=int(time.time()) - 86400))))
+    publish(tuned(gemm(1), H200))
+    dry = json.loads(cli("forget", "--older-than", "2d", "--dry-run", "--json").out)
+    assert (dry["removed"], [each["records"] for each in dry["targets"]], len(stored())) == (0, [2, 1], 3)
+    assert "nothing to forget" in cli("forget", "--older-than", "5000 weeks").out
+    assert cli("forget", "--older-than", "2", "--yes").status == 2
+    assert "Removed 2" in cli("forget", "--older-than", "25h", "--target", "cpu", "--yes").out
+    assert (list(stored()), list(stored(H200))) == ([3], [1])
+
+
+def test_forget_stale_targets_spares_those_in_use(cli, fleet, monkeypatch):
+    publish(*(tuned(gemm(), target) for target in ("cpu", H200, H200_UPGRADED)))
+    targets.register(fleet.cache, TargetInfo(CPU))
+    fleet.cache.zadd(keys.WORKERS_SEEN, dict.fromkeys((H200, H200_UPGRADED), time.time() - 8 * 86400))
+    misses.note(fleet.cache, H200_UPGRADED, {}, {"hits": 1})
+    assert cli("forget", "--stale", "--dry-run").out.startswith(f"Would remove the target {H200} with its 1 record")
+    assert len(fleet.plans.targets()) == 3
+    assert f"{H200_UPGRADED} stays" in cli("forget", "--stale", "--yes").err
+    assert [known.id for known in fleet.plans.targets()] == ["cpu", H200_UPGRADED]
+    monkeypatch.delenv("PRETUNE_URL")
+    assert cli("forget", "--stale", "--yes").status == 2

@@ -18,6 +18,7 @@ from pretune.runtime import miss_reporter as notes
 from pretune.runtime.source import Miss, PlanSource
 from pretune.schema.errors import CacheWarning
 from pretune.schema.problem import problem_key
+from pretune.schema.record import Record
 from pretune.schema.target import CPU, Target, TargetInfo
 from tests.support.records import H200, H200_UPGRADED, gemm, tuned
 from tests.support.redis_relay import Relay
@@ -258,6 +259,35 @@ def test_threads_get_their_own_answers_and_every_note_arrives(store, redis_url, 
     plans.flush()
     assert misses.most_called(redis_client, "cpu") == [(gemm(100), 800)]
     assert misses.event_counts(redis_client, "cpu")["hits"] == plans.stats()["hits"] == 800
+
+
+def test_time_in_line_is_not_charged_to_the_server(relay, store):
+    """Each reply takes a tenth of the wait, and the last in line waits for 15 of them."""
+    store.publish_many(tuned(gemm(m)) for m in range(1, 17))
+    plans = source(relay.url, timeout_ms="600")
+    assert isinstance(plans.fetch([gemm(1)], timeout_s=20)[0], Record)
+    relay.delay_s = 0.06
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(lambda m: plans.fetch([gemm(m)])[0].problem.m, range(1, 17))) == list(range(1, 17))
+
+
+def test_a_line_at_a_silent_redis_costs_one_timeout(filled, redis_server):
+    plans = source(filled, timeout_ms="")
+    assert plans.fetch([gemm()], timeout_s=20) == [RESULT.record]
+    with redis_server.paused(), pytest.warns(CacheWarning), ThreadPoolExecutor(16) as pool:
+        assert set(pool.map(lambda _: reason(plans), range(16))) == {"unreachable"}
+    assert plans.stats()["timeouts"] == 1
+
+
+def test_a_patient_caller_in_front_does_not_hold_up_a_hasty_one(filled, redis_server):
+    plans = source(filled, timeout_ms="")
+    assert plans.fetch([gemm()], timeout_s=20) == [RESULT.record]
+    with ThreadPoolExecutor() as pool, redis_server.paused():
+        patient = pool.submit(plans.fetch, [gemm()], 600)
+        eventually(plans._origin._link._turn.locked)
+        with pytest.warns(CacheWarning, match="no answer within 75 ms"):
+            assert reason(plans) == "unreachable"
+        assert not patient.done()
 
 
 def test_pending_misses_are_bounded_during_an_outage(redis_server):
