@@ -60,7 +60,7 @@ def report(
     with replacing(output) as file:
         # Excel takes a CSV file for UTF-8 only if it is marked so.
         file.write(text.encode("utf-8-sig" if kind == "csv" and not text.isascii() else "utf-8"))
-    headline, sentences, caveats = summarize(findings)
+    headline, sentences, caveats = summarize(findings.totals[0], of_workload=workload is not None)
     note("\n".join([f"{headline}.", *sentences, *caveats, f"Wrote {output}"]))
 
 

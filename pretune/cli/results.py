@@ -10,7 +10,8 @@ from pretune.cli.common import out, print_json, printable
 from pretune.report.results import Result
 from pretune.report.rows import Row
 from pretune.report.summary import summarize
-from pretune.report.tuning import TuneResult, findings_of, json_line
+from pretune.report.totals import totals_of
+from pretune.report.tuning import TuneResult, json_line, result_rows
 from pretune.report.units import figure
 
 PLANS_FROM_WIDTH = 110
@@ -24,18 +25,19 @@ def print_json_lines(results: Sequence[TuneResult]) -> None:
 
 def print_table(results: Sequence[TuneResult]) -> None:
     """One target's results, then a summary and the failures."""
-    findings = findings_of(results)
-    totals, summary = findings.totals[0], summarize(findings)
+    rows = result_rows(results)
+    totals = totals_of(results[0].target_id, None, rows)
+    summary = summarize(totals, of_workload=True)
     print(f"Target {totals.target}")
     if totals.problems:
-        out.print(_table([row for row in findings.problems if row.results[0].plans]))
+        out.print(_table([row for row in rows if row.results[0].plans]))
         print(f"{summary.headline}.", *summary.sentences, *summary.caveats, sep="\n")
-    for row in findings.problems:
+    for row in rows:
         if held := row.results[0].held_back:
             print(f"held back: {printable(row.label)}: {held.plan}, {held.speedup:.2f}x with {held.option}")
     cached = sum(result.cached for result in results)
     print(f"{totals.problems - cached} tuned, {cached} already tuned, {len(results) - totals.problems} failed.")
-    for row in findings.problems:
+    for row in rows:
         if row.results[0].status == "failed":
             print(f"failed: {printable(row.label)}: {printable(row.results[0].detail)}")
     if totals.target == "cpu":

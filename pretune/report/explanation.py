@@ -7,8 +7,8 @@ import msgspec
 
 from pretune.cache.library import PlanReader
 from pretune.report.job_states import add_job_states
+from pretune.report.ops import style_of
 from pretune.report.results import Result, result_of, target_info
-from pretune.schema.conv import Conv
 from pretune.schema.errors import PlanError
 from pretune.schema.fusion import Fusion, can_fuse
 from pretune.schema.plan import Plan, describe_plan
@@ -59,7 +59,7 @@ class _Heuristics:
         self._possible = info.device_properties is not None
 
     def of(self, problem: Problem) -> list[Plan] | None:
-        if not (self._possible and isinstance(problem, Conv)):
+        if not (self._possible and style_of(problem.op).instant_heuristics):
             return None
         from pretune.backends.cudnn.deviceless import heuristics
         from pretune.backends.devices import NoGpu

@@ -1,7 +1,7 @@
 """An explanation as lines of text."""
 
 from collections.abc import Iterator
-from datetime import date, timedelta
+from datetime import UTC, datetime
 
 from pretune.report.explanation import Explanation
 from pretune.report.reasons import baseline_name, rejections
@@ -70,10 +70,7 @@ def _plan(rank: int, plan: PlanResult) -> list[str]:
 
 
 def _search(evidence: Evidence) -> list[str]:
-    try:
-        day = str(date(1970, 1, 1) + timedelta(seconds=evidence.tuned_at))
-    except OverflowError:
-        day = "date unknown"
+    day = datetime.fromtimestamp(evidence.tuned_at, UTC).date()
     return [
         f"{evidence.tried:,} candidates in {evidence.seconds:.1f} s at {evidence.effort} effort "
         f"({day}, driver {evidence.driver}, pretune {evidence.tuner})",

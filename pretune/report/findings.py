@@ -17,7 +17,6 @@ class Findings(msgspec.Struct, kw_only=True):
     version: int = 1
     tuner: str = __version__
     workload: tuple[str, ...]  # empty for a report of the whole cache, in which each problem counts once
-    per_step: bool  # whether the totals are those of one step
     notes: list[str]
     totals: list[Totals]
     comparison: TargetComparison | None
@@ -41,7 +40,6 @@ def gather(
         totals.append(totals_of(target_id, ceilings, rows, place))
     return Findings(
         workload=workload.sources,
-        per_step=any(row.per_step is not None for row in rows),
         notes=workload.notes,
         totals=totals,
         comparison=compare_targets(target_ids, rows) if len(target_ids) == 2 else None,

@@ -8,9 +8,14 @@ from pretune.schema.problem import Problem, moved_bytes
 class OpStyle(NamedTuple):
     plural: str
     rate_unit: str = "TFLOP/s"
+    instant_heuristics: bool = False  # whether a library lists its plans with no GPU
 
 
-_STYLES = {"conv": OpStyle("convolutions"), "gemm": OpStyle("GEMMs"), "pool": OpStyle("pooling", "GB/s")}
+_STYLES = {
+    "conv": OpStyle("convolutions", instant_heuristics=True),
+    "gemm": OpStyle("GEMMs"),
+    "pool": OpStyle("pooling", "GB/s"),
+}
 
 
 def style_of(op: str) -> OpStyle:

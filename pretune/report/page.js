@@ -11,13 +11,13 @@ function show(id, nodes) {
 }
 
 // The figures of `gain` are those of its own problems, which may be few of the workload's.
-function scope(gain, { statuses }) {
-  const problems = Object.values(statuses).reduce((sum, count) => sum + count);
+function scope(gain) {
+  const problems = Object.values(totals.statuses).reduce((sum, count) => sum + count);
   return { problems, part: gain.problems < problems && `${whole(gain.problems)} of ${whole(problems)}` };
 }
 
-function timeBars(gain, totals) {
-  const { part } = scope(gain, totals);
+function timeBars(gain) {
+  const { part } = scope(gain);
   const bar = (name, time, kind) => [
     html("span", {}, name),
     html("div", { class: `bar ${kind}`, style: `width: ${(100 * time) / Math.max(gain.baseline_us, gain.served_us)}%` }),
@@ -31,8 +31,8 @@ function timeBars(gain, totals) {
   ];
 }
 
-function keyFigures(gain, totals) {
-  const { problems, part } = scope(gain, totals);
+function keyFigures(gain) {
+  const { problems, part } = scope(gain);
   const note = [part && `${part} problems only`, gain !== totals.measured && "against the heuristic only"].filter(Boolean).join(", ");
   const tone = note ? "partial" : "";
   return [
@@ -67,7 +67,7 @@ function allProblems() {
       "Without a plan": (row) => !isTuned(row),
     },
     columns: [
-      { name: findings.per_step ? "Calls per step" : "Calls", value: calls, show: figure },
+      { name: totals.per_step ? "Calls per step" : "Calls", value: calls, show: figure },
       { name: "Baseline", value: first("baseline_us"), show: baseline },
       { name: "Served", value: first("served_us"), show: duration },
       { name: "Speedup", value: first("speedup"), show: speedup },
@@ -86,7 +86,7 @@ function comparison({ differences, common, first_us, second_us, slower, faster, 
   const signed = (value, text) => (value > 0 ? "+" : "") + text;
   const change = (value) => toned(signed(value - 1, `${(100 * (value - 1)).toFixed(1)}%`), tone(value));
   const plan = (i) => ({ name: `Runs on ${"AB"[i]}`, value: (row) => whatRuns(row.results[i]), show: String, text: true });
-  const difference = findings.per_step ? "Per step" : "Difference";
+  const difference = totals.per_step ? "Per step" : "Difference";
   const table = problemTable({
     rows,
     targets,
@@ -109,7 +109,7 @@ function comparison({ differences, common, first_us, second_us, slower, faster, 
   });
   const verdict = common
     ? [
-        `From A to B, the time of the ${whole(common)} tuned on both goes from ${duration(first_us)} to ${duration(second_us)}${findings.per_step ? " per step" : ""} (`,
+        `From A to B, the time of the ${whole(common)} tuned on both goes from ${duration(first_us)} to ${duration(second_us)}${totals.per_step ? " per step" : ""} (`,
         change(second_us / first_us),
         "). ",
         toned(`${whole(slower)} slower`, slower ? "loss" : ""),
@@ -136,13 +136,12 @@ function failures() {
   return items.length ? [html("div", {}, html("ul", {}, items.slice(0, 20)), rest)] : [];
 }
 
-const [totals] = findings.totals;
 const problems = allProblems();
 // Figures against the heuristic are never mixed with measured ones.
 const [gain, plotted] = totals.measured.problems ? [totals.measured, rows.filter(isMeasured)] : [totals, rows.filter(isTuned)];
 const roofline = plotted.length > 0 && rooflinePlot(plotted, totals.ceilings, problems.open);
-show("step", gain.problems ? timeBars(gain, totals) : []);
-show("figures", gain.problems ? keyFigures(gain, totals) : []);
+show("step", gain.problems ? timeBars(gain) : []);
+show("figures", gain.problems ? keyFigures(gain) : []);
 show("speedups", plotted.length ? speedupPlot(plotted, problems.open) : []);
 show("roofline", roofline ? roofline.nodes : []);
 show("comparison", findings.comparison ? comparison(findings.comparison) : []);

@@ -25,7 +25,7 @@ def render_page(findings: Findings) -> str:
     assets = files(__package__)
     script = "\n".join(assets.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
     target_id = findings.totals[0].target
-    headline, sentences, caveats = summarize(findings)
+    headline, sentences, caveats = summarize(findings.totals[0], of_workload=bool(findings.workload))
     ops = {op: style_of(op).plural for op in sorted({row.problem["op"] for row in findings.problems})}
     # With no "<" in the data, nothing in it can close or confuse its script element.
     data = msgspec.json.encode({"findings": _within_limit(findings), "ops": ops}).decode().replace("<", "\\u003c")

@@ -39,7 +39,8 @@ const toned = (text, tone) => html("span", { class: tone }, text);
 const capital = (text) => text[0].toUpperCase() + text.slice(1);
 
 const { findings, ops } = JSON.parse(document.getElementById("data").textContent);
-const SAVED = findings.per_step ? "Saved per step" : findings.workload.length ? "Saved in all" : "Saved per call";
+const [totals] = findings.totals;
+const SAVED = totals.per_step ? "Saved per step" : findings.workload.length ? "Saved in all" : "Saved per call";
 const hue = (op) => `hue${Object.keys(ops).indexOf(op) % 4}`;
 const legend = (rows) =>
   Object.entries(ops)

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pretune.report.findings import Findings
-from pretune.report.totals import Gain, Totals
+from pretune.report.totals import Totals
 from pretune.report.units import counted, duration, share
 
 
@@ -14,39 +13,33 @@ class Summary(NamedTuple):
     caveats: list[str]
 
 
-def summarize(findings: Findings) -> Summary:
-    totals, problems = findings.totals[0], len(findings.problems)
+def summarize(totals: Totals, *, of_workload: bool) -> Summary:
+    problems = sum(totals.statuses.values())
     if not totals.problems:
         return Summary(
             "Nothing is tuned yet", [f"None of the {problems:,} problems has a plan on {totals.target}."], []
         )
     whole = totals.problems == problems
     headline = f"{'' if whole else f'{totals.problems:,} of '}{counted(problems, 'problem')} tuned"
-    if findings.workload and whole and problems > 1:
+    if of_workload and whole and problems > 1:
         headline = f"All {headline}"
     if not totals.measured.problems:
         headline += ", gain not measured"
-    elif findings.workload and totals.measured.problems == problems:
+    elif of_workload and totals.measured.problems == problems:
         saving = f"{duration(abs(totals.saved_us))} {'saved' if totals.saved_us >= 0 else 'lost'} per step"
-        headline += f": {saving}" if findings.per_step else f": kernels at {totals.speedup:.2f}x"
-    return Summary(headline, list(_sentences(findings)), list(_caveats(totals, findings.per_step)))
+        headline += f": {saving}" if totals.per_step else f": kernels at {totals.speedup:.2f}x"
+    return Summary(headline, list(_sentences(totals, problems, of_workload)), list(_caveats(totals)))
 
 
-def _shown_gain(totals: Totals) -> Gain:
-    """Figures against the heuristic are never added to measured ones."""
-    return totals.measured if totals.measured.problems else totals
-
-
-def _sentences(findings: Findings) -> Iterator[str]:
-    totals, problems = findings.totals[0], len(findings.problems)
-    gain = _shown_gain(totals)
-    if findings.workload and totals.problems < problems:
+def _sentences(totals: Totals, problems: int, of_workload: bool) -> Iterator[str]:
+    gain = totals.measured if totals.measured.problems else totals  # the two kinds of figure are never added up
+    if of_workload and totals.problems < problems:
         calls, work = share(totals.tuned_calls, totals.calls), share(totals.tuned_flops, totals.flops)
         yield f"That is {calls} of the workload's calls, and {work} of its arithmetic."
     one = gain.problems == 1
     kind = "tuned" if gain.problems == totals.problems else "measured"
     subject = ("It" if one else "They") if gain.problems == problems else f"The {gain.problems:,} {kind} alone"
-    span = " per step" if findings.per_step else " over all counted calls" if findings.workload else " at one call each"
+    span = " per step" if totals.per_step else " over all counted calls" if of_workload else " at one call each"
     against = "without pretune" if totals.measured.problems else "with pretune's own heuristic"
     yield (
         f"{subject} take{'s' * one} {duration(gain.served_us)}{span}, against {duration(gain.baseline_us)} {against} "
@@ -59,7 +52,7 @@ def _sentences(findings: Findings) -> Iterator[str]:
         yield f"For {counted(unserved, 'tuned problem')} no plan is served, and the baseline runs."
 
 
-def _caveats(totals: Totals, per_step: bool) -> Iterator[str]:
+def _caveats(totals: Totals) -> Iterator[str]:
     if unmeasured := totals.problems - totals.measured.problems:
         use = "are left out of the sums" if totals.measured.problems else "are not gains that a program would see"
         yield (
@@ -74,5 +67,5 @@ def _caveats(totals: Totals, per_step: bool) -> Iterator[str]:
     if held := totals.held_back:
         yield (
             f"The workspace limit holds back a faster plan for {counted(held.problems, 'problem')}: "
-            f"`pretune run {held.option}` would save {duration(held.saved_us)} more{' per step' * per_step}."
+            f"`pretune run {held.option}` would save {duration(held.saved_us)} more{' per step' * totals.per_step}."
         )

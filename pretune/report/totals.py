@@ -39,6 +39,7 @@ class Totals(Gain):
     """One target's figures. Times cover the tuned problems only."""
 
     target: str
+    per_step: bool  # whether the sums are those of one step
     ceilings: Ceilings | None
     statuses: dict[str, int]
     heuristic_us: float
@@ -75,6 +76,7 @@ def totals_of(target_id: str, ceilings: Ceilings | None, rows: Sequence[Row], pl
     return Totals(
         **msgspec.structs.asdict(_gain(tuned)),
         target=target_id,
+        per_step=any(row.per_step is not None for row in rows),
         ceilings=ceilings,
         statuses=dict(Counter(row.results[place].status for row in rows)),
         heuristic_us=sum(calls * (result.heuristic_us or 0.0) for calls, result in tuned),

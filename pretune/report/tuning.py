@@ -1,13 +1,11 @@
-"""What one `pretune tune` found, as findings and as JSON lines."""
+"""What one `pretune tune` found, as rows and as JSON lines."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pretune.jobs.job import Failure
-from pretune.report.findings import Findings
 from pretune.report.results import Result, result_of
-from pretune.report.rows import rows_of
-from pretune.report.totals import totals_of
+from pretune.report.rows import Row, rows_of
 from pretune.schema.problem import problem_fields, problem_key
 from pretune.schema.record import Record
 from pretune.workloads import Item
@@ -25,7 +23,7 @@ class TuneResult(NamedTuple):
     cached: bool  # it was tuned before this command
 
 
-def findings_of(results: Sequence[TuneResult]) -> Findings:
+def result_rows(results: Sequence[TuneResult]) -> list[Row]:
     """Of one target's results."""
     rows = rows_of([result.item for result in results])
     for row, (item, _, outcome, _) in zip(rows, results, strict=True):
@@ -33,14 +31,7 @@ def findings_of(results: Sequence[TuneResult]) -> Findings:
             row.results.append(Result("failed", outcome.summary))
         else:
             row.results.append(result_of(item.problem, outcome, None))
-    return Findings(
-        workload=("tune",),
-        per_step=any(row.per_step is not None for row in rows),
-        notes=[],
-        totals=[totals_of(results[0].target_id, None, rows)],
-        comparison=None,
-        problems=rows,
-    )
+    return rows
 
 
 def json_line(tuned: TuneResult) -> dict[str, Any]:

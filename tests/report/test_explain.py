@@ -1,12 +1,7 @@
 import json
 
-from msgspec.structs import replace
-
-from pretune import settings
-from pretune.cache.library import open_store
 from pretune.schema.plan import plan_id
 from pretune.schema.problem import problem_fields
-from pretune.schema.record import Tuned
 from tests.support.records import H200
 from tests.support.reports import CASES, FUSED, HOSTILE, UNFUSED, publish_cases, write_entries
 from tests.support.workloads import run
@@ -53,10 +48,6 @@ def test_it_tells_what_is_served_against_which_baseline(cli, tmp_path):
     assert "200 GB/s" in told["pool"] and "TFLOP" not in told["pool"]
 
 
-def test_unknown_steps_and_an_impossible_date(cli, tmp_path):
-    record = CASES["pool"]
-    with open_store(settings.load()) as store:
-        store.publish(Tuned(replace(record, evidence=replace(record.evidence, tuned_at=1_800_000_000_000))))
-    workload = write_entries(tmp_path / "w", [(record.problem, "", 3)], steps_known=False)
-    told = cli("explain", workload, "--target", H200).out
-    assert ", 30 calls\n" in told and "step" not in told and "date unknown" in told
+def test_unknown_steps_are_not_spoken_of(home, cli, tmp_path):
+    told = cli("explain", write_entries(tmp_path / "w", steps_known=False), "--target", H200).out
+    assert "k=1000, 100 calls\n" in told and "step" not in told

@@ -53,7 +53,7 @@ def test_csv_names_the_baseline_and_what_is_held_back(cli, tmp_path):
 def test_with_unknown_steps_the_counts_weigh_and_nothing_is_per_step(home, cli, tmp_path):
     arguments = "report", write_entries(tmp_path / "w", steps_known=False), "--target", H200
     findings = json.loads(cli(*arguments, "--json").out)
-    assert (findings["per_step"], findings["totals"][0]["saved_us"]) == (False, 5150)
+    assert (findings["totals"][0]["per_step"], findings["totals"][0]["saved_us"]) == (False, 5150)
     square, *_ = csv.DictReader(cli(*arguments, "--format", "csv").out.splitlines())
     assert (square["saved_us"], square["saved_us_per_step"]) == ("1000.0", "")
 
