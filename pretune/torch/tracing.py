@@ -1,92 +1,69 @@
-"""The problems that a model would pose on a GPU, found on tensors that have shapes and no data."""
+"""The problems that a model poses on a GPU."""
 
-from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pretune.schema.errors import BadInput
-from pretune.schema.problem import Problem
-from pretune.torch.internals import TORCH_DTYPES, overload
-from pretune.torch.operators import ADAPTERS, AtenCall
+
+if TYPE_CHECKING:
+    from pretune.torch.model_problems import ModelProblems
+
+_RECORD = "record a real run with `pretune run --record FILE -- COMMAND`"
+
+
+class Untraceable(BadInput, RuntimeError):
+    """A model that cannot be followed without running it, or that fails on its inputs."""
 
 
 def problems(
     model: torch.nn.Module, *inputs: Any, training: bool = False, autocast: torch.dtype | None = None, **named: Any
-) -> dict[Problem, int]:
-    """The problems of `model(*inputs, **named)`, each with its number of calls. `training` adds the backward pass.
+) -> "ModelProblems":
+    """The problems of `model(*inputs, **named)` on a GPU, each with its calls. `training` adds the backward pass.
 
-    Nothing is computed, so no GPU is needed, the model may be on the meta device, and it is left as it was. A model
-    whose control flow depends on its tensors' values cannot be traced: use `pretune run --record`.
+    Nothing is computed, so no GPU is needed, the model may be on the meta device, and it is left as it was. A compiled
+    model is the exception: it must be on a GPU, and is run twice. What is left out is named on standard error. Raises
+    BadInput for a model that cannot be traced, such as one whose control flow depends on its tensors' values.
     """
-    from torch._subclasses.fake_tensor import FakeTensorMode  # slow to import
+    # Slow to import, and every program that pretune serves imports this file.
+    from pretune.torch.hollow_step import NEEDS_VALUES, without_data
+    from pretune.torch.profiled_step import profiled
 
-    def hollow(tensor: Tensor) -> Tensor:
-        made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-        return made.requires_grad_(tensor.requires_grad and training)
-
-    modes, recorder = {module: module.training for module in model.modules()}, _Recorder()
-    state = dict((*model.named_parameters(), *model.named_buffers()))
+    if not isinstance(model, torch.nn.Module):
+        raise Untraceable(f"problems() takes a torch.nn.Module, not {type(model).__name__}")
+    if autocast not in (None, torch.float16, torch.bfloat16):
+        raise Untraceable(f"autocast is torch.float16, torch.bfloat16 or None, not {autocast!r}")
+    if autocast is None and torch.is_autocast_enabled("cuda"):
+        autocast = torch.get_autocast_dtype("cuda")
+    name = type(getattr(model, "_orig_mod", model)).__name__
     try:
-        model.train(training)
-        with FakeTensorMode(allow_non_fake_inputs=True), torch.set_grad_enabled(training):
-            state, inputs, named = pytree.tree_map_only(Tensor, hollow, (state, inputs, named))
-            with recorder:
-                with _FusedAttention(), torch.autocast("cpu", autocast, enabled=autocast is not None):
-                    output = torch.func.functional_call(model, state, inputs, named)
-                loss = getattr(output, "loss", None)
-                roots = [
-                    t
-                    for t in pytree.tree_leaves(output if loss is None else loss)
-                    if getattr(t, "requires_grad", False)
-                ]
-                torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-    return dict(recorder.counts)
+        found, compiled = without_data(model, inputs, named, training, autocast)
+        if compiled and not any(getattr(each, "is_cuda", False) for each in model.parameters()):
+            raise Untraceable(
+                f"{name} runs under torch.compile, which chooses layouts, padding and fusions on the GPU. Put the "
+                f"model and its inputs on one, or {_RECORD}. For eager calls, pass the model that is not compiled"
+            )
+        if compiled:
+            found = profiled(model, inputs, named, training, autocast)
+    except Untraceable:
+        raise
+    except NEEDS_VALUES as error:
+        raise Untraceable(
+            f"{name} reads the values of a tensor{_place(error)}, and none are computed: {_RECORD}"
+        ) from error
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise Untraceable(f"{name} failed on these inputs{_place(error)}: {cause}. If it runs, {_RECORD}") from error
+    for reason, calls in found.left_out.items():
+        print(f"pretune: left out {reason}: {calls:,}", file=sys.stderr)
+    return found
 
 
-class _Recorder(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: Counter[Problem] = Counter()
-        self._names = {overload(name): name for name in ADAPTERS}
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), self._names.get(function)
-        posed = []
-        with suppress(BadInput, IndexError):
-            posed = AtenCall(name, args, kwargs or {}).posed() if name else []
-        self.counts.update(each.problem for each in posed)
-        if not posed or function._schema.is_mutable:
-            return result
-        # The CPU's kernels choose other layouts than the GPU's, and the layers after them would follow.
-        made = (
-            torch.empty_strided(meta.shape, meta.strides, dtype=TORCH_DTYPES[meta.dtype])
-            for each in posed
-            for meta in each.returns.values()
-        )
-        if name == "convolution_backward":
-            return (*(next(made) if wanted else None for wanted in args[-1][:2]), result[2])
-        return tuple(made) if isinstance(result, tuple) else next(made)
-
-
-class _FusedAttention(TorchFunctionMode):  # type: ignore[misc]
-    """With dropout, the CPU would spell attention out in matrix products that a GPU never makes."""
-
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is torch.nn.functional.scaled_dot_product_attention and len(args) > 4:
-            args = (*args[:4], 0.0, *args[5:])
-        elif function is torch.nn.functional.scaled_dot_product_attention:
-            kwargs["dropout_p"] = 0.0
-        elif function is torch.nn.functional.multi_head_attention_forward and not kwargs.get("need_weights", True):
-            args = (*args[:10], 0.0, *args[11:])
-        return function(*args, **kwargs)
+def _place(error: Exception) -> str:
+    """The last line of the user's code that an error came through."""
+    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

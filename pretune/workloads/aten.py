@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -24,6 +25,14 @@ _NO_TENSOR = ("", "Scalar", "ScalarList")
 _SCALAR_TYPES = {5: "f16", 6: "f32", 15: "bf16"}  # c10::ScalarType
 _WHOLE_NUMBERS = re.compile(r"\[(-?[0-9]{1,15}(, ?|(?=\])))*\]|-?[0-9]{1,15}")
 _OTHER_FORM = "calls of an overload that the runtime does not serve"
+OTHER_OPS = "other ops"
+_REASONS = {  # the first pattern that is found gives the reason; None is for what lies around or inside a call
+    r"^aten::(conv(_transpose)?\dd|linear|matmul|einsum|\w*_conv\w*|(max|avg)_pool\dd(_with_indices)?)$": None,
+    r"autograd::|^\w+Backward\d*$": None,
+    r"(?i)attention|mm(_|$)|addmv|::mv$|rnn|lstm|gru": "attention and other products that pretune does not tune",
+    r"pool": "adaptive and other pooling that pretune does not tune",
+    r"": OTHER_OPS,
+}
 
 
 class Arguments(msgspec.Struct):
@@ -62,6 +71,12 @@ def problems_of(
         else problem
         for problem in problems
     ]
+
+
+@lru_cache(maxsize=4096)
+def why_left_out(name: str) -> str | None:
+    """For an operator that is not in the table."""
+    return next(reason for pattern, reason in _REASONS.items() if re.search(pattern, name))
 
 
 def _windowed(operator: str, arguments: Arguments, tally: Tally) -> list[Problem]:

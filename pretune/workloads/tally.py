@@ -41,7 +41,7 @@ class Tally:
         self._options = options
         self._notes: dict[str, None] = {}
         self._passed_over: dict[str, None] = {}
-        self._skipped: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.skipped: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._bad = 0
 
     def add(self, problem: Problem, name: str = "", count: int = 1, per_step: float | None = None) -> None:
@@ -77,7 +77,7 @@ class Tally:
             self.note(f"skipped {place}: {error}")
 
     def skip(self, reason: str, kind: str = "", count: int = 1) -> None:
-        kinds = self._skipped[reason]
+        kinds = self.skipped[reason]
         kinds[kind[:80] if len(kinds) < _MAX_KINDS else ""] += count
 
     def note(self, text: str) -> None:
@@ -133,7 +133,7 @@ class Tally:
             notes.append(f"passed over columns that tell of a GPU, a kernel, a timing or a problem's origin: {columns}")
         if self._bad > _SHOWN:
             notes.append(f"skipped {self._bad:,} bad entries in all")
-        for reason, kinds in self._skipped.items():
+        for reason, kinds in self.skipped.items():
             named = [f"{kind} {count:,}" for kind, count in kinds.most_common() if kind]
             more = [f"{len(named) - _SHOWN} more kinds"] if len(named) > _SHOWN else []
             listing = f" ({', '.join(named[:_SHOWN] + more)})" if named else ""

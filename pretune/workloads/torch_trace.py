@@ -4,7 +4,6 @@ import json
 import re
 from array import array
 from collections import Counter, defaultdict
-from functools import lru_cache
 from math import isfinite
 from typing import Any
 
@@ -15,7 +14,7 @@ from pretune.schema.aten import ATEN
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
-from pretune.workloads.aten import PRODUCTS, problems_of
+from pretune.workloads.aten import PRODUCTS, problems_of, why_left_out
 from pretune.workloads.json_stream import JsonStream
 from pretune.workloads.source import Source
 from pretune.workloads.tally import Tally, Unreadable, Unsupported
@@ -29,13 +28,6 @@ _EXECUTION_TRACE = re.compile(r'"nodes"\s*:\s*\[')
 _RECORDED = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _INNER_CONVOLUTION = "aten::_convolution"  # its last argument is cuDNN's allow_tf32
 _CALLS = {_INNER_CONVOLUTION, *(f"aten::{operator}" for operator in ATEN)}
-_OTHER_OPS = {  # the first pattern that is found gives the reason; None is for what lies around or inside a call
-    r"^aten::(conv(_transpose)?\dd|linear|matmul|einsum|\w*_conv\w*|(max|avg)_pool\dd(_with_indices)?)$": None,
-    r"autograd::|^\w+Backward\d*$": None,
-    r"(?i)attention|mm(_|$)|addmv|rnn|lstm|gru": "attention and other products that pretune does not tune",
-    r"pool": "adaptive and other pooling that pretune does not tune",
-    r"": "other ops",
-}
 _ROUNDING_US = 0.01
 
 
@@ -92,7 +84,7 @@ class _Trace:
         elif category in ("cpu_op", "operator"):
             if "::" in name:  # old releases put annotations in this category too
                 self._op_starts.append(_span(event)[0])
-            if reason := _why_left_out(name[:200]):
+            if reason := why_left_out(name[:200]):
                 self._tally.skip(reason, name)
 
     def _see_call(self, line: int, name: str, args: dict[str, Any], event: dict[str, Any]) -> None:
@@ -188,8 +180,3 @@ def _span(event: dict[str, Any]) -> tuple[float, float]:
     if not isfinite(end):
         raise BadInput(f"{event['name'][:80]}: ts and dur must be numbers")
     return start, end
-
-
-@lru_cache(maxsize=4096)
-def _why_left_out(name: str) -> str | None:
-    return next(reason for pattern, reason in _OTHER_OPS.items() if re.search(pattern, name))

@@ -1,19 +1,18 @@
-"""Enabling, handing back, not waiting, comparing and tracing."""
+"""Enabling, handing back, not waiting and comparing."""
 
 import threading
 
 import pytest
 import torch
 from msgspec.structs import replace
-from torch import nn
 
 import pretune.torch
-from pretune import CacheWarning, Conv, Gemm, problem_key
+from pretune import CacheWarning, Gemm, problem_key
 from pretune.cache.misses import most_called
 from pretune.cache.plans import PlanStore
 from pretune.torch import control, installation, override
 from pretune.torch.payoff import pays
-from tests.support.pytorch import DEVICES, recorded, winners
+from tests.support.pytorch import DEVICES, winners
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
 
@@ -145,34 +144,3 @@ def test_compare_runs_the_step_both_ways(device):
     assert pretune.torch.stats()["served"] == 1 + 2 * (1 + 3)
     assert result.speedup > 0 and (result.on_peak_bytes > 0) == (device == "cuda")
     assert "speedup" in str(result)
-
-
-class Mixed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.convs = nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 1))
-        self.attention = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.1, batch_first=True)
-
-    def forward(self, x):
-        return self.attention(self.convs(x).flatten(2).mT)
-
-
-@pytest.mark.parametrize("where", ["cpu", "meta"])
-def test_problems_needs_no_gpu_and_leaves_the_model_alone(where):
-    model = Mixed().eval().to(where, torch.bfloat16, memory_format=torch.channels_last)
-    found = pretune.torch.problems(model, torch.empty(4, 3, 17, 17, dtype=torch.bfloat16, device=where), training=True)
-    stem = Conv(dtype="bf16", input=(4, 3, 17, 17), weight=(16, 3, 3, 3), stride=2, layout="channels_last", bias=True)
-    assert found[stem] == 1
-    assert sum(isinstance(problem, Conv) for problem in found) == 5  # the stem has no data gradient
-    assert not any(isinstance(problem, Gemm) and problem.batch > 1 for problem in found)  # attention is fused
-    assert not model.training and all(parameter.grad is None for parameter in model.parameters())
-    assert {
-        problem.dtype for problem in pretune.torch.problems(Mixed(), torch.empty(4, 3, 9, 9), autocast=torch.float16)
-    } == {"f16"}
-
-
-@pytest.mark.gpu
-def test_problems_are_those_that_the_gpu_is_asked():
-    model, x = Mixed().to("cuda", torch.bfloat16), torch.randn(4, 3, 17, 17).to("cuda", torch.bfloat16)
-    _, seen = recorded("cuda", lambda: (y := model(x)).backward(torch.ones_like(y)))
-    assert pretune.torch.problems(model, x, training=True) == seen

@@ -1,0 +1,114 @@
+"""Make a model take a GPU's paths on tensors that have no data and claim to be on the CPU.
+
+Tensors that claim to be on a GPU would need its driver for the backward pass.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+# Where CUDA's autocast differs from the CPU's. It decides the dtype of a pooling that follows.
+_NOT_CAST = {"max_pool3d", "max_pool3d_with_indices", "avg_pool3d", "pad"}
+_CAST_TO_F32 = {"group_norm", "layer_norm", "softmax", "log_softmax", "softplus", "interpolate", "exp", "log", "pow"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
+    """`in_one_kernel` says that the calls now made stand for a kernel that poses no problem."""
+
+    def __init__(self, leave_out: Callable[[str], None]) -> None:
+        super().__init__()
+        self.in_one_kernel = False
+        self._leave_out = leave_out
+        self._hollowed: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def hollow(self, tensor: Tensor) -> Tensor:
+        """Whether a weight requires a gradient decides how `matmul` folds a batch, even in inference."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self._hollowed:
+            made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            self._hollowed[id(tensor)] = (tensor, made.requires_grad_(tensor.requires_grad))
+        return self._hollowed[id(tensor)][1]
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "__deepcopy__":
+            return self.hollow(args[0])
+        args, kwargs = pytree.tree_map_only(Tensor, self._off_the_gpu, (args, kwargs))
+        if "device" in kwargs:
+            kwargs["device"] = "cpu"
+        if name == "cuda":
+            return args[0]
+        if name == "to":
+            args = ["cpu" if isinstance(each, str | torch.device) else each for each in args]
+        if name == "scaled_dot_product_attention":
+            return self._attention(function, *args, **kwargs)
+        if name == "multi_head_attention_forward" and not kwargs.get("need_weights", True):
+            self._leave_out("attention, which runs in fused kernels")
+            args = (*args[:10], 0.0, *args[11:])  # with dropout, the CPU would spell attention out in products
+        if name in _RECURRENT and torch.backends.cudnn.enabled:
+            with self._one_kernel("recurrent layers, which run in cuDNN"):
+                results = function(*args, **kwargs)
+            return _Kernel.apply(results, *(each for each in pytree.tree_leaves(args) if isinstance(each, Tensor)))
+        if name in _CAST_TO_F32 and torch.is_autocast_enabled("cpu"):
+            args, kwargs = pytree.tree_map_only(
+                Tensor, lambda x: x.float() if x.dtype in _HALVES else x, (args, kwargs)
+            )
+        if name in _NOT_CAST:
+            with torch.autocast("cpu", enabled=False):
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def _off_the_gpu(self, tensor: Tensor) -> Tensor:
+        """A CPU tensor that is no parameter, buffer or input keeps its values, which control flow may read."""
+        return tensor if tensor.is_cpu and not tensor.requires_grad else self.hollow(tensor)
+
+    def _attention(
+        self, function: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any
+    ) -> Any:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+        packed = all(each.dim() == 4 and each.stride(-1) == 1 for each in (query, key, value))
+        cuda = torch.backends.cuda
+        any_type = cuda.mem_efficient_sdp_enabled() and dtype == torch.float32 and query.shape[:2] == key.shape[:2]
+        halves = cuda.flash_sdp_enabled() or cuda.cudnn_sdp_enabled() or cuda.mem_efficient_sdp_enabled()
+        with sdpa_kernel(SDPBackend.MATH):
+            if not packed or not (any_type or (halves and dtype in _HALVES)):
+                return function(query, key, value, *rest, **named)
+            with self._one_kernel("attention, which runs in fused kernels"):
+                result = function(query, key, value, *rest, **named)
+                if dtype not in _HALVES or query.stride(1) < query.stride(2):  # as [batch, length, heads, size]
+                    result = result.transpose(1, 2).contiguous().transpose(1, 2)
+        masks = (each for each in (*rest, *named.values()) if isinstance(each, Tensor))
+        return _Kernel.apply((result,), query, key, value, *masks)[0]
+
+    @contextmanager
+    def _one_kernel(self, reason: str) -> Iterator[None]:
+        self._leave_out(reason)
+        self.in_one_kernel = True
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.in_one_kernel = False
+
+
+class _Kernel(torch.autograd.Function):  # type: ignore[misc]
+    """Ties results to their inputs, with a backward pass that calls nothing."""
+
+    @staticmethod
+    def forward(context: Any, results: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        context.inputs = inputs
+        return tuple(torch.empty_like(result) for result in results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, *(torch.empty_like(each) if each.requires_grad else None for each in context.inputs))

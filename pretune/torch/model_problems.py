@@ -1,0 +1,45 @@
+"""What `problems()` returns."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from pretune.schema.errors import BadInput, PretuneError
+from pretune.schema.problem import Problem
+from pretune.workloads import Item
+
+
+class ModelProblems(dict[Problem, int]):
+    """From problem to its calls in one step. `left_out` counts the calls that pose none, by reason."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.left_out: Counter[str] = Counter()
+
+    def add(self, problem: Problem, calls: int = 1) -> None:
+        self[problem] = self.get(problem, 0) + calls
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a workload that every command reads."""
+        Path(path).write_bytes(self._lines())
+
+    def tune(self, **options: object) -> None:
+        """Run `pretune tune` on the problems. Options are the command's, such as `effort="quick"`."""
+        flags = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, value in options.items()
+            if value is not None and value is not False
+        ]
+        command = [sys.executable, "-m", "pretune", "tune", "-", *flags]
+        if status := subprocess.run(command, input=self._lines(), check=False).returncode:
+            raise (BadInput if status == 2 else PretuneError)(
+                f"`pretune tune` ended with status {status}; it says why above"
+            )
+
+    def _lines(self) -> bytes:
+        items = (Item(problem, "", calls, calls) for problem, calls in self.items())
+        return b"".join(msgspec.json.encode(item.line()) + b"\n" for item in items)
