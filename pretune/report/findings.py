@@ -52,6 +52,7 @@ def _everything(library: PlanReader, target_ids: Sequence[str], queue_url: str |
     for target_id in target_ids:
         readable = [record.problem for record in library.records(target_id)]
         if unreadable := len(library.keys(target_id)) - len(readable):
-            notes.append(f"{target_id}: left out {unreadable} records that are damaged or from a later release")
+            kinds = "damaged, untrusted or from a later release"
+            notes.append(f"{target_id}: left out {unreadable} records that are {kinds}")
         problems += readable + failed_problems(queue_url, target_id)
     return Workload([Item(problem) for problem in dict.fromkeys(problems)], notes)

@@ -126,7 +126,7 @@ function comparison({ differences, common, first_us, second_us, slower, faster, 
 function failures() {
   const items = rows.flatMap((row) =>
     row.results.flatMap(({ status, detail }, i) => {
-      if (!["failed", "damaged", "newer"].includes(status)) return [];
+      if (!["failed", "damaged", "newer", "untrusted"].includes(status)) return [];
       const [cause, ...rest] = detail.split("\n");
       const trace = rest.length > 0 && html("details", {}, html("summary", {}, "More"), html("pre", {}, rest.join("\n")));
       return html("li", {}, title(row), targets.length > 1 && ` on ${"AB"[i]}`, html("br"), toned(cause, "loss"), trace);

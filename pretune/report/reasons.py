@@ -51,7 +51,7 @@ def limit_option(workspace_bytes: int) -> str:
     return f"--workspace-limit {limit_for(workspace_bytes)}"
 
 
-def verdict(record: Record, served: Serving, ranked: Ranked) -> str:
+def verdict(served: Serving, ranked: Ranked) -> str:
     """What a runtime with default options does with the plan, and why."""
     baseline = served.baseline
     if ranked is served.plan:

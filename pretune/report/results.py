@@ -13,7 +13,7 @@ from pretune.schema.record import Baseline, Evidence, Record
 from pretune.schema.serving import Serving, is_worth_serving, serving
 from pretune.schema.target import Ceilings, Target, TargetInfo
 
-Status = Literal["tuned", "untuned", "queued", "running", "failed", "damaged", "newer"]
+Status = Literal["tuned", "untuned", "queued", "running", "failed", "damaged", "newer", "untrusted"]
 
 
 class PlanResult(msgspec.Struct):
@@ -89,7 +89,7 @@ def target_info(library: PlanReader, target_id: str) -> TargetInfo:
 
 def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None) -> Result:
     if isinstance(found, Miss):
-        status: Status = found.reason if found.reason in ("damaged", "newer") else "untuned"
+        status: Status = found.reason if found.reason in ("damaged", "newer", "untrusted") else "untuned"
         return Result(status, found.detail, roofline=_roofline(problem, ceilings, None))
     served = serving(found)
     plans = [
@@ -102,7 +102,7 @@ def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None)
             ranked.workspace_bytes,
             [trait for trait in ("deterministic", "capturable", "full_precision", "compiled") if getattr(ranked, trait)]
             + ["heuristic"] * (ranked.plan == found.heuristic),
-            verdict(found, served, ranked),
+            verdict(served, ranked),
         )
         for ranked in found.plans
     ]

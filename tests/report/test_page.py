@@ -5,6 +5,8 @@ from itertools import pairwise
 from math import dist
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from pretune import settings
 from pretune.cache.library import open_library
@@ -118,6 +120,14 @@ def test_failures_and_what_an_upgrade_would_slow_down(fleet, workload, visit):
     page.select_option("#comparison select", "Slower on B")
     assert names(page, "comparison") == ["square"]
     assert "+50.0%" in page.inner_text("#comparison .row")
+
+
+def test_records_that_no_trusted_key_signed_are_failures(home, workload, visit, tmp_path, monkeypatch):
+    key = Ed25519PrivateKey.generate().public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+    (tmp_path / "trusted.pem").write_bytes(key)
+    monkeypatch.setenv("PRETUNE_TRUSTED_KEYS_FILE", str(tmp_path / "trusted.pem"))
+    page = visit(workload, "--target", H200)
+    assert page.inner_text("h1") == "Nothing is tuned yet" and page.inner_text("#failures").count("not signed") == 3
 
 
 def test_a_workload_with_nothing_tuned(home, visit):

@@ -43,6 +43,13 @@ def test_the_last_plans_verdict(plans, baseline, words):
     assert bool(result.held_back) == any(plan.verdict.startswith("held back") for plan in result.plans)
 
 
+def test_a_record_with_no_baseline_claims_nothing_over_a_library_plan_that_pytorch_may_well_run():
+    result = result_of(gemm(), record_of(gemm(), (3.0, GIB), (900.0,), baseline=None, heuristic_us=979.0), None)
+    assert (result.speedup, result.served, result.held_back) == (1, None, None)
+    assert "a library plan with more workspace stands in" in result.baseline_detail
+    assert {plan.verdict for plan in result.plans} == {"not served: no faster than the baseline"}
+
+
 def test_the_limit_that_is_named_frees_a_plan_and_bars_none_that_was_served():
     records = [CASES["held"], record_of(gemm(9), (2.0, GIB + 1), baseline=replace(BASELINE, memory_bytes=2 * GIB))]
     rows = rows_of([Item(record.problem) for record in records])
