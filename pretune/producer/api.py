@@ -135,7 +135,8 @@ def _gather(given: Submittable | Iterable[Submittable]) -> tuple[list[Problem], 
     notes: list[str] = []
     # A mapping is a problem's fields, or goes from problem to calls, as that of pretune.torch.problems() does.
     is_fields = isinstance(given, Mapping) and not any(isinstance(key, Problem) for key in given)
-    for each in given if isinstance(given, Iterable) and not isinstance(given, str) and not is_fields else [given]:
+    listed: Any = given if isinstance(given, Iterable) and not isinstance(given, str) and not is_fields else [given]
+    for each in listed:
         if isinstance(each, str | os.PathLike):
             workload = read_workloads([os.fspath(each)])
             problems += workload.problems

@@ -100,8 +100,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
         def relaid(tensor: Tensor) -> Tensor:
             meta = next(returned, None)
-            fits = meta is None or meta.shape != tensor.shape or meta.strides == tensor.stride()
-            return tensor if fits else tensor.new_empty_strided(meta.shape, meta.strides)
+            if meta is None or meta.shape != tensor.shape or meta.strides == tensor.stride():
+                return tensor
+            return tensor.new_empty_strided(meta.shape, meta.strides)
 
         return pytree.tree_map_only(Tensor, relaid, result)
 

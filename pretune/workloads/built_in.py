@@ -47,7 +47,7 @@ def resnet50(tally: Tally) -> None:
 
     conv("conv1", 3, 224, 64, 7, 2)
     for direction in ("forward", "backward")[: 1 + tally.option("training")]:
-        window = {"window": 3, "stride": 2, "padding": 1} | fields
+        window: dict[str, Any] = {"window": 3, "stride": 2, "padding": 1} | fields
         stem = Pool(mode="max", direction=direction, input=(batch, 64, 112, 112), **window)
         tally.add(stem, "maxpool" if direction == "forward" else "maxpool backward")
     channels, size = 64, 56

@@ -164,7 +164,7 @@ def _unnested(spans: NDArray[Any], names: list[str]) -> NDArray[Any]:
             outer, repeats = span, 0
         rows.append(row)
         repeats += 1
-    return spans[np.asarray(rows)]
+    return spans.take(rows, axis=0)
 
 
 def _thread(event: dict[str, Any]) -> str:

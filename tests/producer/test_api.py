@@ -27,6 +27,7 @@ def test_problems_come_in_any_form(producer, jobs, tmp_path):
     for form, m in zip(forms, (1, 2, 3, 4, 3), strict=True):
         assert [result.problem for result in producer.submit(form, target="cpu").results()] == [gemm(m)]
     assert [result.problem.m for result in producer.submit(iter(forms), target=["cpu"]).results()] == [1, 2, 3, 4]
+    assert [result.problem.m for result in producer.submit({gemm(1): 5, gemm(2): 7}, target="cpu").results()] == [1, 2]
     assert jobs.counts().queued == 4
 
 
