@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pretune.report.units import duration, size
 from pretune.schema.record import Baseline, Policy, Ranked, Record
-from pretune.schema.serving import Serving, baseline_of, is_worth_serving, lead_us, margin_us
+from pretune.schema.serving import Serving, is_worth_serving, lead_us, margin_us
 
 _REJECTIONS = {
     "wrong": "gave wrong values",
@@ -58,7 +58,7 @@ def verdict(served: Serving, ranked: Ranked) -> str:
         if baseline.wrong:
             return "served, as the baseline is wrong"
         return "served" if lead_us(ranked, baseline) > margin_us(baseline) else "served, as it saves a compilation"
-    limit = Policy().within(baseline_of(record)).most_bytes
+    limit = Policy().within(baseline).most_bytes
     if ranked is served.held_back and is_worth_serving(ranked, baseline):
         return f"held back: it needs more than {size(limit)}, and `{limit_option(ranked.workspace_bytes)}` frees it"
     rival, name = (served.plan, "the served plan") if served.plan else (baseline, "the baseline")
