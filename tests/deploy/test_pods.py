@@ -1,6 +1,5 @@
 """The rendered commands and probes, as local processes round a real Redis."""
 
-import base64
 import json
 import os
 import signal
@@ -14,7 +13,7 @@ from pretune.cache import misses
 from pretune.cache.connection import connect
 from pretune.cache.plans import PlanStore
 from pretune.schema.problem import problem_fields
-from tests.support.containers import Pod, secret_data
+from tests.support.containers import Pod, secret, secret_data, start, start_redis
 from tests.support.fleet import descendants, get
 from tests.support.kubernetes import CHART
 from tests.support.programs import need_program
@@ -34,29 +33,6 @@ def result_of(submit):
     """A Job's last line. Plain notes come before it if the Job starts before its worker, or waits long."""
     [target] = json.loads(submit.output.splitlines()[-1])["targets"]
     return target
-
-
-def secret(name, data):
-    encoded = {key: base64.b64encode(value.encode()).decode() for key, value in data.items()}
-    return {"kind": "Secret", "metadata": {"name": name}, "data": encoded}
-
-
-def start_redis(host, objects):
-    need_program("redis-cli")
-    pod = Pod(host, objects, "StatefulSet", "redis")
-    process = pod.start()
-    eventually(lambda: process.poll() is not None or pod.passes("readiness"))
-    assert process.poll() is None, process.output
-    assert pod.passes("liveness")
-    return process
-
-
-def start(host, objects, part, probe):
-    pod = Pod(host, objects, "Deployment", part)
-    process = pod.start()
-    eventually(lambda: process.poll() is not None or pod.passes(probe), 120)
-    assert process.poll() is None, process.output
-    return pod, process
 
 
 def log_in(host, role, password):

@@ -17,7 +17,8 @@ from pathlib import Path
 import pretune
 from tests.support.fleet import Command, get
 from tests.support.kubernetes import pod_template
-from tests.support.redis_server import free_port
+from tests.support.programs import need_program
+from tests.support.redis_server import eventually, free_port
 
 
 class Host:
@@ -32,8 +33,9 @@ class Host:
         self.faults.mkdir()
         (folder / "bin").mkdir()
         paths = [Path(__file__).with_name("faults"), Path(pretune.__file__).parents[1], *sys.path]
-        variables = f"FAULTS={shlex.quote(str(self.faults))} PYTHONPATH={shlex.quote(':'.join(map(str, paths)))}"
-        for name, arguments in (("pretune", "-m pretune"), ("python3", "")):
+        search = "${PYTHONPATH:+$PYTHONPATH:}" + shlex.quote(":".join(map(str, paths)))  # `pretune run` sets one
+        variables = f"FAULTS={shlex.quote(str(self.faults))} PYTHONPATH={search}"
+        for name, arguments in (("pretune", "-m pretune"), ("python3", ""), ("python", "")):
             script = f'#!/bin/sh\n{variables} exec {shlex.quote(sys.executable)} {arguments} "$@"\n'
             (folder / "bin" / name).write_text(script)
             (folder / "bin" / name).chmod(0o755)
@@ -125,6 +127,29 @@ class Pod(Container):
             return get(port, action["path"])[0] == 200
         with socket.socket() as connection:
             return connection.connect_ex(("127.0.0.1", port)) == 0
+
+
+def secret(name, data):
+    encoded = {key: base64.b64encode(value.encode()).decode() for key, value in data.items()}
+    return {"kind": "Secret", "metadata": {"name": name}, "data": encoded}
+
+
+def start_redis(host, objects):
+    need_program("redis-cli")
+    pod = Pod(host, objects, "StatefulSet", "redis")
+    process = pod.start()
+    eventually(lambda: process.poll() is not None or pod.passes("readiness"))
+    assert process.poll() is None, process.output
+    assert pod.passes("liveness")
+    return process
+
+
+def start(host, objects, part, probe):
+    pod = Pod(host, objects, "Deployment", part)
+    process = pod.start()
+    eventually(lambda: process.poll() is not None or pod.passes(probe), 120)
+    assert process.poll() is None, process.output
+    return pod, process
 
 
 def secret_data(objects, name):
