@@ -57,8 +57,10 @@ def _work_out(node: Any, types: dict[str, Any], values: dict[str, Any], opsets: 
             return
         if all((shape := _shape(types[name])) is not None and prod(shape) <= SMALL for name in outputs):
             arrays = {name: numpy_helper.to_array(values[name]) for name in inputs}
-            edges = ([helper.make_value_info(name, types[name]) for name in names] for names in (arrays, outputs))
-            alone = helper.make_graph([node], "node", *edges)  # a bare node would be run at the latest opset
+            read, written = (
+                [helper.make_value_info(name, types[name]) for name in names] for names in (arrays, outputs)
+            )
+            alone = helper.make_graph([node], "node", read, written)  # a bare node would be run at the latest opset
             with np.errstate(all="ignore"):
                 results = ReferenceEvaluator(alone, opsets=opsets).run(outputs, arrays)
             for name, result in zip(outputs, results, strict=True):
