@@ -87,7 +87,12 @@ class Database(Store):
         )
 
     def keys(self, target_id: str) -> list[str]:
-        return sorted(key for (key,) in self._run("SELECT key FROM records NOT INDEXED WHERE target = ?", target_id))
+        query = "SELECT {} FROM records {} WHERE target = ?"
+        indexed, own = (sorted(self._run(query.format("key", way), target_id)) for way in ("", "NOT INDEXED"))
+        if indexed != own:
+            self._meet_damage()
+            own = self._run(query.format("coalesce(key_of(data, target), key)", "NOT INDEXED"), target_id)
+        return sorted(key for (key,) in own)
 
     def bans(self, target_id: str) -> dict[str, Bans]:
         rows = self._run("SELECT key, ids FROM bans WHERE target = ?", target_id)
@@ -98,9 +103,7 @@ class Database(Store):
         places = ",".join("?" * len(keys))
         found = dict(self._run(query.format("", places), target_id, *keys))
         if any((0,) in self._run(_NEIGHBOURS, target_id, key) for key in keys if key not in found):
-            self.damage = f"an index in {self._path} is damaged; no record is lost, and a command that writes mends it"
-            if self._writing:
-                self._mend_index()
+            self._meet_damage()
             found |= dict(self._run(query.format("NOT INDEXED", places), target_id, *keys))
         return [found.get(key) for key in keys]
 
@@ -183,10 +186,13 @@ class Database(Store):
     def _drop_target(self, target_id: str) -> None:
         self._run("UPDATE targets SET info = NULL WHERE id = ?", target_id)
 
-    def _mend_index(self) -> None:
-        """The damage may as well be in a row's own key, so those are taken from the records."""
-        self._run("DROP INDEX records_by_key")
+    def _meet_damage(self) -> None:
+        """The damage may as well be in a row's own key, so a writer takes those from the records."""
         self._connection.create_function("key_of", 2, key_of, deterministic=True)
+        if not self._writing:
+            self.damage = f"an index in {self._path} is damaged, and its records were found without it"
+            return
+        self._run("DROP INDEX records_by_key")
         self._run("UPDATE records SET key = key_of(data, target) WHERE key != key_of(data, target)")
         self._run("CREATE INDEX records_by_key ON records (target, key)")
         self.damage = f"an index in {self._path} was damaged, and has been mended"

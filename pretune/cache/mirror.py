@@ -47,7 +47,7 @@ class HomeMirror(PlanStore):
 
     def save(self) -> int:
         """Save what has changed, unless another writer has saved better meanwhile. Call it freely."""
-        now = {}
+        now: dict[tuple[str, str], int] = {}
         for known in self.targets():
             if keys := self.keys(known.id):
                 stored = zip(keys, self.read(known.id, keys), strict=True)

@@ -41,7 +41,8 @@ class Keyring:
 
     def __init__(self, signing_key: Path | None = None, trusted_keys: Path | None = None) -> None:
         files = {SIGNING: signing_key, TRUSTED: trusted_keys}
-        self.environment = {name: str(path) for name, path in files.items() if path}  # for a child process
+        # For a worker. One that cannot sign would distrust its own results.
+        self.environment = {name: str(path) for name, path in files.items() if path and signing_key}
         self._private = _private_key(signing_key) if signing_key else None
         self._trusted = {key.public_bytes_raw(): key for key in _public_keys(trusted_keys)} if trusted_keys else {}
         if self._private and self._trusted and self._private.public_key().public_bytes_raw() not in self._trusted:

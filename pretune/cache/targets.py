@@ -48,7 +48,8 @@ def known_targets(client: redis.Redis) -> list[KnownTarget]:
     infos, seen, later = pipeline.execute()
     targets, last_seen = parse_ids(sorted({*infos, *later})), dict(seen)
     for target in targets.values():
-        pipeline.hlen(keys.plans(target.id)).hlen(keys.plans(target.id, 2))
+        pipeline.hlen(keys.plans(target.id))
+        pipeline.hlen(keys.plans(target.id, 2))
         pipeline.hget(keys.ATTACHMENT_USES, keys.baseline_mark(target.id))
     known = []
     for (name, target), (*shelves, complete) in zip(

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
@@ -69,6 +70,9 @@ class LocalFleet:
 @contextmanager
 def local_fleet(settings: Settings, devices: Sequence[DeviceName]) -> Iterator[LocalFleet]:
     """Workers on the Redis that the settings name, or else on a private one whose plans persist in the home."""
+    if settings.trusted_keys and not settings.signing_key:
+        note("PRETUNE_SIGNING_KEY_FILE is not set, so runtimes that have trusted keys will not use the new plans.")
+        settings = replace(settings, trusted_keys=None)
     with ExitStack() as stack:
         log = stack.enter_context(_new_log(settings.home / "logs"))
         start_logging("tune", as_json=False, stream=log)

@@ -85,7 +85,7 @@ def _signer(config: Settings) -> Signer:
 def verify_records(
     leased: LeasedDevice, library: PlanReader, problems: list[Problem] | None, sign: Signer | None = None
 ) -> Iterator[tuple[Problem | None, dict[str, Any]]]:
-    """Each record's state is passed, failed, unchecked, or the reason why there is none. With `sign`, passed is signed."""
+    """Each record's state is passed, failed, unchecked, or why there is none. With `sign`, passed is signed."""
     target_id = leased.facts.target.id
     named = {problem_key(problem): problem for problem in problems or ()}
     for key, stored in library.stored(target_id, library.keys(target_id) if problems is None else named):

@@ -25,7 +25,7 @@ from pretune.settings import Settings
 
 MOST_LOOKUPS = 65536
 MOST_BUILT = 4096
-_WORTH_TUNING = ("absent", "damaged", "unreachable")
+_WORTH_TUNING = ("absent", "damaged", "untrusted", "unreachable")
 _DISABLED = Miss("disabled", "PRETUNE_DISABLE covers it")
 
 _executors: "weakref.WeakSet[Executor]" = weakref.WeakSet()

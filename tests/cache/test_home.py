@@ -168,6 +168,7 @@ def test_a_damaged_key_in_the_database_is_named_and_mended(pretune_home, copy):
             Miss("absent")
         ] * len(absent)
         assert "damaged" in plans.damage
+    assert sorted(best_plans(pretune_home)) == list(range(1, 21))
     with edit_home(pretune_home) as plans:
         assert plans.publish_many(map(tuned, problems + absent)) == {"kept": 20, "stored": len(absent)}
     with closing(sqlite3.connect(path)) as database:
