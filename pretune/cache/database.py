@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pretune.cache.reading import Bans, KnownTarget, batches
+from pretune.cache.salvage import Salvage
 from pretune.cache.snapshot import Snapshot
 from pretune.cache.stored import holdings, key_of, without_plans
 from pretune.cache.transfer import copy_records
@@ -111,7 +112,7 @@ class Database(Store):
         rows = self._run("SELECT CAST(data AS BLOB) FROM attachments WHERE digest = ?", digest)
         return rows[0][0] if rows else None
 
-    def take_in(self, snapshot: Snapshot) -> None:
+    def take_in(self, snapshot: Snapshot | Salvage) -> None:
         """Add what is new in a snapshot since it was last taken in, be it readable or not."""
         if not self._is_new(snapshot.digest.encode()):
             return

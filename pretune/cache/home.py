@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pretune.cache.reading import PlanReader
+from pretune.cache.salvage import Salvage
 from pretune.cache.signing import NO_KEYS, Keyring
 from pretune.cache.snapshot import Snapshot
 from pretune.cache.writing import Store
@@ -43,7 +44,14 @@ def edit_home(home: Path, keyring: Keyring = NO_KEYS) -> Iterator[Store]:
             raise BadInput(f"cannot keep plans in {home}: {error.strerror}; set PRETUNE_HOME") from error
         plans = stack.enter_context(Database.editing(home / DATABASE_NAME))
         plans.keyring = keyring
-        if snapshot := _open_snapshot(home):
+        snapshot: Snapshot | Salvage | None
+        try:
+            snapshot = _open_snapshot(home)
+        except NewerVersion:
+            raise
+        except DamagedData as error:
+            snapshot = Salvage(home / SNAPSHOT_NAME, error)
+        if snapshot:
             with snapshot:
                 plans.take_in(snapshot)
         yield plans
@@ -55,7 +63,8 @@ def _open_snapshot(home: Path) -> Snapshot | None:
     except NewerVersion:
         raise
     except DamagedData as error:
-        raise DamagedData(f"{error}. To go on without it, delete that file") from error
+        remedy = "`pretune tune` keeps what is whole in it, if anything is; to start afresh, delete that file"
+        raise DamagedData(f"{error}. {remedy}") from error
     except BadInput as error:
         if isinstance(error.__cause__, FileNotFoundError):
             return None

@@ -5,6 +5,7 @@ truly found nothing. The data lies in the order of the index, so what unsound en
 the sound ones around them.
 """
 
+import mmap
 import re
 import struct
 from bisect import bisect_left
@@ -122,5 +123,9 @@ class Index:
             start = 0 if end is None else max(end - reach, 0)
         if end is None:
             end = min(start + reach, self._offset) if low >= 0 else self._offset
-        for match in _ENVELOPE.finditer(self._read(start, max(end - start, 0))):
-            yield start + match.start(), len(match[1]) + int.from_bytes(match[2][1:])
+        return ((start + offset, length) for offset, length in envelopes(self._read(start, max(end - start, 0))))
+
+
+def envelopes(data: bytes | mmap.mmap) -> Iterator[Span]:
+    """Whatever begins as an envelope does. Its checksum tells whether it is one."""
+    return ((match.start(), len(match[1]) + int.from_bytes(match[2][1:])) for match in _ENVELOPE.finditer(data))

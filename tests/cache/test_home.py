@@ -9,6 +9,7 @@ from pretune.cache.home import DATABASE_NAME, SNAPSHOT_NAME, edit_home, open_hom
 from pretune.cache.mirror import HomeMirror
 from pretune.cache.reading import Miss, Stored
 from pretune.cache.snapshot import Part, Snapshot, write_snapshot
+from pretune.schema import wire
 from pretune.schema.errors import BadInput, DamagedData, NewerVersion
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import problem_key
@@ -149,6 +150,22 @@ def test_an_earlier_home_with_a_damaged_index_loses_nothing(pretune_home, cli):
     ended = cli("forget", "--key", problem_key(gemm(20)), "--yes")
     assert ended.status == 0 and f"{path} is damaged" in ended.err
     assert sorted(best_plans(pretune_home)) == list(range(1, 20))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda data: data[:-100], lambda data: data[:-60] + b"\xff" + data[-59:], lambda data: b"\0" + data[1:]],
+    ids=["end", "manifest", "header"],
+)
+def test_an_earlier_home_that_cannot_be_opened_gives_up_its_records(pretune_home, spoil):
+    results = [tuned(gemm(m), attachment=wire.pack({"code": b"%d" % m})) for m in range(1, 6)]
+    path = earlier_home(pretune_home, *results)
+    path.write_bytes(spoil(path.read_bytes()))
+    with edit_home(pretune_home) as plans:
+        assert "whole records are kept" in plans.damage
+    with edit_home(pretune_home) as plans:
+        assert plans.damage is None
+        assert list(map(plans.with_attachments, plans.get_many("cpu", map(gemm, range(1, 6))))) == results
 
 
 @pytest.mark.parametrize("copy", [0, 1], ids=["one copy", "the other"])
