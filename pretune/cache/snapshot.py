@@ -20,7 +20,7 @@ import msgspec
 from pretune.cache.atomic import replacing
 from pretune.cache.keys import shelf_of
 from pretune.cache.reading import Bans, KnownTarget, PlanReader, Stored
-from pretune.cache.snapshot_index import ENTRY, Extent, Index
+from pretune.cache.snapshot_index import ENTRY, Extent, SnapshotIndex
 from pretune.cache.stored import LaterRecord, holdings, key_of
 from pretune.schema import wire
 from pretune.schema.errors import BadInput, DamagedData, NewerVersion
@@ -81,7 +81,7 @@ class Snapshot(PlanReader):
         self._intact: bool | None = None
         # Through a weak reference, or the file would stay open until a collection of cycles.
         this = weakref.proxy(self)
-        index = partial(Index, lambda *span: this._bytes(*span), lambda: this._note_damage(), self.size)
+        index = partial(SnapshotIndex, lambda *span: this._bytes(*span), lambda: this._note_damage(), self.size)
         self._attachments = index(manifest.attachments, wire.attachment_digest, wire.MAX_ATTACHMENT_BYTES)
         self._indexes = {
             name: [index(extent, partial(key_of, target_id=name), wire.MAX_BYTES) for extent in section.extents]

@@ -30,7 +30,7 @@ class Extent(msgspec.Struct, frozen=True):
     count: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
-class Index:
+class SnapshotIndex:
     def __init__(
         self,
         read: Callable[[int, int], bytes],
