@@ -19,6 +19,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "tune": Command("tune:tune", "Tune a workload on this machine, and show what it gained."),
     "run": Command("run:run", "Run a PyTorch program with the tuned plans.", passes_on=True),
+    "compare": Command("compare:compare", "Measure a PyTorch program with and without them.", passes_on=True),
     "problems": Command("problems:problems", "Print a workload's distinct problems as JSON Lines."),
     "lookup": Command("lookup:lookup", "Show what the cache holds for each problem."),
     "explain": Command("explain:explain", "Show each problem's plans, rejections and roofline."),

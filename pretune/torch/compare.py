@@ -1,15 +1,14 @@
 """Measure a step with the overrides on and off."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
-import torch
-
+from pretune.programs.differences import in_turn
 from pretune.schema import fields
 from pretune.schema.errors import PretuneError
 from pretune.torch import control
+from pretune.torch.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,10 @@ def compare(step: Callable[[], object], *, rounds: int = 8, steps: int = 5, warm
     taken: dict[bool, list[tuple[float, int]]] = {True: [], False: []}
     try:
         _measure(step, warmup)
-        for turn in range(rounds):
-            for on in (False, True) if turn % 2 == 0 else (True, False):
-                installation.switch(on=on)
-                step()
-                taken[on].append(_measure(step, steps))
+        for on in in_turn(rounds):
+            installation.switch(on=on)
+            step()
+            taken[on].append(_measure(step, steps))
     finally:
         installation.switch(on=True)
         if not was_enabled:
@@ -62,13 +60,8 @@ def compare(step: Callable[[], object], *, rounds: int = 8, steps: int = 5, warm
 
 
 def _measure(step: Callable[[], object], steps: int) -> tuple[float, int]:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-    start, peak = time.perf_counter(), 0
+    stopwatch = Stopwatch()
     for _ in range(steps):
         step()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-        peak = torch.cuda.max_memory_allocated()
-    return (time.perf_counter() - start) * 1e3 / steps, peak
+    elapsed_ms, peak_bytes = stopwatch.read()
+    return elapsed_ms / steps, peak_bytes

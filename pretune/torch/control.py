@@ -1,13 +1,15 @@
 """Turn the overrides on and off."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from pretune import settings
+from pretune.programs.handover import ORDERS, Orders
 from pretune.runtime.switches import Disabled
 from pretune.schema import fields
 from pretune.schema.problem import Problem, as_problem
@@ -15,9 +17,13 @@ from pretune.torch import internals
 from pretune.torch.installation import Installation
 from pretune.torch.recording import Recorder
 from pretune.torch.router import REPLAY, Router, warn
+from pretune.torch.step_timer import StepTimer
+from pretune.torch.steps import StepFinder
 
 current: Installation | None = None
 _latest: Installation | None = None
+_make: Callable[[], Installation]
+_run_recorder: Recorder | None = None  # it outlasts the program's own calls of `enable`
 
 
 def enable(
@@ -42,27 +48,42 @@ def enable(
     Launches that repeat are replayed from CUDA graphs: with `replay="auto"` where no other thread could synchronize the
     device while one is recorded, with `"always"` on your word that none does, or `"never"`.
     """
-    global current, _latest
     device = fields.choice("device", device, ("cuda", "cpu"))
     replay = fields.choice("replay", replay, tuple(REPLAY))
     limit = None if workspace_limit is None else fields.whole("workspace_limit", workspace_limit, 0, 1 << 62)
     problems, config = [as_problem(problem) for problem in prefetch], settings.load(url)
+    recorder = Recorder(Path(_record_into)) if _record_into else _run_recorder
     disable()
     if reason := internals.unsupported(device):
         warn(reason)
-    elif _record_into or not Disabled(config.disable).everything:
-        router, recorder = (
-            Router(config, device, limit, wait, problems, replay),
-            _record_into and Recorder(Path(_record_into)),
-        )
-        current = _latest = Installation(router, recorder or None, device, hand_back and not _record_into, list_plans)
-        current.switch(on=True)
+    elif recorder or not Disabled(config.disable).everything:
+        new_router = partial(Router, config, device, limit, wait, problems, replay)
+        _install(lambda: Installation(new_router(), recorder, device, hand_back and not recorder, list_plans))
+
+
+def _install(make: Callable[[], Installation]) -> None:
+    global current, _latest, _make
+    current = _latest = make()
+    _make = make
+    current.switch(on=True)
 
 
 def enable_for_run() -> None:
-    """Enable with the options of the `pretune run` that this process is under."""
-    if options := settings.load().run_options:
-        enable(**msgspec.json.decode(options.read_bytes()))
+    """Do as the `pretune run` or `pretune compare` that this process is under says."""
+    global _run_recorder
+    if not (path := settings.load().run_options):
+        return
+    options, folder = msgspec.json.decode(path.read_bytes()), path.parent
+    given = (folder / ORDERS).read_bytes() if (folder / ORDERS).exists() else b"{}"  # an earlier `run` gives none
+    orders = msgspec.json.decode(given, type=Orders)
+    if options.pop("_record_into", None):
+        _run_recorder = Recorder(folder, orders.most_steps)
+    if orders.schedule is None or orders.schedule.on:
+        enable(**options)
+    if orders.schedule:
+        StepFinder(StepTimer(folder, orders.schedule, lambda: current).on_step).install()
+    elif _run_recorder and current:
+        StepFinder(_run_recorder.on_step).install()
 
 
 def disable() -> None:
@@ -82,11 +103,14 @@ def stats() -> dict[str, Any]:
 
 
 def _after_fork() -> None:
-    """A child of a process that has not called an operator yet may still use CUDA, and so is served too."""
+    """A child of a process that has not called an operator yet may still use CUDA, and so is served too. Any other
+    starts afresh if it is being recorded."""
     global current, _latest
-    if current and current.router.executors:
-        current.abandon()
+    if (inherited := current) and inherited.was_called:
+        inherited.abandon()
         current = _latest = None
+        if inherited.recorder:
+            _install(_make)
 
 
 os.register_at_fork(after_in_child=_after_fork)

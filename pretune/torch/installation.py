@@ -65,6 +65,10 @@ class Installation:
     def handed_back(self) -> list[str]:
         return [override.name for override in list(self._resting)]
 
+    @property
+    def was_called(self) -> bool:
+        return self._keeper is not None
+
     def switch(self, *, on: bool) -> None:
         self._active = on
         for override in self.overrides:
@@ -73,8 +77,6 @@ class Installation:
     def settle(self) -> list[Route]:
         routes = [self._retired.popleft() for _ in range(len(self._retired))]
         routes += [route for override in self.overrides for route in override.routes.values()]
-        if self.recorder:
-            self.recorder.flush()
         return self.counts.settle(routes, self.router.executors)
 
     def close(self) -> None:
@@ -92,7 +94,7 @@ class Installation:
                 print("\n".join(f"pretune: {line}" for line in self._summary()), file=sys.stderr)
 
     def abandon(self) -> None:
-        """In a forked child, where our threads are gone and CUDA does not work."""
+        """In a forked child, where our threads are gone and our connections are the parent's."""
         self._closed.set()
         self.switch(on=False)
 

@@ -1,32 +1,42 @@
-"""Write the problems that a process poses, with their calls, where `pretune run --record` collects them."""
+"""Count the problems that a process poses, and its steps, where `pretune run --record` collects them."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pretune.schema.bounded import tally
-from pretune.schema.problem import Problem, workload_line
-
-MOST_RECORDED = 100_000
+from pretune.programs.call_log import CallLog
+from pretune.schema.problem import Problem
+from pretune.torch.router import warn
+from pretune.torch.steps import Step, end_program
 
 
 class Recorder:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._calls: Counter[Problem] = Counter()
+    def __init__(self, folder: Path, most_steps: int | None = None) -> None:
+        self._folder, self._most_steps = folder, most_steps
+        self._logs: dict[int, CallLog] = {}  # by process, since a forked child shares its parent's map
+        self._has_enough = False
 
     def counter(self, problems: Sequence[Problem]) -> Callable[[], None]:
         """A function to run at each call that poses these problems."""
 
         def count() -> None:
-            for problem in problems:
-                tally(self._calls, problem, 1, MOST_RECORDED)
+            for problem in () if self._has_enough else problems:
+                try:
+                    self._log().count(problem)
+                except OSError as error:
+                    warn(f"cannot record in {self._folder}: {error.strerror or error}", "New problems are left out")
 
         return count
 
-    def flush(self) -> None:
-        if self._calls:
-            draft = self._folder / f"{os.getpid()}.draft"
-            draft.write_bytes(b"".join(workload_line(*item) for item in list(self._calls.items())))
-            draft.replace(draft.with_suffix(".jsonl"))
+    def on_step(self, step: Step) -> None:
+        if not self._has_enough:
+            self._has_enough = bool(self._most_steps and step.marker.finished >= self._most_steps and step.is_sure)
+            steps = step.leader.finished if self._has_enough else step.leader.calls
+            # The calls in a graph are seen once, however often it is replayed.
+            self._log().set_steps(0 if step.replays_graphs or step.in_phases else steps, step.leader.name)
+        if self._has_enough:
+            end_program(self._folder)
+
+    def _log(self) -> CallLog:
+        process = os.getpid()
+        return self._logs.get(process) or self._logs.setdefault(process, CallLog(self._folder))

@@ -12,10 +12,10 @@ from torch.utils import _pytree as pytree
 import pretune.torch
 from pretune.backends import planner
 from pretune.backends.devices import open_backend
+from pretune.programs.recording import collect
 from pretune.runtime import replays
 from pretune.schema.record import Policy
 from pretune.torch import control
-from pretune.workloads import read_workloads
 from tests.support import records
 from tests.support.tuning import keep
 
@@ -31,8 +31,7 @@ def recorded(device, function):
             result = function()
         finally:
             pretune.torch.disable()
-        parts = [str(part) for part in Path(folder).glob("*.jsonl")]
-        return result, {item.problem: item.count for item in read_workloads(parts).items} if parts else {}
+        return result, dict(collect(Path(folder)).calls)
 
 
 def winners(device, problems, time_us=10.0):

@@ -1,0 +1,53 @@
+"""`pretune compare`."""
+
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+from pretune.cli import program_options as shared
+from pretune.cli.common import JsonOption, UrlOption, note, out, print_json, printable
+from pretune.programs.comparison import ProgramComparison, compare_program
+from pretune.programs.program import Program
+
+
+def compare(
+    command: shared.CommandArgument,
+    starts: Annotated[int, typer.Option(metavar="N", min=1, max=100, help="Fresh processes each way.")] = 3,
+    rounds: Annotated[int, typer.Option(metavar="N", min=2, max=1000, help="Turns each way in one process.")] = 10,
+    warmup: Annotated[
+        int | None, typer.Option(metavar="STEPS", min=0, max=10**9, help="Steps before any is timed.")
+    ] = None,
+    as_json: JsonOption = False,
+    prefetch: shared.PrefetchOption = None,
+    wait: shared.WaitOption = True,
+    hand_back: shared.HandBackOption = True,
+    list_plans: shared.ListPlansOption = False,
+    workspace_limit: shared.ScratchOption = None,
+    device: shared.TensorDeviceOption = "cuda",
+    url: UrlOption = None,
+    replay: shared.ReplayOption = "auto",
+) -> None:
+    """Measure a PyTorch program's steps with and without the tuned plans. It is run several times, cut short."""
+    options = shared.enable_options(prefetch, wait, hand_back, list_plans, workspace_limit, device, replay)
+    result = compare_program(
+        Program(command, options, url),
+        starts=starts,
+        rounds=rounds,
+        warmup=warmup,
+        progress=lambda line: note(f"pretune: {line}"),
+    )
+    (print_json if as_json else _show)(result)
+
+
+def _show(result: ProgramComparison) -> None:
+    table = Table("", "without", "with pretune", "speedup (95% sure)", "", box=None, pad_edge=False)
+    for label, row in (("step", result.step), ("first step", result.first_step), ("start-up", result.start_up)):
+        if row:
+            speedup = f"{row.speedup:.3f}x" + (" ({:.3f} to {:.3f})".format(*row.noise) if row.noise else "")
+            table.add_row(label, f"{row.off_ms:,.3f} ms", f"{row.on_ms:,.3f} ms", speedup, row.verdict)
+    if (off := result.off_peak_bytes) and (on := result.on_peak_bytes):
+        table.add_row("peak memory", f"{off / 2**20:,.0f} MiB", f"{on / 2**20:,.0f} MiB", "", f"{on / off - 1:+.1%}")
+    out.print(table)
+    rounds = f", timed in {result.step.samples} rounds of one process" if result.step and result.interleaved else ""
+    print(f"\nSteps are the calls of {printable(result.marker)}{rounds}.", *result.notes, sep="\n")

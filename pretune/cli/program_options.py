@@ -1,0 +1,41 @@
+"""The options that `run` and `compare` share."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from pretune.cli.fleet_options import parse_size
+from pretune.schema.problem import problem_fields
+from pretune.workloads import read_workloads
+
+CommandArgument = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)]
+PrefetchOption = Annotated[list[str] | None, typer.Option(metavar="WORKLOAD", help="Load these plans at start.")]
+WaitOption = Annotated[bool, typer.Option(help="With --no-wait, PyTorch runs a call until its plan arrives.")]
+HandBackOption = Annotated[bool, typer.Option(help="Give an operator back to PyTorch if its plans do not pay.")]
+ListPlansOption = Annotated[bool, typer.Option("--list-plans", help="At exit, list the plans used.")]
+ScratchOption = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="The most scratch memory for a call. Unset: 256MiB, or what PyTorch's takes."),
+]
+TensorDeviceOption = Annotated[Literal["cuda", "cpu"], typer.Option(help="cpu tries the loop out with no GPU.")]
+ReplayOption = Annotated[
+    Literal["auto", "always", "never"],
+    typer.Option(help="Replay launches that repeat. always: no other thread synchronizes the device."),
+]
+
+
+def enable_options(
+    prefetch: list[str] | None,
+    wait: bool,
+    hand_back: bool,
+    list_plans: bool,
+    workspace_limit: str | None,
+    device: str,
+    replay: str,
+) -> dict[str, object]:
+    """Arguments of `enable`. Those that an earlier pretune in the program would refuse are there only if used."""
+    items = read_workloads(prefetch).items if prefetch else []
+    options: dict[str, object] = {"wait": wait, "hand_back": hand_back, "list_plans": list_plans, "device": device}
+    options |= {"prefetch": [problem_fields(item.problem) for item in items]}
+    options |= {} if workspace_limit is None else {"workspace_limit": parse_size(workspace_limit)}
+    return options | ({} if replay == "auto" else {"replay": replay})

@@ -1,0 +1,50 @@
+"""Merge the calls of a run's processes into one workload file."""
+
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from pretune.cache.atomic import replacing
+from pretune.programs.call_log import INCOMPLETE, LoggedCalls, read_call_logs
+from pretune.schema.problem import Problem, problem_fields
+from pretune.workloads import read_workloads
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    calls: Counter[Problem]
+    stepping: list[LoggedCalls]  # the processes whose steps are known
+    outside_steps: set[Problem]  # posed by any other process
+    incomplete: bool
+
+    @property
+    def steps(self) -> int:
+        return sum(log.steps for log in self.stepping)
+
+
+def collect(folder: Path) -> RecordedRun:
+    logs = read_call_logs(folder)
+    if parts := sorted(map(str, folder.glob("*.jsonl"))):  # from a program whose pretune is an earlier one
+        logs.append(LoggedCalls(Counter({item.problem: item.count for item in read_workloads(parts).items})))
+    calls: Counter[Problem] = Counter()
+    for log in logs:
+        calls.update(log.calls)
+    outside_steps = {problem for log in logs if not log.steps for problem in log.calls}
+    return RecordedRun(calls, [log for log in logs if log.steps], outside_steps, (folder / INCOMPLETE).exists())
+
+
+def write_recording(run: RecordedRun, path: Path) -> Path | None:
+    """Returns where the file that was there is kept. That is hidden, so that no `*` reads it as a workload."""
+    kept = path.with_name(f".{path.name}.previous") if path.is_file() and path.stat().st_size else None
+    if kept:
+        with path.open("rb") as earlier, replacing(kept) as file:
+            shutil.copyfileobj(earlier, file)
+    span = {"steps": run.steps, "processes": len(run.stepping)}
+    with replacing(path) as file:
+        for problem, count in run.calls.items():
+            line = problem_fields(problem) | {"count": count} | ({} if problem in run.outside_steps else span)
+            file.write(msgspec.json.encode(line) + b"\n")
+    return kept

@@ -1,0 +1,185 @@
+"""Find the steps of a program that does not say where they are.
+
+Calls of an optimizer mark them, or else those of the largest outermost module. A CUDA graph stands for the optimizer
+or module that was captured in it.
+"""
+
+import itertools
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.compiler import is_compiling
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.data import get_worker_info
+
+from pretune.programs.handover import ENOUGH
+from pretune.torch.internals import C, hidden_from_dynamo
+
+MOST_CALLS_BEFORE_TRAINING = 100  # of a module, in a program that has made an optimizer and not stepped it
+
+
+@dataclass
+class Marker:
+    """Something whose calls may be the steps."""
+
+    name: str
+    trains: bool
+    parameters: int
+    first_seen: int
+    is_graph: bool = False
+    last_seen: int = 0
+    calls: int = 0
+
+    @property
+    def finished(self) -> int:
+        """An optimizer is seen as a step ends, and all else as one begins, since a backward pass may follow."""
+        return self.calls if self.trains and not self.is_graph else self.calls - 1
+
+    @property
+    def rank(self) -> tuple[bool, bool, int, int]:
+        return self.trains, self.calls > 1, self.parameters, self.first_seen
+
+
+class Step(NamedTuple):
+    marker: Marker
+    leader: Marker  # the best so far
+    began: float | None  # when the first module was called
+    replays_graphs: bool
+    in_phases: bool  # one model or optimizer has followed another, so that no step holds the calls of both
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether this marks the steps, and is not a validation before the training."""
+        if self.marker is not self.leader:
+            return False
+        return self.marker.trains or self.marker.calls > MOST_CALLS_BEFORE_TRAINING or not _was_made(Optimizer)
+
+
+def _was_made(kind: type[Optimizer]) -> bool:
+    """PyTorch hooks a class's `step` when it makes the first optimizer of that class."""
+    return hasattr(kind.step, "hooked") or any(map(_was_made, kind.__subclasses__()))
+
+
+def end_program(folder: Path) -> NoReturn:
+    """Leave as sys.exit() does, and tell the command, which ends the program if that does not."""
+    with suppress(OSError):
+        (folder / ENOUGH).touch()
+    raise SystemExit(0)
+
+
+class _Nesting(threading.local):
+    in_module = False
+
+
+class StepFinder:
+    def __init__(self, on_step: Callable[[Step], None]) -> None:
+        """`on_step` is told of every marker's call, one at a time, and never during a capture."""
+        self._on_step, self._nesting = on_step, _Nesting()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._markers: WeakKeyDictionary[Any, Marker] = WeakKeyDictionary()
+        self._names: Counter[str] = Counter()
+        self._clock, self._lock = itertools.count(), threading.RLock()
+        self._leader: Marker | None = None
+        self._captured: list[Marker] = []
+        self._began: float | None = None
+        self._replays_graphs = self._in_phases = False
+
+    def install(self) -> None:
+        """For the life of the process."""
+        os.register_at_fork(after_in_child=self._start_afresh)
+        self._watch_optimizers()
+        self._watch_modules()
+        self._watch_graphs()
+
+    def _watch_optimizers(self) -> None:
+        @hidden_from_dynamo
+        def after_step(optimizer: Optimizer, *_: Any) -> None:
+            if not is_compiling():
+                self._see(optimizer)
+
+        register_optimizer_step_post_hook(after_step)
+
+    def _watch_modules(self) -> None:
+        """A global hook would put every module on its slow path, and make torch.compile warn."""
+        call, nesting = Module.__call__, self._nesting
+
+        def call_module(module: Module, /, *arguments: Any, **named: Any) -> Any:
+            if is_compiling() or nesting.in_module:
+                return call(module, *arguments, **named)
+            self._see(module)
+            nesting.in_module = True
+            try:
+                return call(module, *arguments, **named)
+            finally:
+                nesting.in_module = False
+
+        frames = C._dynamo.eval_frame  # torch.compile is to skip this frame, but not the module's
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(call_module.__code__, strategy)
+        Module.__call__ = call_module
+
+    def _watch_graphs(self) -> None:
+        graphs: Any = torch.cuda.CUDAGraph
+        capture_end, replay = graphs.capture_end, graphs.replay
+
+        @wraps(capture_end)
+        @hidden_from_dynamo
+        def end_capture(graph: Any) -> None:
+            captured, self._captured = self._captured, []
+            capture_end(graph)
+            best = max(captured, key=lambda marker: marker.rank, default=Marker("operators", False, 0, 0))
+            self._add(graph, f"a CUDA graph of {best.name}", best.trains, best.parameters).is_graph = True
+
+        @wraps(replay)
+        @hidden_from_dynamo
+        def replay_graph(graph: Any) -> None:
+            self._replays_graphs = True
+            if not self._nesting.in_module and graph in self._markers:
+                self._see(graph)
+            replay(graph)
+
+        graphs.capture_end, graphs.replay = end_capture, replay_graph
+
+    @hidden_from_dynamo
+    def _see(self, called: Any) -> None:
+        if get_worker_info():  # a DataLoader's transforms are modules too
+            return
+        with self._lock:
+            marker = self._markers.get(called) or self._describe(called)
+            if self._began is None and isinstance(called, Module):
+                self._began = time.perf_counter()
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                self._captured.append(marker)
+                return
+            marker.calls, marker.last_seen = marker.calls + 1, next(self._clock)
+            leader = self._leader or marker
+            if marker.calls == 2 and marker.trains == leader.trains and (marker.trains or marker.parameters):
+                self._in_phases |= leader.calls > 2 and leader.last_seen < marker.first_seen
+            self._leader = max(leader, marker, key=lambda each: each.rank)
+            self._on_step(Step(marker, self._leader, self._began, self._replays_graphs, self._in_phases))
+
+    def _describe(self, called: Module | Optimizer) -> Marker:
+        if isinstance(called, Optimizer):
+            return self._add(called, f"the optimizer {type(called).__name__}", True, 0)
+        parameters = sum(each.numel() for each in Module.parameters(called) if not is_lazy(each))
+        return self._add(called, f"the module {type(called).__name__}", False, parameters)
+
+    def _add(self, called: Any, name: str, trains: bool, parameters: int) -> Marker:
+        self._names[name] += 1
+        name += f" #{self._names[name]}" if self._names[name] > 1 else ""
+        marker = self._markers[called] = Marker(name, trains, parameters, next(self._clock))
+        return marker
