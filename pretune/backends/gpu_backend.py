@@ -1,25 +1,36 @@
 """One GPU."""
 
 import threading
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
+from typing import TYPE_CHECKING, cast
 
-from pretune.backends.cublaslt.library import CublasLt
 from pretune.backends.cuda import driver, libraries
 from pretune.backends.cuda.compiler import Compiler
 from pretune.backends.cuda.driver import call, cu
 from pretune.backends.cuda.graphs import GraphRecording
-from pretune.backends.cudnn.conv import Cudnn
-from pretune.backends.interface import Backend, Code, Compiling, Executable, Recording
+from pretune.backends.cudnn.pool import CudnnPooling
+from pretune.backends.interface import Backend, Code, Compiling, Executable, Library, NoGpu, Recording
 from pretune.backends.kernels.library import OwnKernels
 from pretune.backends.kernels.steps import kernel_for
+from pretune.backends.program import Source, program_key
 from pretune.backends.steps import KernelStep
-from pretune.schema.errors import PlanError
-from pretune.schema.plan import CublasLtPlan, CudnnPlan, KernelPlan
+from pretune.schema.errors import CacheWarning, PlanError
+from pretune.schema.plan import CublasLtPlan, CudnnPlan, CudnnPoolPlan, KernelPlan
+from pretune.schema.problem import Problem
 from pretune.schema.target import Target, model_slug
 
+if TYPE_CHECKING:
+    from pretune.backends.cudnn.conv import Cudnn
+
+_KINDS_OF_PLAN: dict[str, tuple[type, ...]] = {
+    "conv": (CudnnPlan, KernelPlan),
+    "gemm": (CublasLtPlan,),
+    "pool": (KernelPlan, CudnnPoolPlan),
+}
 _SPARE_BYTES = 512 << 20  # graphs take memory outside the program's allocator, and must not take its last
 
 
@@ -37,26 +48,55 @@ class GpuBackend(Backend):
         self._context = call(cu.cuDevicePrimaryCtxRetain(call(cu.cuDeviceGet(index))))  # shared with CuPy and PyTorch
         self._lock = threading.RLock()
         self.compiler = Compiler((major, minor))
-        self.cudnn = Cudnn(index, self.target)
-        self.libraries = {
-            CudnnPlan: self.cudnn,
-            CublasLtPlan: CublasLt(self.target),
-            KernelPlan: OwnKernels(self.compiler),
-        }
+        self._address, self._knows_green_contexts = int(self._context), version >= 12040
+        self._libraries: dict[type, Library] = {}
+
+    def kinds_of_plan(self, problem: Problem) -> Sequence[type]:
+        return _KINDS_OF_PLAN[problem.op]
+
+    def library(self, kind: type) -> Library:
+        if kind not in self._libraries:
+            try:
+                self._libraries[kind] = _LIBRARIES[kind](self)
+            except (ImportError, NoGpu) as error:
+                raise PlanError(str(error)) from error
+        return self._libraries[kind]
+
+    def device_properties(self) -> str:
+        """cuDNN's, which let its heuristics run with no GPU."""
+        return cast("Cudnn", self.library(CudnnPlan)).device_properties
 
     def kernel(self, step: KernelStep, code: Code) -> Executable:
-        return self.compiler.build(kernel_for(step), code)
+        return self.compiler.build(program_key(type(step).__name__, step), lambda: Source((kernel_for(step),)), code)
 
     def precompile_kernel(self, step: KernelStep) -> Compiling:
-        return self.compiler.precompile(kernel_for(step))
+        return self.compiler.precompile(Source((kernel_for(step),)))
 
     def activate(self) -> None:
-        cu.cuCtxSetCurrent(self._context)
+        if not int(cu.cuCtxGetCurrent()[1]):
+            cu.cuCtxSetCurrent(self._context)
+
+    def has_whole_device(self, stream: int) -> bool:
+        current = int(cu.cuCtxGetCurrent()[1])
+        if not current:
+            cu.cuCtxSetCurrent(self._context)
+        elif current != self._address:
+            return False
+        return not (stream and self._knows_green_contexts and int(cu.cuStreamGetGreenCtx(stream)[1] or 0))
+
+    def is_idle(self, stream: int) -> bool:
+        with self._entered():
+            return not cu.cuStreamQuery(stream)[0]
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        # Creating a handle or loading code allocates, which a capture forbids unless this thread is relaxed.
-        with self._lock, driver.capture_mode("RELAXED"):
+        with self._lock, self._entered():
+            yield
+
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        """In the device's own context, and relaxed: a capture on any thread would forbid allocating and querying."""
+        with driver.capture_mode("RELAXED"):
             call(cu.cuCtxPushCurrent(self._context))
             try:
                 yield
@@ -72,8 +112,8 @@ class GpuBackend(Backend):
                     with driver.captured(stream, lambda: executable.launch(pointers, workspace, stream)) as graph:
                         return graph is not None
                 finally:
-                    with suppress(PlanError):
-                        self.cudnn.use_stream(0)
+                    for library in self._libraries.values():
+                        library.leave_stream()
                     cu.cuStreamDestroy(stream)
 
         # On a thread of its own, a forbidden call spoils only the trial, and not the capture that the caller is in.
@@ -86,7 +126,7 @@ class GpuBackend(Backend):
         try:
             with self.building():
                 if call(cu.cuMemGetInfo())[0] < _SPARE_BYTES:
-                    return None
+                    raise MemoryError(f"the GPU has under {_SPARE_BYTES >> 20} MiB free")
                 return GraphRecording(executable, pointers, workspace, self._recording_stream)
         finally:
             self._lock.release()
@@ -101,3 +141,30 @@ class GpuBackend(Backend):
         call(cu.cuMemsetD8(pointer, 0, 256))
         call(cu.cuCtxSynchronize())
         call(cu.cuMemFree(pointer))
+
+
+def _cudnn(backend: GpuBackend) -> Library:
+    if (loaded := libraries.frontend_version()) != backend.target.cudnn:
+        found = f"the process has cuDNN {backend.target.cudnn}, and its frontend loaded {loaded}"
+        warnings.warn(
+            f"pretune: {found}; take that off LD_LIBRARY_PATH. No cuDNN plan runs.", CacheWarning, stacklevel=2
+        )
+        raise PlanError(found)
+    from pretune.backends.cudnn.conv import Cudnn
+
+    return Cudnn(backend.index, backend.target)
+
+
+def _cublaslt(backend: GpuBackend) -> Library:
+    from pretune.backends.cublaslt.library import CublasLt
+
+    return CublasLt(backend.target)
+
+
+# Each is made for its first plan: the bindings are slow to import, and one that fails leaves the others in use.
+_LIBRARIES: dict[type, Callable[[GpuBackend], Library]] = {
+    CudnnPlan: _cudnn,
+    CublasLtPlan: _cublaslt,
+    CudnnPoolPlan: lambda backend: CudnnPooling(),
+    KernelPlan: lambda backend: OwnKernels(backend.compiler),
+}

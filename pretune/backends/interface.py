@@ -86,12 +86,25 @@ class Library(ABC):
         """Start compiling on other cores whatever `build` would have to compile."""
         return []
 
+    def leave_stream(self) -> None:  # noqa: B027
+        """Forget the stream of the latest launch, which is about to be destroyed."""
+
 
 class Backend(ABC):
     target: Target
     uuid: str | None = None
     driver: str
-    libraries: dict[type, Library]  # by the kind of plan
+
+    @abstractmethod
+    def kinds_of_plan(self, problem: Problem) -> Sequence[type]:
+        """Those that may run the problem's op, in the order in which their defaults are tried."""
+
+    @abstractmethod
+    def library(self, kind: type) -> Library:
+        """The library of one of those kinds of plan. Raises PlanError if it cannot be loaded."""
+
+    def libraries(self, problem: Problem) -> list[Library]:
+        return [self.library(kind) for kind in self.kinds_of_plan(problem)]
 
     @abstractmethod
     def kernel(self, step: KernelStep, code: Code) -> Executable:

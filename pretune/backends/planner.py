@@ -28,15 +28,15 @@ def build(backend: Backend, problem: Problem, plan: Plan, code: Code | None = No
         recipe = _recipe(problem, plan)
         inner = {part.problem: build(backend, part.problem, part.plan, code) for part in plan.inner}
         return CompositeExecutable(backend, problem, recipe, inner, code or {})
-    if type(plan) not in backend.libraries:
+    if type(plan) not in backend.kinds_of_plan(problem):
         raise PlanError(f"{describe_plan(plan, brief=True)} does not run on {backend.target.id}")
-    return backend.libraries[type(plan)].build(problem, plan, code or {})
+    return backend.library(type(plan)).build(problem, plan, code or {})
 
 
 def precompile(backend: Backend, problem: Problem, plan: Plan) -> Compiling:
     """Start on whatever `build` would compile. Once these futures are done, it is quick."""
     if not isinstance(plan, Composite):
-        return backend.libraries[type(plan)].precompile(problem, plan)
+        return backend.library(type(plan)).precompile(problem, plan)
     kernels = [step for step in _recipe(problem, plan).steps if not isinstance(step, Call)]
     return [future for step in kernels for future in backend.precompile_kernel(step)] + [
         future for part in plan.inner for future in precompile(backend, part.problem, part.plan)
@@ -45,7 +45,7 @@ def precompile(backend: Backend, problem: Problem, plan: Plan) -> Compiling:
 
 def defaults(backend: Backend, problem: Problem, policy: Policy, inside: str | None = None) -> Iterator[Built]:
     """Untimed plans that meet the policy, but for capture: the library's own, then those in which rewrites help it."""
-    for library in backend.libraries.values():
+    for library in backend.libraries(problem):
         for plan in library.heuristics(problem, policy):
             try:
                 executable = library.build(problem, plan, {})

@@ -1,13 +1,63 @@
-"""A kernel's source, and how it is launched."""
+"""Compiled kernels that describe themselves: whoever launches one needs neither its source nor its compiler."""
 
-from typing import NamedTuple
+import hashlib
+from typing import Any, NamedTuple
+
+import msgspec
 
 THREADS = 256
 
 
+class Pointer(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="pointer"):
+    operand: int | None  # its place among the plan's pointers, or None for the workspace
+    offset: int = 0  # in bytes
+
+
+class Scalar(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="scalar"):
+    data: bytes  # as the kernel takes it
+
+
+Argument = Pointer | Scalar
+
+
+class KernelLaunch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    code: str  # the key of its machine code in the attachment
+    entry: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int  # dynamic shared memory
+    arguments: tuple[Argument, ...]
+
+
+class Program(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    launches: tuple[KernelLaunch, ...]
+    workspace_bytes: int = 0
+
+
 class Kernel(NamedTuple):
+    """CUDA source, and how it is to be launched."""
+
     source: str
     name: str
-    arguments: int
+    arguments: tuple[Argument, ...]
     blocks: int
     threads: int = THREADS
+    shared_bytes: int = 0
+
+
+class Source(NamedTuple):
+    """A program before it is compiled."""
+
+    kernels: tuple[Kernel, ...]
+    workspace_bytes: int = 0
+
+
+def pointers(count: int) -> tuple[Pointer, ...]:
+    """The plan's first pointers, in their order."""
+    return tuple(map(Pointer, range(count)))
+
+
+def program_key(*task: Any) -> str:
+    """Where an attachment keeps the program for a step, or for a problem and its plan. No source has a part in it, so
+    a template can be edited, and the code that was verified still runs."""
+    return "program:" + hashlib.sha256(msgspec.msgpack.encode(task, order="sorted")).hexdigest()[:32]

@@ -18,6 +18,10 @@ class CudnnPlan(_Plan, frozen=True, tag="cudnn"):
     knobs: Options = ()
 
 
+class CudnnPoolPlan(_Plan, frozen=True, tag="cudnn_pool"):
+    """cuDNN's pooling, which has no choices."""
+
+
 class CublasLtPlan(_Plan, frozen=True, tag="cublaslt"):
     """The nine configuration attributes of a cuBLASLt algorithm."""
 
@@ -57,7 +61,7 @@ class Composite(_Plan, frozen=True, tag="composite"):
     inner: tuple[Inner, ...]
 
 
-Plan = CudnnPlan | CublasLtPlan | KernelPlan | NumpyPlan | Composite
+Plan = CudnnPlan | CudnnPoolPlan | CublasLtPlan | KernelPlan | NumpyPlan | Composite
 
 
 def options(**values: int) -> Options:
@@ -83,6 +87,8 @@ def describe_plan(plan: Plan, *, brief: bool = False) -> str:
     match plan:
         case CudnnPlan():
             return f"cuDNN engine {plan.engine}{listed(plan.knobs)}"
+        case CudnnPoolPlan():
+            return "cuDNN pooling"
         case CublasLtPlan():
             attributes = tuple(item for item in msgspec.structs.asdict(plan).items() if item[1])
             return f"cuBLASLt algorithm {plan.algorithm}{listed(tuple(a for a in attributes if a[0] != 'algorithm'))}"

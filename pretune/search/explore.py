@@ -12,18 +12,20 @@ from pretune.search.space import Space, family_of
 
 
 class EffortTimes(NamedTuple):
-    """Seconds from the search's start. The libraries' lists are timed whole, however long that takes."""
+    """Seconds from the search's start."""
 
+    lists_s: float
     moves_s: float
     unlisted_s: float = 0.0
 
 
 EFFORT_TIMES: dict[Effort, EffortTimes] = {
-    "quick": EffortTimes(0.0),
-    "standard": EffortTimes(2.2),
-    "exhaustive": EffortTimes(60.0, 40.0),
+    "quick": EffortTimes(6.5, 0.0),
+    "standard": EffortTimes(6.5, 2.2),
+    "exhaustive": EffortTimes(120.0, 60.0, 40.0),
 }
-_LISTS_S = 120.0  # a compiler that never answers must not hold the job
+_FIRST_PLAN_S = 120.0  # a compiler that never answers must not hold the job
+_BASELINE_RUNS = 6  # the lists and the moves each get this many runs of the baseline more, so slow problems have time
 _LEAST_SHARE = 0.3  # of the effort's time is left for moves even after slow lists
 _MOST_BACKLOG = 24
 _HOPELESS = 2.0
@@ -42,16 +44,30 @@ def queue_starts(screen: Screen, space: Space, effort: Effort) -> list[Plan]:
     return listed or rewritten[:1]
 
 
-def explore(screen: Screen, space: Space, required: list[Plan], effort: Effort, started: float) -> None:
-    moves_s, unlisted_s = (seconds * screen.arena.profiler.time_scale for seconds in EFFORT_TIMES[effort])
-    screen.time_compiled(required)
+def explore(
+    screen: Screen,
+    space: Space,
+    required: list[Plan],
+    effort: Effort,
+    started: float,
+    excused_s: float,
+    baseline_s: float,
+) -> None:
+    """`excused_s` has been spent on the baseline's compiling and first runs, which does not shorten the moves."""
+    lists_s, *scaled = EFFORT_TIMES[effort]
+    moves_s, unlisted_s = (seconds * screen.arena.profiler.time_scale for seconds in scaled)
+    more_s = _BASELINE_RUNS * baseline_s
+    lists_end = max(started + lists_s, time.monotonic() + _LEAST_SHARE * lists_s) + more_s
+    screen.time_compiled(required, lists_end)
     screen.idle()
     for plan in space.everything(screen.arena.problem) if unlisted_s else ():
-        if time.monotonic() > started + unlisted_s:
+        if time.monotonic() > started + excused_s + unlisted_s:
             break
         screen.offer(plan)
-    _climb(screen, space, max(started + moves_s, time.monotonic() + _LEAST_SHARE * moves_s), moves_s)
-    while screen.time_when_compiled(required, started + _LISTS_S):
+    if moves_s:
+        moves_end = max(started + excused_s + moves_s, time.monotonic() + _LEAST_SHARE * moves_s + more_s)
+        _climb(screen, space, moves_end, moves_s)
+    while screen.time_when_compiled(required, lists_end if screen.timed else started + _FIRST_PLAN_S):
         pass
     screen.abandon_backlog()
 

@@ -18,6 +18,10 @@ def race(screen: Screen, runners: Sequence[Candidate], rounds: int, *, flushed: 
     for turn in range(rounds):
         start = turn * 3 % len(runners)  # a plan's time depends a little on which ran before it
         for runner in (*runners[start:], *runners[:start])[:: -1 if turn % 2 else 1]:
+            if turn and _is_far_and_dear(runner, runners) and all(taken := times[runner.plan]):
+                for state in taken:
+                    state.append(state[0])
+                continue
             repeats = max(1, min(_MOST_REPEATS, round(_RUN_US / runner.time_us)))
             with screen.attempt(runner.plan, launches=3 * repeats + 3):
                 launch = screen.arena.launcher(runner.executable)
@@ -31,5 +35,10 @@ def race(screen: Screen, runners: Sequence[Candidate], rounds: int, *, flushed: 
 
 
 def rounds_within(runners: Sequence[Candidate], seconds: float, least: int, most: int) -> int:
-    round_us = sum(3 * max(runner.time_us, _RUN_US) for runner in runners)
+    round_us = sum(3 * max(runner.time_us, _RUN_US) for runner in runners if not _is_far_and_dear(runner, runners))
     return max(least, min(most, int(seconds * 1e6 / round_us)))
+
+
+def _is_far_and_dear(runner: Candidate, runners: Sequence[Candidate]) -> bool:
+    """So far behind that one round settles it, and slow enough for more rounds to matter."""
+    return runner.time_us > max(5e3, 3 * min(other.time_us for other in runners))

@@ -2,31 +2,43 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from statistics import median
+from typing import Any
+
+import msgspec
 
 from pretune.backends import planner
 from pretune.backends.interface import Compiling, Executable
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, plan_id
+from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT
 from pretune.search.contract import SearchOptions, Step, Watch
 from pretune.search.measure.arena import Arena
 from pretune.search.selection import LEAST_GAIN
+from pretune.search.space import engine_of
 from pretune.search.verify import Rejected
 
 _FAR_BEHIND = 1.25
+_HOPELESS, _DEAR_US = 4.0, 10e3
 _LOADING_US = 500e3
 _BASE_DEADLINE_S = 30.0  # a build may compile, and a first launch loads code
 _SLOWEST_FLOPS = 1e10  # per second: no working plan is slower, even NumPy's
 
 
+class Outsider(msgspec.Struct, frozen=True):
+    """Stands where a plan would for a baseline, which is timed and can crash like one, but is never stored."""
+
+    name: str
+
+
 @dataclass
 class Candidate:
-    plan: Plan
+    plan: Any  # or an Outsider
     executable: Executable
     time_us: float
 
@@ -36,6 +48,10 @@ class Screen:
 
     def __init__(self, arena: Arena, options: SearchOptions, watch: Watch) -> None:
         self.arena, self._options, self._watch = arena, options, watch
+        self.workspace_limit = (
+            DEFAULT_SEARCH_WORKSPACE_LIMIT if options.workspace_limit is None else options.workspace_limit
+        )
+        self._engine_us: dict[Hashable, float] = {}  # the best of each
         self.timed: dict[Plan, Candidate] = {}
         self.rejected: Counter[str] = Counter()
         self.last_rejection = "no library or rewrite proposes a plan"
@@ -76,6 +92,13 @@ class Screen:
         if self._compiling.pop(plan, None) is not None or (plan not in self._seen and self._admit(plan)):
             self._time(plan, executable)
 
+    def time_outsider(self, outsider: Any, executable: Executable) -> Candidate | None:
+        """None if it has been barred, or fails."""
+        if plan_id(outsider) not in self._options.barred:
+            with self.attempt(outsider):
+                return Candidate(outsider, executable, self._median_us(executable, float("inf")))
+        return None
+
     def time_compiled(self, plans: Iterable[Plan] | None = None, until: float = float("inf")) -> None:
         for plan in list(self._compiling if plans is None else plans):
             ready = plan in self._compiling and all(future.done() for future in self._compiling[plan])
@@ -113,7 +136,7 @@ class Screen:
         self._watch(Step(plan_id(plan), _BASE_DEADLINE_S + launches * each_s))
 
     @contextmanager
-    def attempt(self, plan: Plan, launches: int = 4) -> Iterator[None]:
+    def attempt(self, plan: Any, launches: int = 4) -> Iterator[None]:
         """Announce work on a candidate. If it fails, the candidate is rejected and the search goes on."""
         self.announce(plan, launches)
         try:
@@ -127,7 +150,7 @@ class Screen:
                 if isinstance(error, PlanError)
                 else "out_of_memory"
             )
-            self.rejected[reason] += 1
+            self.rejected += Counter([] if isinstance(plan, Outsider) else [reason])
             self.last_rejection = str(error) or reason
             self.timed.pop(plan, None)
 
@@ -138,22 +161,30 @@ class Screen:
         return not barred
 
     def _time(self, plan: Plan, built: Executable | None = None) -> None:
-        profiler = self.arena.profiler
+        best_us = min((candidate.time_us for candidate in self.timed.values()), default=float("inf"))
+        engine = engine_of(plan)
+        if built is None and self._engine_us.get(engine, 0) > max(_HOPELESS * best_us, _DEAR_US):
+            self._seen.discard(plan)  # no knob makes up for that, and each try would take long
+            return
         with self.attempt(plan):
-            executable = built or planner.build(profiler.backend, self.arena.problem, plan)
-            if executable.workspace_bytes > self._options.workspace_limit:
-                need, limit = executable.workspace_bytes, self._options.workspace_limit
+            executable = built or planner.build(self.arena.profiler.backend, self.arena.problem, plan)
+            if executable.workspace_bytes > self.workspace_limit:
+                need, limit = executable.workspace_bytes, self.workspace_limit
                 raise Rejected("workspace", f"a plan needs {need} bytes and the search's limit is {limit}")
-            launch = self.arena.launcher(executable)
-            best_us = min((candidate.time_us for candidate in self.timed.values()), default=float("inf"))
-            began = time.perf_counter()
-            launch()  # loads the code, which must not happen behind the blocking kernel
-            profiler.synchronize()
-            times = [(time.perf_counter() - began) * 1e6]
-            if times[0] < 10 * best_us + _LOADING_US:
-                times = profiler.time_us(launch, 1)
-                if times[0] < _FAR_BEHIND * best_us:
-                    times += profiler.time_us(launch, 2)
-            self.timed[plan] = Candidate(plan, executable, median(times))
-            if median(times) < (1 - LEAST_GAIN) * best_us:
+            time_us = self._median_us(executable, best_us)
+            self.timed[plan] = Candidate(plan, executable, time_us)
+            self._engine_us[engine] = min(time_us, self._engine_us.get(engine, time_us))
+            if time_us < (1 - LEAST_GAIN) * best_us:
                 self.last_gain = (time.monotonic(), len(self.timed))
+
+    def _median_us(self, executable: Executable, best_us: float) -> float:
+        profiler, launch = self.arena.profiler, self.arena.launcher(executable)
+        began = time.perf_counter()
+        launch()  # loads the code, which must not happen behind the blocking kernel
+        profiler.synchronize()
+        times = [(time.perf_counter() - began) * 1e6]
+        if times[0] < 10 * best_us + _LOADING_US:
+            times = profiler.time_us(launch, 1)
+            if times[0] < min(_FAR_BEHIND * best_us, 10 * _DEAR_US):
+                times += profiler.time_us(launch, 2)
+        return median(times)

@@ -5,6 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 from pretune.schema.record import Policy, Ranked
+from pretune.schema.serving import LEAST_LEAD_US
 
 LEAST_GAIN = 0.01
 _WINNING_SHARE = 0.8
@@ -29,7 +30,7 @@ def displaces(challenger: Rounds, heuristic: Rounds) -> bool:
     for ours, theirs in zip(challenger, heuristic, strict=True):
         ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
         typical = median(ratios)
-        margin = max(LEAST_GAIN, median(abs(ratio - typical) for ratio in ratios))
+        margin = max(LEAST_GAIN, LEAST_LEAD_US / median(theirs), median(abs(ratio - typical) for ratio in ratios))
         won |= typical < 1 - margin and sum(ratio < 1 for ratio in ratios) >= _WINNING_SHARE * len(ratios)
         lost |= typical > 1 + LEAST_GAIN  # noise is no excuse here: a narrow win may not hold at other addresses
     return won and not lost

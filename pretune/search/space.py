@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pretune.backends import rewrites
 from pretune.backends.composite import scratch_bytes
 from pretune.backends.interface import Backend
-from pretune.schema.plan import Composite, CublasLtPlan, CudnnPlan, Inner, KernelPlan, Options, Plan, leaves
+from pretune.schema.plan import Composite, CublasLtPlan, Inner, KernelPlan, Options, Plan, leaves
 from pretune.schema.problem import Problem
 
 _MOST_NESTED = 3
@@ -18,7 +18,7 @@ _TRIED_PER_REWRITE = 3  # before a rewrite is judged, since its inner heuristic 
 def engine_of(plan: Plan) -> Hashable:
     """Plans with the same engine may share a fault, so one cannot vouch for the other."""
     leaf = leaves(plan)[0]
-    name = leaf.engine if isinstance(leaf, CudnnPlan) else leaf.name if isinstance(leaf, KernelPlan) else leaf.algorithm  # type: ignore[union-attr]
+    name = next((getattr(leaf, field) for field in ("engine", "name", "algorithm") if hasattr(leaf, field)), None)
     return _rewrites_of(plan), type(leaf).__name__, name
 
 
@@ -43,12 +43,12 @@ class Space:
 
     def listed(self, problem: Problem) -> list[Plan]:
         if problem not in self._lists:
-            lists = (library.listed(problem, self._limit) for library in self._backend.libraries.values())
+            lists = (library.listed(problem, self._limit) for library in self._backend.libraries(problem))
             self._lists[problem] = list(dict.fromkeys(chain.from_iterable(lists)))
         return self._lists[problem]
 
     def everything(self, problem: Problem) -> Iterator[Plan]:
-        return chain.from_iterable(library.everything(problem) for library in self._backend.libraries.values())
+        return chain.from_iterable(library.everything(problem) for library in self._backend.libraries(problem))
 
     def rewritten(self, problem: Problem, used: tuple[str, ...] = ()) -> Iterator[Plan]:
         """Each rewrite that applies, around the first few plans of its inner problems."""
@@ -58,7 +58,7 @@ class Space:
     def moves(self, problem: Problem, plan: Plan, used: tuple[str, ...] = ()) -> Iterator[Plan]:
         """For a library's plan, its neighbours. For a composite, the same rewrite around other inner plans."""
         if not isinstance(plan, Composite):
-            yield from self._backend.libraries[type(plan)].neighbours(problem, plan)
+            yield from self._backend.library(type(plan)).neighbours(problem, plan)
             return
         used = (*used, plan.rewrite)
         for place, (inner, current) in enumerate((part.problem, part.plan) for part in plan.inner):

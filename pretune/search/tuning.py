@@ -14,9 +14,8 @@ from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, plan_id
 from pretune.schema.problem import Problem
 from pretune.schema.record import (
-    DEFAULT_SEARCH_WORKSPACE_LIMIT,
     DEFAULT_WORKSPACE_LIMIT,
-    Baseline,
+    EFFORTS,
     Evidence,
     Policy,
     Ranked,
@@ -25,6 +24,7 @@ from pretune.schema.record import (
 )
 from pretune.schema.wire import attachment_digest
 from pretune.search import selection
+from pretune.search.baseline import BaselineRunner, library_runner, pytorch_runner
 from pretune.search.contract import SearchOptions, Untunable, Watch
 from pretune.search.explore import explore, queue_starts
 from pretune.search.final import race, rounds_within
@@ -44,40 +44,43 @@ _WORKSPACE_STEPS = (DEFAULT_WORKSPACE_LIMIT, 32 << 20, 0)
 def tune(problem: Problem, profiler: Profiler, options: SearchOptions, watch: Watch) -> Tuned:
     """Raises Untunable, DeviceBusy or DeviceLost."""
     started = time.monotonic()
-    if options.workspace_limit is None:
-        options = replace(options, workspace_limit=DEFAULT_SEARCH_WORKSPACE_LIMIT)
     profiler.require_quiet()
     with Arena(profiler, problem) as arena:
         screen = Screen(arena, options, watch)
-        space = Space(profiler.backend, options.workspace_limit)
-        required = queue_starts(screen, space, options.effort)  # they compile while the heuristic's plan is built
-        listed = time.monotonic()
-        heuristic = _time_heuristic(screen, options)
-        # A default that cuDNN compiles would take the whole of the effort's time, and so has its own.
-        excused_s = time.monotonic() - listed if heuristic and heuristic.executable.library_compiled else 0.0
-        explore(screen, space, required, options.effort, started + excused_s)
+        heuristic, pytorch = _explore(screen, options, started)
         _semifinal(screen)
-        finalists = _verify_finalists(screen, heuristic, options)
+        screen.idle()
+        verifier = Verifier(arena, lambda: _engines(screen))
+        finalists = _verify_finalists(screen, verifier, heuristic, pytorch)
         heuristic = heuristic or screen.timed[next(iter(finalists))]
         arena.lay_out(strict=False)
-        runners = [screen.timed[plan] for plan in finalists if plan != heuristic.plan] + [heuristic]
-        rounds = race(screen, runners, rounds_within(runners, 0.5 * profiler.time_scale, 5, 11), flushed=True)
+        library = library_runner(screen, heuristic, limited=options.workspace_limit is not None and not pytorch)
+        if pytorch or library.candidate is not heuristic:
+            (pytorch or library).check(screen, verifier)
+        else:
+            library.wrong = heuristic.plan not in finalists
+        runners = {plan: screen.timed[plan] for plan in finalists}
+        runners |= {each.plan: each for each in (heuristic, (pytorch or library).candidate)}
+        turns = rounds_within(list(runners.values()), 0.5 * profiler.time_scale, 5, 11)
+        rounds = race(screen, list(runners.values()), turns, flushed=True)
         medians = {plan: [round(median(times), 3) for times in taken] for plan, taken in rounds.items()}
         ranked = {
             plan: replace(verified, time_us=medians[plan][0], flushed_us=medians[plan][1])
             for plan, verified in finalists.items()
             if plan in screen.timed
         }
-        if not ranked or heuristic.plan not in rounds:
+        baseline = next((each for each in (pytorch, library) if each and each.candidate.plan in rounds), None)
+        if not ranked or heuristic.plan not in rounds or baseline is None:
             raise Untunable(f"no plan runs it reliably; the last to fail: {screen.last_rejection}")
     front = selection.rank([(entry, rounds[plan]) for plan, entry in ranked.items()], ranked.get(heuristic.plan))
+    efforts = (options.effort, *([options.earlier.record.evidence.effort] if options.earlier else []))
     codes = [planner.pack_code(screen.timed[entry.plan].executable) for entry in front]
     evidence = Evidence(
-        effort=options.effort,
+        effort=max(efforts, key=EFFORTS.index),
         tried=screen.tried,
         rejected=dict(screen.rejected),
         seconds=round(time.monotonic() - started, 3),
-        workspace_limit=options.workspace_limit,
+        workspace_limit=screen.workspace_limit,
         driver=profiler.backend.driver,
         tuner=__version__,
         tuned_at=int(time.time()),
@@ -94,7 +97,9 @@ def tune(problem: Problem, profiler: Profiler, options: SearchOptions, watch: Wa
         ),
         evidence=evidence,
         heuristic_compiled=heuristic.executable.library_compiled,
-        baseline=Baseline("library", "", *medians[heuristic.plan]),
+        baseline=baseline.measured(
+            rounds[baseline.candidate.plan], rounds[front[0].plan], heuristic.executable.library_compiled
+        ),
     )
     return Tuned(record, {attachment_digest(code): code for code in codes if code})
 
@@ -107,7 +112,7 @@ def recheck(
     options = SearchOptions(workspace_limit=tuned.record.evidence.workspace_limit, barred=dict(barred or {}))
     with Arena(profiler, problem) as arena:
         screen = Screen(arena, options, watch)
-        for plan in Space(profiler.backend, options.workspace_limit).listed(problem)[:8]:
+        for plan in Space(profiler.backend, screen.workspace_limit).listed(problem)[:8]:
             screen.offer(plan)  # witnesses
         screen.abandon_backlog()
         verifier = Verifier(arena, lambda: _engines(screen))
@@ -129,17 +134,41 @@ def recheck(
     return failures
 
 
+def _explore(screen: Screen, options: SearchOptions, started: float) -> tuple[Candidate | None, BaselineRunner | None]:
+    """Screen the candidates. Returns the plan of a miss, and PyTorch's call."""
+    backend = screen.arena.profiler.backend
+    space = Space(backend, first_limit := screen.workspace_limit)
+    required = queue_starts(screen, space, options.effort)  # they compile while the baseline's plans are built
+    earlier = [ranked.plan for ranked in options.earlier.record.plans] if options.earlier else []
+    for plan in earlier:
+        screen.queue(plan)
+    listed = time.monotonic()
+    heuristic, pytorch = _time_heuristic(screen, options), pytorch_runner(screen, screen.arena)
+    excused_s = time.monotonic() - listed
+    if options.workspace_limit is None and pytorch:
+        screen.workspace_limit = max(screen.workspace_limit, pytorch.memory_bytes)
+    if screen.workspace_limit > first_limit:
+        required += queue_starts(screen, space := Space(backend, screen.workspace_limit), options.effort)
+    baseline = pytorch.candidate if pytorch else heuristic
+    explore(
+        screen, space, earlier + required, options.effort, started, excused_s, baseline.time_us / 1e6 if baseline else 0
+    )
+    return heuristic, pytorch
+
+
 def _time_heuristic(screen: Screen, options: SearchOptions) -> Candidate | None:
-    """Time what a runtime with the default limit would run on a miss."""
-    for limit in dict.fromkeys((min(DEFAULT_WORKSPACE_LIMIT, options.workspace_limit), options.workspace_limit)):
+    """Time what a `Runtime` would run on a miss. Where the user set no limit, the search's grows to hold it."""
+    arena = screen.arena
+    screen.idle()
+    for plan, built in islice(
+        planner.defaults(arena.profiler.backend, arena.problem, Policy(options.workspace_limit)), 16
+    ):
+        limit, screen.workspace_limit = screen.workspace_limit, max(screen.workspace_limit, built.workspace_bytes)
+        screen.offer_built(plan, built)
+        if plan in screen.timed:
+            return screen.timed[plan]
+        screen.workspace_limit = limit
         screen.idle()
-        for plan, built in islice(
-            planner.defaults(screen.arena.profiler.backend, screen.arena.problem, Policy(limit)), 16
-        ):
-            screen.offer_built(plan, built)
-            if plan in screen.timed:
-                return screen.timed[plan]
-            screen.idle()
     return None
 
 
@@ -156,10 +185,10 @@ def _semifinal(screen: Screen) -> None:
             screen.timed[plan].time_us = time_us
 
 
-def _verify_finalists(screen: Screen, heuristic: Candidate | None, options: SearchOptions) -> dict[Plan, Ranked]:
+def _verify_finalists(
+    screen: Screen, verifier: Verifier, heuristic: Candidate | None, pytorch: BaselineRunner | None
+) -> dict[Plan, Ranked]:
     """Verify the fastest few, the heuristic's plan, and the fastest for each policy that those do not serve."""
-    screen.idle()
-    verifier = Verifier(screen.arena, lambda: _engines(screen))
     verified: dict[Plan, Ranked] = {}
 
     def verify(candidate: Candidate) -> Ranked | None:
@@ -189,10 +218,11 @@ def _verify_finalists(screen: Screen, heuristic: Candidate | None, options: Sear
         verify(candidate)
     if not verified:
         raise Untunable(f"no plan runs it; the last to fail: {screen.last_rejection}")
-    slowest_us = _SLOWEST_KEPT * next(iter(verified.values())).time_us
+    slowest_us = max(_SLOWEST_KEPT * next(iter(verified.values())).time_us, heuristic.time_us if heuristic else 0)
     if heuristic:
         verify(heuristic)
-    for policy in _policies(options.workspace_limit):
+    baseline_bytes = pytorch.memory_bytes if pytorch else heuristic.executable.workspace_bytes if heuristic else 0
+    for policy in _policies(max(DEFAULT_WORKSPACE_LIMIT, baseline_bytes)):
         fitting = (c for c in leaders if c.time_us < slowest_us and planner.meets(c.executable, policy))
         for candidate in islice(fitting, _TRIES_PER_POLICY):
             if (entry := verify(candidate)) and policy.admits(entry):
@@ -200,12 +230,12 @@ def _verify_finalists(screen: Screen, heuristic: Candidate | None, options: Sear
     return verified
 
 
-def _policies(search_limit: int) -> Iterator[Policy]:
-    for limit in _WORKSPACE_STEPS:
+def _policies(default_limit: int) -> Iterator[Policy]:
+    for limit in dict.fromkeys((default_limit, *_WORKSPACE_STEPS)):
         yield Policy(limit)
         yield Policy(limit, deterministic=True, capturable=True, full_precision=True)
     for demand in ("deterministic", "capturable", "full_precision"):
-        yield Policy(min(search_limit, DEFAULT_WORKSPACE_LIMIT), **{demand: True})
+        yield Policy(default_limit, **{demand: True})
 
 
 def _engines(screen: Screen) -> Iterator[tuple[Hashable, Executable]]:

@@ -1,18 +1,18 @@
 """Prove a plan right on one problem's random inputs, or say how it is wrong."""
 
 from collections.abc import Callable, Hashable, Iterable
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from pretune.backends.interface import Executable
 from pretune.schema.errors import PlanError
-from pretune.schema.gemm import Gemm
 from pretune.schema.tensor import Operand
-from pretune.search.measure import reference
 from pretune.search.measure.arena import Arena
 from pretune.search.measure.profiler import Array, Launch
+from pretune.search.measure.references.reference import ROUNDOFF, Expected
+
+_BASELINE_SLACK = 16
 
 
 class Rejected(Exception):
@@ -38,12 +38,11 @@ class Verifier:
 
     def __init__(self, arena: Arena, others: Others) -> None:
         self._arena, self._profiler, self._others = arena, arena.profiler, others
-        self._result = arena.problem.operands()[2]
+        self._reference, self._result = arena.reference, arena.problem.result
         arena.lay_out(strict=True)
         self._pristine = arena.digests()
-        terms = prod(reference.product_of(arena.problem).summed)
-        self._points = reference.choose_points(self._result.shape, terms, self._profiler.reference_terms)
-        self._expected = reference.outcome(self._profiler, arena.problem, arena.pointers, self._points)
+        self._points = self._reference.points()
+        self._expected = self._reference.expected(arena.pointers, self._points)
         self._witnesses: dict[Hashable, Outputs] = {}
         self._asked: set[Hashable] = set()
 
@@ -75,6 +74,17 @@ class Verifier:
             captured = []
         return Verified(repeatable=first == second, capturable=captured == [True])
 
+    def is_roughly_right(self, launch: Launch) -> bool:
+        """For a baseline, which may round more often than a plan: whether the result is right at the sampled points.
+        The outputs must be as the arena laid them out, and are left so."""
+        launch()
+        self._profiler.synchronize()
+        found = self._reference.read(
+            self._arena.pointers, self._result.name, np.unravel_index(self._points, self._result.shape)
+        )
+        self._arena.reset_outputs()
+        return bool(self._expected[self._result.name].admits(found, _BASELINE_SLACK).all())
+
     def _check(
         self, executable: Executable, launch: Launch, witness: Outputs | None = None, known: list[int] | None = None
     ) -> list[int]:
@@ -103,45 +113,31 @@ class Verifier:
         return digests
 
     def _judge(self, outputs: Outputs, witness: Outputs | None) -> None:
-        arena, profiler, problem = self._arena, self._profiler, self._arena.problem
+        arena, profiler = self._arena, self._profiler
         for output in arena.outputs:
             if len(profiler.suspects(outputs[output.name], outputs[output.name], output, 0, 0)):
                 raise Rejected("unwritten", f"{output.name} still holds poison, or is not finite")
         self._judge_points(outputs, self._points, self._expected)
         if witness:
-            compared = [output for output in arena.outputs if output.name != "bias_grad"]
-            points = np.unique(np.concatenate([self._disputed(output, outputs, witness) for output in compared]))
-            if len(points):
-                self._judge_points(outputs, points, reference.outcome(profiler, problem, arena.pointers, points))
-        if "bias_grad" in outputs and isinstance(problem, Gemm):
-            points = np.arange(arena.operands["bias_grad"].size)
-            expected = reference.bias_gradient(profiler, problem, arena.pointers | outputs, points)
-            _require(expected, profiler.gather(outputs["bias_grad"], problem.result_dtype, points), "bias_grad")
+            disputed = [self._disputed(arena.operands[name], outputs, witness) for name in self._expected]
+            if len(points := np.unique(np.concatenate(disputed))):
+                self._judge_points(outputs, points, self._reference.expected(arena.pointers, points))
+        for name, expected in self._reference.expected_whole(arena.pointers | outputs).items():
+            output = arena.operands[name]
+            _require(expected, profiler.gather(outputs[name], output.dtype, np.arange(output.size)), name)
 
-    def _judge_points(self, outputs: Outputs, points: Array, expected: reference.Outcome) -> None:
+    def _judge_points(self, outputs: Outputs, points: Array, expected: dict[str, Expected]) -> None:
         index = np.unravel_index(points, self._result.shape)
-
-        def found(output: Operand) -> Array:
-            return self._profiler.gather(outputs[output.name], output.dtype, reference.offsets_of(output, index))
-
-        _require(expected.result, found(self._result), self._result.name)
-        aux = self._arena.operands["aux"] if "aux" in outputs else None
-        if aux and aux.dtype == "u8":
-            values, tolerance = expected.argument
-            either = np.abs(values) <= tolerance  # so near zero that rounding decides
-            bits = reference.mask_bits(self._profiler, outputs["aux"], aux, index)
-            _require(reference.Expected((values > 0) * 1.0, either * 1.0), bits, "the mask")
-        elif aux:
-            _require(expected.argument, found(aux), "aux")
+        for name, right in expected.items():
+            _require(right, self._reference.read(outputs, name, index), name)
 
     def _disputed(self, output: Operand, outputs: Outputs, witness: Outputs) -> Array:
         """The points of the result at which this output and the witness's are too far apart for both to be right."""
         columns, is_mask = self._result.shape[-1], output.dtype == "u8"
         if is_mask:  # the bytes that pad its rows may hold anything
             output = output._replace(shape=(*output.shape[:2], -(-columns // 8)))
-        bounds = (
-            (0.0, 0.0) if is_mask else (self._expected.result.tolerance.min(), reference.ROUNDOFF[output.dtype] * 2)
-        )
+        least = self._expected[self._result.name].tolerance.min()
+        bounds = (least, 2 * ROUNDOFF[output.dtype]) if output.dtype in ROUNDOFF else (0.0, 0.0)
         offsets = self._profiler.suspects(outputs[output.name], witness[output.name], output, *bounds)
         index = [np.zeros_like(offsets)] * len(output.shape)
         for axis in sorted(range(len(index)), key=lambda axis: -output.strides[axis]):
@@ -161,7 +157,7 @@ class Verifier:
             self._witnesses[engine] = self._spare()
 
 
-def _require(expected: reference.Expected, found: Array, what: str) -> None:
+def _require(expected: Expected, found: Array, what: str) -> None:
     wrong = np.flatnonzero(~expected.admits(found))
     if len(wrong):
         value, tolerance = (part[wrong[0]] for part in expected)

@@ -18,7 +18,7 @@ from pretune.schema.gemm import Gemm
 from pretune.schema.plan import KernelPlan, options
 from pretune.schema.problem import describe_problem
 from pretune.search.measure.contraction import contraction_source
-from pretune.search.measure.reference import product_of
+from pretune.search.measure.references.conv import contraction_of
 from tests.support import arrays, oracle
 from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, STEM
 from tests.support.programs import need_module
@@ -66,8 +66,8 @@ def sources_of_plans():
     recipes = [rewrites.recipe("unfuse", options(widen=1), problem) for problem in unfused]
     recipes += [rewrites.recipe("layout", (), STEM)]
     sources = {kernel_for(step).source for recipe in recipes for step in recipe.steps if not isinstance(step, Call)}
-    sources |= {depthwise.kernel(DEPTHWISE_KINDS[0], 2, 2, 2).source}
-    return sources | {depthwise_filter.kernel(DEPTHWISE_KINDS[-1], 256, 2, 2, 2).source}
+    sources |= {depthwise.source(DEPTHWISE_KINDS[0], 2, 2, 2).kernels[0].source}
+    return sources | {depthwise_filter.source(DEPTHWISE_KINDS[-1], 256, 2, 2, 2).kernels[0].source}
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
@@ -76,7 +76,7 @@ def test_every_template_compiles(capability):
     from pretune.backends.cuda.compiler import compile_source
 
     sources = {
-        contraction_source(product_of(STEM)),
+        contraction_source(contraction_of(STEM)),
         assemble("gpu_profiler", {}, largest=0, package="pretune.search.measure"),
     }
     assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources | sources_of_plans())

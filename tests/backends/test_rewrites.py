@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from pretune.backends import planner, rewrites
 from pretune.backends.composite import scratch_bytes
 from pretune.backends.devices import open_backend
-from pretune.backends.rewrites import split_batch, split_matrix
+from pretune.backends.rewrites.conv import split_batch
+from pretune.backends.rewrites.gemm import split_matrix
 from pretune.backends.steps import Call, Copy
 from pretune.schema.conv import DIRECTIONS, Conv
 from pretune.schema.errors import PlanError

@@ -11,8 +11,8 @@ from pretune.schema.dtypes import itemsize, numpy_dtype
 from pretune.schema.errors import PlanError
 from pretune.schema.gemm import Gemm
 from pretune.schema.record import Policy
-from pretune.search.measure import reference
 from pretune.search.measure.arena import Arena
+from pretune.search.measure.references import REFERENCES, reference
 from pretune.search.verify import Rejected, Verifier
 from tests.support.arrays import DEVICES
 from tests.support.cases import MATRICES, PLAIN, random_problem
@@ -57,9 +57,8 @@ def overwrite(device, problem, name, offset, value):
 
 
 def unsampled_offset(device, problem):
-    result = problem.operands()[2]
-    terms = np.prod(reference.product_of(problem).summed)
-    sampled = reference.choose_points(result.shape, terms, profiler_on(device).reference_terms)
+    result = problem.result
+    sampled = REFERENCES[problem.op](profiler_on(device), problem).points()
     point = np.setdiff1d(np.arange(result.size // 2, result.size), sampled)[:1]
     return int(reference.offsets_of(result, np.unravel_index(point, result.shape))[0])
 
@@ -79,12 +78,12 @@ def test_default_plans_of_random_problems_pass(device, first):
 
 @pytest.mark.parametrize("problem", [MATRICES, PLAIN, replace(MATRICES, dtype="f32", accumulate=True)])
 def test_one_wrong_element_of_a_small_result(device, problem):
-    assert reason(device, problem, overwrite(device, problem, problem.operands()[2].name, 1234, 9.0)) == "wrong"
+    assert reason(device, problem, overwrite(device, problem, problem.result.name, 1234, 9.0)) == "wrong"
 
 
 @pytest.mark.parametrize("problem", [LARGE, LARGE_CONV, replace(LARGE, ldd=400, accumulate=True)])
 def test_one_wrong_element_that_sampling_misses(device, problem):
-    damage = overwrite(device, problem, problem.operands()[2].name, unsampled_offset(device, problem), 9.0)
+    damage = overwrite(device, problem, problem.result.name, unsampled_offset(device, problem), 9.0)
     assert reason(device, problem, damage) == "wrong"
 
 

@@ -73,6 +73,15 @@ def call(runtime, device, problem, inputs):
     """Through the runtime's array functions."""
     placed = place(device, problem, inputs)
     given = {name: tensor.array for name, tensor in placed.items()}
+    if problem.op == "pool":
+        options = {
+            name: getattr(problem, name) for name in ("mode", "window", "stride", "padding", "ceil", "count_padding")
+        }
+        if problem.direction == "backward":
+            runtime.pool_backward(given["y"], problem.input, indices=given.get("indices"), out=given["x"], **options)
+            return read_outputs(placed)
+        results = runtime.pool(given["x"], out=given["y"], return_indices="indices" in given, **options)
+        return read_outputs(placed) | ({"indices": to_host(results[1])} if "indices" in given else {})
     options = {"accumulate": problem.accumulate, "sm_count": problem.sm_count, "tf32": problem.dtype == "tf32"}
     if isinstance(problem, Conv):
         options |= {

@@ -8,6 +8,7 @@ from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import ProblemError
 from pretune.schema.gemm import EPILOGUES, Gemm
+from pretune.schema.pool import Pool
 from pretune.schema.tensor import LAYOUTS
 
 PLAIN = Conv(dtype="f16", input=(3, 16, 12, 14), weight=(24, 16, 3, 3), padding=1, layout="channels_last")
@@ -74,7 +75,21 @@ GEMMS = [
     replace(MATRICES, dtype="e5m2"),
     replace(MATRICES, dtype="e4m3", n=35, k=50, trans_a=True, out_dtype="f16", accumulate=True),
 ]
-EVERY_KIND = CONVS + FUSED + GEMMS
+MAXIMUM = Pool(dtype="bf16", mode="max", input=(2, 16, 12, 16), window=3, stride=2, padding=1, layout="channels_last")
+AVERAGE = replace(MAXIMUM, mode="average", stride=1, count_padding=True)
+_WINDOWS = [
+    MAXIMUM,
+    AVERAGE,
+    replace(MAXIMUM, dtype="f16", layout="channels_first"),
+    replace(AVERAGE, dtype="f32", layout="channels_first", stride=2, ceil=True, count_padding=False),
+    Pool(dtype="f64", mode="max", input=(2, 3, 5, 8, 9), window=2, ceil=True),
+    Pool(dtype="f64", mode="average", input=(2, 4, 5, 8, 9), window=(2, 3, 3), padding=1, layout="channels_last"),
+    Pool(dtype="f32", mode="average", input=(3, 5, 31), window=4, stride=3, padding=((2, 1),), alignment=4),
+    Pool(dtype="f16", mode="max", input=(2, 3, 90, 100), window=(90, 99), stride=1),  # too large to unroll
+]
+POOLS = [replace(window, direction=direction) for window in _WINDOWS for direction in ("forward", "backward")]
+
+EVERY_KIND = CONVS + FUSED + GEMMS + POOLS
 
 
 def random_problem(seed):
@@ -82,6 +97,33 @@ def random_problem(seed):
     while True:
         try:
             return _random_conv(rng) if seed % 2 else _random_gemm(rng)
+        except ProblemError:
+            continue
+
+
+def random_pool(seed):
+    rng = random.Random(seed)
+    while True:
+        rank = rng.choice((1, 2, 2, 2, 3))
+        window = [rng.choice((1, 2, 2, 3, 3, 4, 5)) for _ in range(rank)]
+        try:
+            return Pool(
+                dtype=rng.choice(FLOATS),
+                mode=rng.choice(("max", "average")),
+                direction=rng.choice(("forward", "backward")),
+                input=(
+                    rng.randint(1, 3),
+                    rng.choice((1, 3, 4, 8, 16)),
+                    *(rng.choice((1, 2, 5, 8, 13, 16)) for _ in window),
+                ),
+                window=window,
+                stride=[rng.choice((1, 2, 2, 3, taps)) for taps in window],
+                padding=[rng.choice((0, taps // 2, taps // 2, (0, taps // 2), min(1, taps // 2))) for taps in window],
+                ceil=rng.random() < 0.4,
+                count_padding=rng.random() < 0.5,
+                layout=rng.choice(LAYOUTS),
+                alignment=rng.choice((16, 16, 16, 8, 2)),
+            )
         except ProblemError:
             continue
 

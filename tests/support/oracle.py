@@ -3,8 +3,8 @@
 import itertools
 
 import numpy as np
+from msgspec.structs import replace
 
-from pretune.schema.conv import Conv
 from pretune.schema.dtypes import numpy_dtype
 
 TOLERANCE = {"f16": 4e-3, "bf16": 3e-2, "f32": 5e-5, "tf32": 4e-3, "f64": 1e-11}
@@ -17,7 +17,9 @@ def random_inputs(problem, seed=0):
         shape = tuple(extent if stride else 1 for extent, stride in zip(operand.shape, operand.strides, strict=True))
         if operand.role == "out":
             continue
-        if operand.dtype == "u8":
+        if operand.name == "indices":
+            values = _pool(replace(problem, direction="forward"), {"x": rng.standard_normal(problem.input)})["indices"]
+        elif operand.dtype == "u8":
             values = rng.integers(256, size=shape)
         elif operand.name.startswith("scale"):
             values = rng.uniform(0.2, 0.6, shape)
@@ -28,8 +30,8 @@ def random_inputs(problem, seed=0):
 
 
 def expected(problem, inputs):
-    wide = {name: array if array.dtype == np.uint8 else array.astype(np.float64) for name, array in inputs.items()}
-    return _conv(problem, wide) if isinstance(problem, Conv) else _gemm(problem, wide)
+    wide = {name: array if array.dtype.kind in "ui" else array.astype(np.float64) for name, array in inputs.items()}
+    return {"conv": _conv, "gemm": _gemm, "pool": _pool}[problem.op](problem, wide)
 
 
 def check(problem, inputs, outputs):
@@ -40,6 +42,9 @@ def check(problem, inputs, outputs):
         if operand.name not in wanted:
             continue
         found, right = outputs[operand.name], wanted[operand.name]
+        if getattr(problem, "mode", "") == "max" and problem.direction == "forward":
+            np.testing.assert_array_equal(found.astype(np.float64).reshape(right.shape), right)
+            continue
         tolerance = max(TOLERANCE.get(problem.dtype, 4e-3), TOLERANCE.get(operand.dtype, 3e-2))
         if "gelu" in getattr(problem, "epilogue", "") and problem.dtype != "f64":
             tolerance = max(tolerance, 2e-3)  # the hardware's tanh
@@ -56,7 +61,7 @@ def check(problem, inputs, outputs):
 
 def _conv(problem, given):
     zeros = {"x": problem.input, "w": problem.weight, "y": problem.output}
-    name = problem.operands()[2].name
+    name = problem.result.name
     x, w, y = (np.zeros(zeros[each]) if each == name else given[each] for each in "xwy")
     groups, batch = problem.groups, problem.input[0]
     for tap in itertools.product(*map(range, problem.weight[2:])):
@@ -92,6 +97,32 @@ def _conv(problem, given):
         "swish": value * logistic,
     }[problem.activation]
     return {name: value + (given["residual"] if problem.residual == "after_activation" else 0)}
+
+
+def _pool(problem, given):
+    x, y = given.get("x", np.zeros(problem.input)), given.get("y", np.zeros(problem.output))
+    indices, pixels = given.get("indices", np.zeros(problem.output, int)), np.arange(x[0, 0].size).reshape(x.shape[2:])
+    for output in np.ndindex(*problem.output[2:]):
+        starts = [at * step - pads[0] for at, step, pads in zip(output, problem.stride, problem.padding, strict=True)]
+        window = tuple(slice(max(start, 0), start + taps) for start, taps in zip(starts, problem.window, strict=True))
+        axes = zip(starts, problem.window, problem.input[2:], problem.padding, strict=True)
+        padded = np.prod([min(taps, size + pads[1] - start) for start, taps, size, pads in axes])
+        count = padded if problem.count_padding else pixels[window].size
+        here, under, widened = (..., *output), (..., *window), (..., *[None] * len(output))
+        values = x[under].reshape(*x.shape[:2], -1)
+        if problem.direction == "backward":
+            x[under] += y[here][widened] * (
+                pixels[window] == indices[here][widened] if "indices" in given else 1 / count
+            )
+        elif problem.mode == "average":
+            y[here] = values.sum(-1) / count
+        else:
+            y[here] = values.max(-1)
+            last_nan = values.shape[-1] - 1 - np.isnan(values[..., ::-1]).argmax(-1)
+            indices[here] = pixels[window].ravel()[np.where(np.isnan(y[here]), last_nan, values.argmax(-1))]
+    if problem.direction == "backward":
+        return {"x": x}
+    return {"y": y, "indices": indices} if problem.mode == "max" else {"y": y}
 
 
 def _gelu(x):

@@ -12,6 +12,7 @@ from pretune.search.tuning import tune
 @cache
 def _profiler(device):
     profiler = open_profiler(device)
+    profiler.pytorch = None
     # These tests are about results and not speed, so they may be brief and share a GPU.
     profiler.time_scale, profiler.require_quiet = 0.05, lambda: None
     return profiler

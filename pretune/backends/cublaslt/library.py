@@ -134,7 +134,7 @@ class CublasLt(Library):
             Preference.MAX_WORKSPACE_BYTES: ctypes.c_uint64(workspace_limit),
             Preference.REDUCTION_SCHEME_MASK: ctypes.c_uint32(schemes),
         }
-        for name, operand in zip("BACD", (*problem.operands()[:3], problem.operands()[2]), strict=True):
+        for name, operand in zip("BACD", (*problem.sources, problem.result, problem.result), strict=True):
             least = max(problem.alignment, itemsize(operand.dtype))
             wishes[Preference[f"MIN_ALIGNMENT_{name}_BYTES"]] = ctypes.c_uint32(least)
         with suppress(lt.cuBLASLtError):

@@ -1,26 +1,31 @@
-"""Compile generated kernels with NVRTC, load them, and launch them."""
+"""Compile generated kernels with NVRTC, unless their machine code is at hand."""
 
-import ctypes
 import hashlib
-import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from typing import Any
+from contextlib import suppress
+from functools import cached_property, partial
 
+import msgspec
 from cuda.bindings import nvrtc
 
 from pretune.backends.cuda.code_store import CodeStore, spare_cores
-from pretune.backends.cuda.driver import CudaError, call, cu
+from pretune.backends.cuda.driver import CudaError
+from pretune.backends.cuda.loading import Module, ProgramExecutable
 from pretune.backends.interface import Code, Compiling, Executable
-from pretune.backends.program import Kernel
+from pretune.backends.program import KernelLaunch, Program, Source
 from pretune.schema.errors import PlanError
 
 
 def compile_source(source: str, compute_capability: tuple[int, int]) -> bytes:
     """Machine code for that architecture. This needs no GPU, and lets other threads run."""
-    flags = [b"--gpu-architecture=sm_%d%d" % compute_capability, b"--std=c++17", b"--device-as-default-execution-space"]
+    suffix = b"a" if compute_capability == (9, 0) else b""  # Hopper's own instructions, such as wgmma
+    flags = [
+        b"--gpu-architecture=sm_%d%d" % compute_capability + suffix,
+        b"--std=c++17",
+        b"--device-as-default-execution-space",
+    ]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"pretune.cu", 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]:
@@ -32,55 +37,6 @@ def compile_source(source: str, compute_capability: tuple[int, int]) -> bytes:
         return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-class Module:
-    """Loaded code, unloaded when the last reference to it goes."""
-
-    def __init__(self, cubin: bytes) -> None:
-        self.cubin = cubin
-        self._handle = call(cu.cuModuleLoadData(cubin))
-        weakref.finalize(self, _unload, self._handle, os.getpid()).atexit = False
-
-    def function(self, name: str) -> Any:
-        return call(cu.cuModuleGetFunction(self._handle, name.encode()))
-
-
-def _unload(handle: Any, pid: int) -> None:
-    if os.getpid() == pid:  # a forked child must not touch CUDA
-        cu.cuModuleUnload(handle)
-
-
-class KernelFunction:
-    """A kernel whose arguments are all eight bytes wide."""
-
-    def __init__(self, module: Module, name: str, arguments: int, threads: int) -> None:
-        self._module, self._function, self._threads = module, module.function(name), threads
-        self._values: Any = (ctypes.c_uint64 * arguments)()
-        self._addresses = (ctypes.c_uint64 * arguments)(
-            *(ctypes.addressof(self._values) + 8 * i for i in range(arguments))
-        )
-        self._parameters = ctypes.addressof(self._addresses)
-
-    def __call__(self, blocks: int, arguments: Sequence[int], stream: int) -> None:
-        self._values[:] = arguments
-        (status,) = cu.cuLaunchKernel(self._function, blocks, 1, 1, self._threads, 1, 1, 0, stream, self._parameters, 0)
-        if status:
-            raise CudaError(status)
-
-
-class _KernelExecutable(Executable):
-    compiled = True
-
-    def __init__(self, kernel: Kernel, digest: str, module: Module) -> None:
-        self._code, self._blocks = {digest: module.cubin}, kernel.blocks
-        self._launcher = KernelFunction(module, kernel.name, kernel.arguments, kernel.threads)
-
-    def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        self._launcher(self._blocks, pointers, stream)
-
-    def code(self) -> Code:
-        return self._code
 
 
 class Compiler:
@@ -95,26 +51,46 @@ class Compiler:
     def _threads(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(spare_cores(), "pretune-nvrtc")
 
-    def precompile(self, kernel: Kernel) -> Compiling:
-        digest = self._digest(kernel.source)
-        if digest in self._modules:
-            return []
-        return self._store.start(digest, lambda: self._threads.submit(compile_source, kernel.source, self._capability))
+    def precompile(self, source: Source) -> Compiling:
+        texts = {self._digest(kernel.source): kernel.source for kernel in source.kernels}
+        return [
+            future
+            for digest, text in texts.items()
+            if digest not in self._modules
+            for future in self._store.start(
+                digest, partial(self._threads.submit, compile_source, text, self._capability)
+            )
+        ]
+
+    def build(self, key: str, generate: Callable[[], Source], code: Code) -> Executable:
+        """The program that `code` describes under this key. Only without one is its source generated."""
+        with suppress(KeyError, msgspec.DecodeError, CudaError):
+            program = msgspec.msgpack.decode(code[key], type=Program)
+            return ProgramExecutable(key, program, lambda name: self._loaded(name, code[name]))
+        source = generate()
+        names = [self._digest(kernel.source) for kernel in source.kernels]
+        modules = {name: self.module(kernel.source, code) for name, kernel in zip(names, source.kernels, strict=True)}
+        launches = (
+            KernelLaunch(name, each.name, (each.blocks, 1, 1), (each.threads, 1, 1), each.shared_bytes, each.arguments)
+            for name, each in zip(names, source.kernels, strict=True)
+        )
+        return ProgramExecutable(key, Program(tuple(launches), source.workspace_bytes), modules.__getitem__)
 
     def module(self, source: str, code: Code) -> Module:
+        """Format 1 stored machine code with no description. It is found by the digest of its source."""
         digest = self._digest(source)
-        module = self._modules.get(digest)
-        if module is None:
-            cubin = code.get(digest) or self._store.result(digest)
-            try:
-                module = Module(cubin) if cubin else None
-            except CudaError:
-                module = None  # compiled for a newer driver than this one
-            module = self._modules[digest] = module or Module(compile_source(source, self._capability))
-        return module
+        if module := self._modules.get(digest):
+            return module
+        with suppress(CudaError):  # compiled for a newer driver than this one
+            if cubin := code.get(digest) or self._store.result(digest):
+                return self._loaded(digest, cubin)
+        return self._loaded(digest, compile_source(source, self._capability))
 
-    def build(self, kernel: Kernel, code: Code) -> Executable:
-        return _KernelExecutable(kernel, self._digest(kernel.source), self.module(kernel.source, code))
+    def _loaded(self, name: str, cubin: bytes) -> Module:
+        module = self._modules.get(name)
+        if module is None or module.cubin != cubin:
+            module = self._modules[name] = Module(cubin)
+        return module
 
     def _digest(self, source: str) -> str:
         return hashlib.sha256(f"{self._capability}{source}".encode()).hexdigest()[:32]

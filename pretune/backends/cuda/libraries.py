@@ -1,12 +1,17 @@
 """Load NVIDIA's libraries, and read their versions from the copies really loaded."""
 
+import ctypes
+import os
+from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from pretune.backends.interface import NoGpu
 
+_CUDNN = "libcudnn.so.9"
 _REMEDY = "install PyTorch, or pretune's cuda12-libs or cuda13-libs extra"
 
 
@@ -16,18 +21,19 @@ class Versions(NamedTuple):
     cublaslt: str
 
 
-def load(*names: str) -> None:
-    """cuDNN opens these by bare name, which finds a pip package's copy only once that is loaded."""
+def load(name: str) -> ctypes.CDLL:
+    """The copy that the process has, else a pip package's, else the system's."""
     try:
-        for name in names:
-            load_nvidia_dynamic_lib(name)
+        return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
     except DynamicLibNotFoundError:
         raise NoGpu(f"NVIDIA's {name} library was not found; {_REMEDY}") from None
 
 
 @cache
-def cudnn_version() -> str:
-    load("cudart", "nvrtc", "cublasLt")
+def frontend_version() -> str:
+    """Import cuDNN's frontend, which is slow, and give the version of the cuDNN that it loads."""
+    for name in ("cudart", "nvrtc", "cublasLt"):  # cuDNN opens these by bare name, which finds only what is loaded
+        load(name)
     import cudnn
 
     try:
@@ -37,11 +43,24 @@ def cudnn_version() -> str:
 
 
 @cache
-def versions() -> Versions:
-    cudnn = cudnn_version()
-    from nvmath.bindings import cublasLt
+def cudnn() -> ctypes.CDLL:
+    """The copy that the process has, such as PyTorch's, else the one that the frontend finds."""
+    with suppress(OSError):
+        return ctypes.CDLL(_CUDNN, os.RTLD_NOLOAD)
+    frontend_version()
+    return ctypes.CDLL(_CUDNN)
 
-    return Versions(cublasLt.get_cudart_version() // 1000, cudnn, _dotted(cublasLt.get_version()))
+
+@cache
+def versions() -> Versions:
+    """No binding is imported for this, so that a program with no plans never waits for one."""
+    for binding in ("cudnn", "nvmath"):
+        if find_spec(binding) is None:
+            raise ImportError(f"No module named {binding!r}")
+    lt = load("cublasLt")
+    return Versions(
+        lt.cublasLtGetCudartVersion() // 1000, _dotted(cudnn().cudnnGetVersion()), _dotted(lt.cublasLtGetVersion())
+    )
 
 
 def _dotted(version: int) -> str:

@@ -38,7 +38,7 @@ def _new_pool() -> ProcessPoolExecutor:
 def _start_helper() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    libraries.cudnn_version()
+    libraries.frontend_version()
 
 
 def _serialized(problem: Conv, plan: CudnnPlan, properties: str) -> bytes:

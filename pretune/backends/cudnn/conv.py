@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import hashlib
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -14,9 +13,9 @@ import cudnn
 from pretune.backends.cuda.code_store import CodeStore
 from pretune.backends.cudnn import conv_graph
 from pretune.backends.cudnn.conv_graph import ERRORS, Graph, bindings, refusals
+from pretune.backends.cudnn.digest import code_digest
 from pretune.backends.interface import Code, Compiling, Executable, Library, Traits
 from pretune.backends.knobs import in_turn, nearest_first
-from pretune.schema import wire
 from pretune.schema.conv import Conv
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import CudnnPlan, Plan, options
@@ -47,6 +46,10 @@ class Cudnn(Library):
         with refusals():
             bindings._raw_set_stream(self.handle, stream)
         self.stream = stream
+
+    def leave_stream(self) -> None:
+        with suppress(PlanError):
+            self.use_stream(0)
 
     def heuristics(self, problem: Problem, policy: Policy) -> Iterable[Plan]:
         # Untimed, a fused engine may compile for seconds and then be ten times slower than the unfused plan.
@@ -172,7 +175,7 @@ class Cudnn(Library):
         return {}
 
     def _digest(self, problem: Conv, plan: CudnnPlan) -> str:
-        return hashlib.sha256(wire.pack((cudnn.__version__, self._target, problem, plan))).hexdigest()[:32]
+        return code_digest(cudnn.__version__, self._target, problem, plan)
 
 
 class _CudnnExecutable(Executable):

@@ -18,7 +18,7 @@ def heuristics(problem: Problem, info: TargetInfo) -> list[Plan]:
     try:
         from pretune.backends.cuda import libraries
 
-        version = libraries.cudnn_version()
+        version = libraries.frontend_version()
         from pretune.backends.cudnn import conv_graph
     except ImportError as error:
         raise NoGpu(

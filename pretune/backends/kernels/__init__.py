@@ -1,1 +1,1 @@
-"""CUDA source for the steps of rewrites and for our own convolution kernels. Generating it needs no GPU."""
+"""CUDA source for the steps of rewrites and for our own kernels. Generating it needs no GPU."""

@@ -4,7 +4,7 @@ from math import prod
 
 from pretune.backends.kernels.loop_nest import Nest
 from pretune.backends.kernels.source import assemble, blocks_for, counting, inside, linear, widest
-from pretune.backends.program import Kernel
+from pretune.backends.program import Kernel, pointers
 from pretune.backends.steps import Copy
 
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
@@ -59,7 +59,7 @@ def _flat(nest: Nest) -> Kernel:
         "CHUNKS": chunks,
     }
     source = assemble("copy_flat", definitions, largest=nest.largest)
-    return Kernel(source, "pretune_copy", 2, blocks_for(blocks_for(total, width * chunks)))
+    return Kernel(source, "pretune_copy", pointers(2), blocks_for(blocks_for(total, width * chunks)))
 
 
 def _transposing(nest: Nest) -> Kernel:
@@ -92,6 +92,6 @@ def _transposing(nest: Nest) -> Kernel:
     return Kernel(
         assemble("copy_tile", definitions, largest=max(nest.largest, threads)),
         "pretune_transpose",
-        2,
+        pointers(2),
         blocks_for(threads),
     )

@@ -2,13 +2,11 @@
 
 from itertools import product
 from math import prod
-from typing import TypeGuard
 
 from pretune.backends.kernels.source import assemble, blocks_for, counting, widest
-from pretune.backends.program import Kernel
+from pretune.backends.program import Kernel, Source, pointers
 from pretune.schema.conv import RESIDUALS, Conv
 from pretune.schema.dtypes import itemsize
-from pretune.schema.problem import Problem
 
 THREADS = 128
 MOST_REGISTERS = 200
@@ -16,14 +14,14 @@ MOST_PRODUCTS = 4000  # unrolled in one thread; more takes seconds to compile an
 _ENOUGH_THREADS = 1 << 16
 
 
-def is_depthwise(problem: Problem) -> TypeGuard[Conv]:
+def is_depthwise(problem: Conv) -> bool:
     """And of a kind that these kernels take."""
-    if not isinstance(problem, Conv) or not problem.groups == problem.input[1] == problem.weight[0]:
+    if not problem.groups == problem.input[1] == problem.weight[0]:
         return False
     return len(problem.stride) <= 2 and problem.dtype != "f64" and not problem.accumulate and not problem.sm_count
 
 
-def variants(problem: Problem) -> list[dict[str, int]]:
+def variants(problem: Conv) -> list[dict[str, int]]:
     if not is_depthwise(problem) or problem.direction != "forward":
         return []
     (taps_h, taps_w), (height, width) = planar(problem.weight[2:], 1), planar(problem.output[2:], 1)
@@ -56,14 +54,14 @@ def variants(problem: Problem) -> list[dict[str, int]]:
     ]
 
 
-def kernel(problem: Conv, lanes: int, tile_h: int, tile_w: int) -> Kernel:
+def source(problem: Conv, lanes: int, tile_h: int, tile_w: int) -> Source:
     operands = problem.operands()
     height, width = planar(problem.output[2:], 1)
     loops = {"CHANNEL": problem.groups // lanes, "ROW": blocks_for(height, tile_h), "COLUMN": blocks_for(width, tile_w)}
     order = ("ROW", "COLUMN", "CHANNEL") if problem.layout == "channels_last" else ("CHANNEL", "ROW", "COLUMN")
     extents = (problem.input[0], *(loops[name] for name in order))
     definitions: dict[str, object] = {name: f"i{loop}" for loop, name in enumerate(order, 1)}
-    for operand in operands[:3]:
+    for operand in (*problem.sources, problem.result):
         strides = (*operand.strides[:2], *planar(operand.strides[2:], 0))
         definitions[f"{operand.name.upper()}_STRIDES"] = ", ".join(map(str, strides))
     definitions |= geometry(problem, lanes, tile_h, tile_w) | {
@@ -74,12 +72,14 @@ def kernel(problem: Conv, lanes: int, tile_h: int, tile_w: int) -> Kernel:
         "ACTIVATION": problem.activation,
         "NEGATIVE_SLOPE": repr(problem.negative_slope),
     }
-    source = assemble("depthwise", definitions, largest=2 * max(operand.span for operand in operands))
-    return Kernel(source, "pretune_depthwise", len(operands), blocks_for(prod(extents), THREADS), THREADS)
+    text = assemble("depthwise", definitions, largest=2 * max(operand.span for operand in operands))
+    return Source(
+        (Kernel(text, "pretune_depthwise", pointers(len(operands)), blocks_for(prod(extents), THREADS), THREADS),)
+    )
 
 
 def geometry(problem: Conv, lanes: int, tile_h: int, tile_w: int) -> dict[str, object]:
-    definitions: dict[str, object] = {"ELEMENT": problem.operands()[0].dtype, "LANES": lanes}
+    definitions: dict[str, object] = {"ELEMENT": problem.result.dtype, "LANES": lanes}
     for names, values in {
         "HEIGHT WIDTH": planar(problem.input[2:], 1),
         "OUT_HEIGHT OUT_WIDTH": planar(problem.output[2:], 1),

@@ -11,18 +11,18 @@ from pretune.backends.kernels.depthwise import (
     is_depthwise,
     planar,
 )
+from pretune.backends.kernels.finish import sum_kernel
 from pretune.backends.kernels.source import assemble, blocks_for, widest
-from pretune.backends.program import Kernel
+from pretune.backends.program import Kernel, Pointer, Source, pointers
 from pretune.backends.steps import Sum
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
-from pretune.schema.problem import Problem
 from pretune.schema.tensor import Operand
 
 _BLOCKS = (256, 384, 512, 1024)  # a few for each SM: each costs one more set of partial sums
 
 
-def variants(problem: Problem) -> list[dict[str, int]]:
+def variants(problem: Conv) -> list[dict[str, int]]:
     if not is_depthwise(problem) or problem.direction != "backward_filter" or problem.layout != "channels_last":
         return []
     (taps_h, taps_w), (height, width) = planar(problem.weight[2:], 1), planar(problem.output[2:], 1)
@@ -41,20 +41,22 @@ def variants(problem: Problem) -> list[dict[str, int]]:
     return [dict(zip(names, (blocks, *shape), strict=True)) for blocks in _BLOCKS for shape in shapes]
 
 
-def kernel(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> Kernel:
-    """It writes the source of `reduction`, and not the result."""
-    partial = reduction(problem, blocks, lanes, tile_h, tile_w).source
+def source(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> Source:
+    """One kernel leaves partial sums in the workspace, and the next adds them up."""
+    reduction = _reduction(problem, blocks, lanes, tile_h, tile_w)
+    partial = reduction.source
     sizes = {"BATCH": problem.input[0], "CHANNELS": problem.groups, "PARTS": partial.shape[1]}
     largest = 2 * max(operand.span for operand in (*problem.operands(), partial))
-    source = assemble("depthwise_filter", geometry(problem, lanes, tile_h, tile_w) | sizes, largest=largest)
+    text = assemble("depthwise_filter", geometry(problem, lanes, tile_h, tile_w) | sizes, largest=largest)
     slices = blocks_for(problem.groups, 32 * lanes)
-    return Kernel(source, "pretune_depthwise_filter", 3, partial.shape[1] * slices, THREADS)
+    first = Kernel(text, "pretune_depthwise_filter", (*pointers(2), Pointer(None)), partial.shape[1] * slices, THREADS)
+    return Source((first, sum_kernel(reduction)._replace(arguments=(Pointer(None), Pointer(2)))), partial.nbytes)
 
 
-def reduction(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> Sum:
+def _reduction(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> Sum:
     height, width = planar(problem.output[2:], 1)
     rounds = blocks_for(problem.input[0] * blocks_for(height, tile_h) * blocks_for(width, tile_w), THREADS // 32)
     most = max(1, blocks // blocks_for(problem.groups, 32 * lanes))
     parts, size = blocks_for(rounds, blocks_for(rounds, most)), prod(problem.weight)  # an even share for each
     partial = Operand("partial", "f32", (1, parts, size), (0, size, 1))
-    return Sum(partial, Operand("w", problem.operands()[2].dtype, (1, size), (size, 1)))
+    return Sum(partial, Operand("w", problem.result.dtype, (1, size), (size, 1)))

@@ -1,7 +1,7 @@
 """The epilogue kernel and the bias gradient's."""
 
 from pretune.backends.kernels.source import assemble, blocks_for, widest
-from pretune.backends.program import Kernel
+from pretune.backends.program import Kernel, pointers
 from pretune.backends.steps import Finish, Sum
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import Operand
@@ -38,7 +38,7 @@ def finish_kernel(step: Finish) -> Kernel:
     source = assemble(
         "finish", definitions, largest=max(threads, *(operand.span for operand in step.operands.values()))
     )
-    return Kernel(source, "pretune_finish", len(step.buffers), blocks_for(threads))
+    return Kernel(source, "pretune_finish", pointers(len(step.buffers)), blocks_for(threads))
 
 
 def sum_kernel(step: Sum) -> Kernel:
@@ -50,4 +50,4 @@ def sum_kernel(step: Sum) -> Kernel:
     source = assemble(
         "sum", definitions | {"ROWS": rows, "COLUMNS": columns}, largest=max(step.source.span, step.target.span)
     )
-    return Kernel(source, "pretune_sum", 2, batch * blocks_for(columns, 32), 1024)
+    return Kernel(source, "pretune_sum", pointers(2), batch * blocks_for(columns, 32), 1024)

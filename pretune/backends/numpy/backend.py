@@ -9,6 +9,7 @@ from pretune.backends.interface import Backend, Code, Executable, Library
 from pretune.backends.numpy import steps as numpy_steps
 from pretune.backends.numpy.algorithms import ALGORITHMS
 from pretune.backends.steps import Copy, Finish, KernelStep
+from pretune.schema.dtypes import FP8
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import NumpyPlan, Plan
 from pretune.schema.problem import Problem
@@ -26,7 +27,7 @@ class _HostFunction(Executable):
 
 
 class NumpyLibrary(Library):
-    """Plain products only. Epilogues, scales and accumulation are left to rewrites."""
+    """Plain problems only. Epilogues, scales and accumulation are left to rewrites."""
 
     def heuristics(self, problem: Problem, policy: Policy) -> Iterable[Plan]:
         return [NumpyPlan(name) for name in ALGORITHMS[problem.op]] if _is_plain(problem) else []
@@ -35,11 +36,14 @@ class NumpyLibrary(Library):
         algorithm = ALGORITHMS[problem.op].get(plan.algorithm)
         if algorithm is None or plan.options or not _is_plain(problem):
             raise PlanError(f"NumPy has no algorithm {plan.algorithm!r} for this problem")
-        *factors, result = problem.operands()
+        sources, outputs = problem.sources, problem.operands()[len(problem.sources) :]
 
         def run(pointers: Sequence[int]) -> None:
-            first, second = map(numpy_steps.working_copy, pointers, factors)
-            numpy_steps.view(pointers[2], result)[...] = algorithm(problem, first, second)
+            found = algorithm(problem, *map(numpy_steps.working_copy, pointers, sources))
+            results = found if isinstance(found, tuple) else (found,)
+            for pointer, output, values in zip(pointers[len(sources) :], outputs, results, strict=True):
+                if pointer:  # null for an optional output
+                    numpy_steps.view(pointer, output)[...] = values
 
         return _HostFunction(run)
 
@@ -48,7 +52,12 @@ class NumpyBackend(Backend):
     def __init__(self) -> None:
         self.target = CPU
         self.driver = f"numpy {np.__version__}"
-        self.libraries = {NumpyPlan: NumpyLibrary()}
+
+    def kinds_of_plan(self, problem: Problem) -> Sequence[type]:
+        return (NumpyPlan,)
+
+    def library(self, kind: type) -> Library:
+        return NumpyLibrary()
 
     def kernel(self, step: KernelStep, code: Code) -> Executable:
         if isinstance(step, Copy):
@@ -59,5 +68,4 @@ class NumpyBackend(Backend):
 
 
 def _is_plain(problem: Problem) -> bool:
-    tail = problem.epilogue if hasattr(problem, "epilogue") else problem.activation
-    return len(problem.operands()) == 3 and not problem.accumulate and tail in ("none", "identity")
+    return not (problem.fused or problem.accumulate or problem.dtype in FP8)

@@ -6,11 +6,13 @@ from math import pi, sqrt
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pretune.backends.numpy.algorithms import Array
 from pretune.backends.steps import Access, Copy, Finish, Sum
 from pretune.schema.dtypes import numpy_dtype
 from pretune.schema.tensor import Operand
+
+Array = NDArray[Any]
 
 
 def view(pointer: int, operand: Operand) -> Array:
@@ -25,7 +27,8 @@ def flat_view(pointer: int, dtype: str, elements: int) -> Array:
 
 def working_copy(pointer: int, operand: Operand) -> Array:
     """The values in the type that arithmetic is done in."""
-    return view(pointer, operand).astype(np.float64 if operand.dtype == "f64" else np.float32, order="C")
+    wide = {"f64": np.float64, "i64": np.int64}.get(operand.dtype, np.float32)
+    return view(pointer, operand).astype(wide, order="C")
 
 
 def locate(access: Access, counters: Sequence[Array]) -> tuple[Array, Array]:

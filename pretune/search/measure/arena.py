@@ -2,21 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pretune.backends.interface import Executable
-from pretune.schema.dtypes import FP8, itemsize, numpy_dtype
+from pretune.schema.dtypes import itemsize, numpy_dtype
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import Operand, round_up
 from pretune.search.contract import Untunable
 from pretune.search.measure.profiler import Array, Launch, Profiler
-from pretune.search.measure.reference import product_of
+from pretune.search.measure.references import REFERENCES
+from pretune.search.measure.references.reference import Reference
 
 GUARD_BYTES = 64 << 10
-_DISTINCT_VALUES = 1 << 14
 _SPARES = 3  # copies of the outputs: the one being judged, and two witnesses
 
 
@@ -37,9 +36,11 @@ class Arena(ExitStack):
         self.outputs = [operand for operand in self.operands.values() if operand.role != "in"]
         need = sum(operand.nbytes for operand in (*self.operands.values(), *self.outputs * _SPARES))
         profiler.require_memory(need)
-        self._values = {
-            name: _random_values(problem, operand, seed) for seed, (name, operand) in enumerate(self.operands.items())
-        }
+        self.reference = REFERENCES[problem.op](profiler, problem)
+        drawn = (
+            (each.name, _random_values(self.reference, each, seed)) for seed, each in enumerate(problem.operands())
+        )
+        self._values = {name: values for name, values in drawn if values is not None}
         self.pointers: dict[str, int] = {}
         self._workspace = Block(0, 0)
         self.callback(self._drop_workspace)
@@ -60,8 +61,9 @@ class Arena(ExitStack):
         for name, block in self.blocks.items():
             self.pointers[name] = block.start + GUARD_BYTES + round_up(shift, itemsize(self.operands[name].dtype))
             self.profiler.poison(*block)
-            if self.operands[name].role != "out":
-                self.profiler.fill(self.pointers[name], self.operands[name], self._values[name])
+        self.reference.derive_inputs(self.pointers)
+        for name, values in self._values.items():
+            self.profiler.fill(self.pointers[name], self.operands[name], values)
 
     def reset_outputs(self) -> None:
         """Put every output element back as `lay_out` left it, and nothing around it."""
@@ -103,16 +105,9 @@ class Arena(ExitStack):
             self.profiler.free(start)
 
 
-def _random_values(problem: Problem, operand: Operand, seed: int) -> Array:
-    """Values to draw an operand from, scaled so that results are near 1, where activations bend."""
-    dtype, rng = numpy_dtype(operand.dtype), np.random.default_rng(seed)
+def _random_values(reference: Reference[Any], operand: Operand, seed: int) -> Array | None:
+    dtype = numpy_dtype(operand.dtype)
     if operand.role == "out":
         return np.frombuffer(b"\xff" * dtype.itemsize, dtype)
-    if operand.dtype == "u8":
-        return np.arange(256, dtype=np.uint8)
-    scale = prod(product_of(problem).summed) ** -0.25
-    if operand.name.startswith("scale_"):
-        return np.array([rng.uniform(0.7, 1.4) * scale], dtype)
-    is_factor = seed < 2 and problem.dtype not in FP8
-    values = rng.standard_normal(_DISTINCT_VALUES // 2) * (scale if is_factor else 1)
-    return np.concatenate([values, -values]).astype(dtype)  # a mean of exactly zero, or long sums would drift
+    values = reference.random_values(operand, np.random.default_rng(seed))
+    return None if values is None else values.astype(dtype)

@@ -20,7 +20,8 @@ inline double element(const void* data, u64 dtype, u64 offset) {
         case 3: return ((const f64*)data)[offset];
         case 4: return widen(((const e4m3*)data)[offset]);
         case 5: return widen(((const e5m2*)data)[offset]);
-        default: return ((const u8*)data)[offset];
+        case 6: return ((const u8*)data)[offset];
+        default: return ((const long long*)data)[offset];
     }
 }
 

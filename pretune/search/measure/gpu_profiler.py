@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from pretune.backends.cuda import driver
-from pretune.backends.cuda.compiler import KernelFunction
 from pretune.backends.cuda.driver import CudaError, call, cu
+from pretune.backends.cuda.loading import KernelFunction
 from pretune.backends.gpu_backend import GpuBackend
 from pretune.backends.interface import Backend
 from pretune.backends.kernels.source import assemble, blocks_for
@@ -22,7 +22,7 @@ from pretune.search.measure.contraction import contraction_source
 from pretune.search.measure.profiler import MAX_SUSPECTS, Array, Contraction, Launch, Profiler
 from pretune.search.measure.throttling import Throttling
 
-_DTYPES = ("f16", "bf16", "f32", "f64", "e4m3", "e5m2", "u8")  # as gpu_profiler.cu numbers them
+_DTYPES = ("f16", "bf16", "f32", "f64", "e4m3", "e5m2", "u8", "i64")  # as gpu_profiler.cu numbers them
 _ARGUMENTS = {"fill": 9, "digest": 3, "gather": 5, "suspects": 11, "block": 2, "longest_pause": 2}
 _STAGED_ELEMENTS = 1 << 18
 _BLOCK_LIMIT_NS = 100_000_000
@@ -37,6 +37,7 @@ class GpuProfiler(Profiler):
     def __init__(self, backend: Backend) -> None:
         assert isinstance(backend, GpuBackend)
         self.backend = self._gpu = backend
+        self.pytorch_device = f"cuda:{backend.index}"
         backend.activate()
         self.stream = driver.new_stream()
         module = backend.compiler.module(assemble("gpu_profiler", {}, largest=0, package=__package__), {})
@@ -156,7 +157,7 @@ class GpuProfiler(Profiler):
         return int(self._download(1, np.uint64)[0])
 
     def device_properties(self) -> str | None:
-        return self._gpu.cudnn.device_properties
+        return self._gpu.device_properties()
 
     def _reference(self, contraction: Contraction) -> KernelFunction:
         module = self._gpu.compiler.module(contraction_source(contraction), {})

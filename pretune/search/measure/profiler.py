@@ -27,6 +27,8 @@ class Contraction(NamedTuple):
 class Profiler(ABC):
     backend: Backend
     stream: int = 0
+    pytorch: str | None = None  # its version, if its calls are the baseline
+    pytorch_device = "cpu"
     time_scale: float  # the share of an effort's time that a search on this device takes
     reference_terms: int  # how many products a sampled reference may cost
 

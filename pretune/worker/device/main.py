@@ -23,7 +23,7 @@ def carry_out(request: Request, profiler: Profiler, watch: Watch) -> object:
     match request:
         case Check():
             profiler.backend.check()
-            return Device(profiler.backend.target, profiler.backend.uuid, profiler.backend.driver)
+            return Device(profiler.backend.target, profiler.backend.uuid, profiler.backend.driver, profiler.pytorch)
         case Measure():
             return target_info(profiler)
     try:

@@ -11,6 +11,7 @@ from typing import IO, Literal, TypeVar
 
 import msgspec
 
+from pretune import settings
 from pretune.schema.errors import PretuneError
 from pretune.search.contract import DeviceBusy, MemoryShort, Step, Untunable
 from pretune.worker import children
@@ -63,7 +64,7 @@ class DeviceProcess:
                     "pretune.worker.device.main",
                     str(theirs.fileno()),
                     "cpu" if self.name == "cpu" else "0",
-                    env=_pinned_to(self.name),
+                    env=_pinned_to(self.name) | {"PRETUNE_BASELINE": settings.load().baseline},
                     pass_fds=[theirs.fileno()],
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,

@@ -24,22 +24,27 @@ from pretune.schema.conv import Conv
 from pretune.schema.tensor import Operand, packed_strides
 
 _THIN_VECTORS = 4  # an input with no more vectors of channels than this starves the tensor cores
+_CHOICES = tuple(product((1, 2, 4, 8, 16), (0, 1), (1, 4)))  # fold, unroll and vectors
 _MOST_VECTORS = 16
 _MOST_EXTRA_WORK = 3.0
 
 
+def is_valid(problem: Conv, fold: int, unroll: int, vectors: int) -> bool:
+    if problem.groups > 1 or set(problem.dilation) != {1} or (fold, unroll, vectors) not in _CHOICES:
+        return False
+    # Folding a filter gradient, or unrolling a data gradient, would leave rounded partial sums to be added up.
+    if problem.direction == "backward_data":
+        return not (unroll or problem.fused or problem.accumulate)
+    return problem.direction == "forward" or fold == 1
+
+
 def variants(problem: Conv) -> Variants:
     vector = per_vector(problem.dtype)
-    if problem.groups > 1 or set(problem.dilation) != {1} or problem.input[1] > _THIN_VECTORS * vector:
+    if problem.input[1] > _THIN_VECTORS * vector or problem.weight[-1] == 1:
         return
-    if problem.weight[-1] == 1 or (problem.direction == "backward_data" and (problem.fused or problem.accumulate)):
-        return
-    # Folding a filter gradient, or unrolling a data gradient, would leave rounded partial sums to be added up.
-    folds = (1,) if problem.direction == "backward_filter" else (1, 2, 4, 8, 16)
-    unrolls = (0,) if problem.direction == "backward_data" else (0, 1)
     padded_work = problem.flops * prod(max(1, 2 * vector / channels) for channels in problem.weight[:2])
     seen = {problem}
-    for fold, unroll, vectors in product(folds, unrolls, (1, 4)):
+    for fold, unroll, vectors in (choice for choice in _CHOICES if is_valid(problem, *choice)):
         inner = _Blocks(problem, fold, unroll, vectors).inner
         deep = vector <= inner.input[1] <= _MOST_VECTORS * vector and fold <= problem.output[-1]
         if deep and inner not in seen and inner.flops <= _MOST_EXTRA_WORK * padded_work:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from pretune.backends.rewrites.pad import is_aligned
+from pretune.backends.rewrites.gemm.pad import is_aligned
 from pretune.backends.rewrites.staging import VECTOR_BYTES, Variants, per_vector, same_indices
 from pretune.backends.steps import Call, Copy, Recipe
 from pretune.schema.dtypes import itemsize
@@ -12,11 +12,15 @@ from pretune.schema.tensor import packed_strides, round_up
 _ROW_MULTIPLE = 64
 
 
-def variants(problem: Gemm) -> Variants:
-    a, b, *_ = problem.operands()
+def is_valid(problem: Gemm) -> bool:
+    a, b = problem.sources
     aligned = problem.alignment == VECTOR_BYTES and is_aligned(a) and is_aligned(b)
     simple = problem.epilogue in ("none", "bias") and not problem.accumulate and problem.batch == 1
-    if aligned and simple and problem.trans_b and problem.n > 4 * _ROW_MULTIPLE and problem.n % per_vector(a.dtype):
+    return aligned and simple and problem.trans_b and 0 < problem.n % per_vector(a.dtype) < problem.n
+
+
+def variants(problem: Gemm) -> Variants:
+    if problem.n > 4 * _ROW_MULTIPLE:
         yield {}
 
 

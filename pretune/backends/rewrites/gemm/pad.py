@@ -13,6 +13,10 @@ from pretune.schema.tensor import Operand, round_up
 _CACHE_LINE_BYTES = 128
 
 
+def is_valid(problem: Gemm, row_bytes: int) -> bool:
+    return row_bytes in (VECTOR_BYTES, _CACHE_LINE_BYTES)
+
+
 def variants(problem: Gemm) -> Variants:
     yield from rescues(problem)
     if problem != _inner(problem, VECTOR_BYTES) != _inner(problem, _CACHE_LINE_BYTES):

@@ -9,9 +9,13 @@ from pretune.schema.conv import Conv
 _WIDTHS = range(16, 65)  # channels in a merged group
 
 
+def is_valid(problem: Conv, together: int) -> bool:
+    return together > 0 and problem.groups % together == 0
+
+
 def variants(problem: Conv) -> Variants:
     for together in (2, 4, 8, 16) if problem.weight[1] > 1 else ():
-        if problem.groups % together == 0 and together * problem.weight[1] in _WIDTHS:
+        if together * problem.weight[1] in _WIDTHS:
             yield {"together": together}
 
 

@@ -9,6 +9,10 @@ from pretune.schema.conv import Conv
 NESTING = Nesting(later=True)
 
 
+def is_valid(problem: Conv) -> bool:
+    return True
+
+
 def variants(problem: Conv) -> Variants:
     if problem.alignment < VECTOR_BYTES:
         yield {}

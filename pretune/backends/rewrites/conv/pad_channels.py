@@ -8,8 +8,12 @@ from pretune.schema.conv import Conv
 from pretune.schema.tensor import round_up
 
 
+def is_valid(problem: Conv) -> bool:
+    return problem.groups == 1
+
+
 def variants(problem: Conv) -> Variants:
-    if problem.groups == 1 and any(channels % per_vector(problem.dtype) for channels in problem.weight[:2]):
+    if any(channels % per_vector(problem.dtype) for channels in problem.weight[:2]):
         yield {}
 
 

@@ -17,21 +17,26 @@ _EPILOGUES = {(True, "identity"): "bias", (True, "relu"): "relu_bias", (False, "
 _LONGEST_OVERLAPPING_PATCH = 256
 
 
+def is_valid(problem: Conv, per_sample: int) -> bool:
+    if problem.groups > 1 or prod(problem.output) // problem.output[1] >= 2**31 or per_sample not in (0, 1):
+        return False
+    if problem.direction == "backward_data":  # each element of x is written once, by at most one patch
+        plain = set(problem.dilation) == {1} and not any(map(any, problem.padding)) and not problem.fused
+        pointwise = problem.weight[2:] == problem.stride == (1,) * len(problem.stride)
+        if not (plain and _are_apart(problem)) or (problem.accumulate and not pointwise):
+            return False
+    if per_sample:  # the filter times each sample's patches, which leaves y where it is
+        return problem.layout == "channels_first" and problem.direction != "backward_filter" and not problem.fused
+    return not problem.fused or ((problem.bias, problem.activation) in _EPILOGUES and not problem.residual)
+
+
 def variants(problem: Conv) -> Variants:
-    apart = all(taps <= step for taps, step in zip(problem.weight[2:], problem.stride, strict=True))
-    if problem.direction == "backward_data":
-        applies = apart and set(problem.dilation) == {1} and not any(map(any, problem.padding)) and not problem.fused
-        applies = applies and (
-            not problem.accumulate or problem.weight[2:] == problem.stride == (1,) * len(problem.stride)
-        )
-    else:
-        applies = apart or prod(problem.weight[1:]) <= _LONGEST_OVERLAPPING_PATCH
-    if problem.groups > 1 or not applies or prod(problem.output) // problem.output[1] >= 2**31:
-        return
-    if not problem.fused or ((problem.bias, problem.activation) in _EPILOGUES and not problem.residual):
-        yield {"per_sample": 0}
-    if problem.layout == "channels_first" and problem.direction != "backward_filter" and not problem.fused:
-        yield {"per_sample": 1}  # the filter times each sample's patches, which leaves y where it is
+    if _are_apart(problem) or prod(problem.weight[1:]) <= _LONGEST_OVERLAPPING_PATCH:
+        yield from ({"per_sample": 0}, {"per_sample": 1})
+
+
+def _are_apart(problem: Conv) -> bool:
+    return all(taps <= step for taps, step in zip(problem.weight[2:], problem.stride, strict=True))
 
 
 def recipe(problem: Conv, per_sample: int) -> Recipe:

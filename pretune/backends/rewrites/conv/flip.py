@@ -9,9 +9,12 @@ from pretune.schema.conv import Conv
 NESTING = Nesting(later=True)
 
 
+def is_valid(problem: Conv) -> bool:
+    return problem.direction == "backward_data" and set(problem.stride) == {1} and min(map(min, _padding(problem))) >= 0
+
+
 def variants(problem: Conv) -> Variants:
-    if problem.direction == "backward_data" and set(problem.stride) == {1} and min(map(min, _padding(problem))) >= 0:
-        yield {}
+    yield {}
 
 
 def recipe(problem: Conv) -> Recipe:

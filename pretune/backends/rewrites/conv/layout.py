@@ -7,6 +7,10 @@ from pretune.backends.steps import Recipe
 from pretune.schema.conv import Conv
 
 
+def is_valid(problem: Conv) -> bool:
+    return True
+
+
 def variants(problem: Conv) -> Variants:
     if _inner(problem).layout != problem.layout:
         yield {}

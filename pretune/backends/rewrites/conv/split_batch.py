@@ -14,6 +14,10 @@ _BATCHED = ("x", "y", "residual")
 _MOST_PARTS = 256
 
 
+def is_valid(problem: Conv, samples: int) -> bool:
+    return samples * _MOST_PARTS * 4 >= problem.input[0]
+
+
 def variants(problem: Conv) -> Variants:
     batch = problem.input[0]
     sample = max(operand.size for operand in problem.operands() if operand.name in _BATCHED) // batch

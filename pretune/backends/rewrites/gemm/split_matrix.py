@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pretune.backends.rewrites import pad
+from pretune.backends.rewrites.gemm import pad
 from pretune.backends.rewrites.staging import Nesting, Variants
 from pretune.backends.steps import Call, Recipe
 from pretune.schema.dtypes import itemsize
@@ -18,9 +18,14 @@ _MOST_PARTS = 256
 _AXES = ({"a": 1, "d": 1}, {"b": 2, "d": 2, "bias": 0})  # of the operands that m and n run through
 
 
+def is_valid(problem: Gemm, columns: int, size: int) -> bool:
+    epilogue, whole = EPILOGUES[problem.epilogue], problem.n if columns else problem.m
+    in_parts = columns in (0, 1) and size % _MULTIPLE == 0 and size * _MOST_PARTS >= whole
+    return in_parts and not (epilogue.aux or epilogue.gradient_of)
+
+
 def variants(problem: Gemm) -> Variants:
-    epilogue = EPILOGUES[problem.epilogue]
-    if epilogue.aux or epilogue.gradient_of or _fits(problem):
+    if _fits(problem):
         return
     for columns, whole in enumerate((problem.m, problem.n)):
         for size in dict.fromkeys(round_up(-(-whole // parts), _MULTIPLE) for parts in range(2, _MOST_PARTS + 1)):
@@ -49,6 +54,5 @@ def _part(problem: Gemm, columns: int, size: int) -> Gemm:
 
 
 def _fits(problem: Gemm) -> bool:
-    """Stored options follow from this sum, so it leaves out the alignment of scratch, which a release may change."""
     padded = (pad.recipe(problem, **chosen) for chosen in pad.variants(problem))
     return all(sum(tensor.nbytes for tensor in each.scratch) <= MOST_SCRATCH for each in padded)

@@ -10,6 +10,10 @@ from pretune.schema.dtypes import FP8
 from pretune.schema.gemm import Gemm
 
 
+def is_valid(problem: Gemm, a: int, b: int) -> bool:
+    return {a, b} <= {0, 1}
+
+
 def variants(problem: Gemm) -> Variants:
     a = int(problem.trans_a and problem.k > 1)
     b = int(not problem.trans_b and problem.k > 1 and problem.n > 1)

@@ -7,9 +7,12 @@ from pretune.backends.steps import Recipe, at, counters
 from pretune.schema.conv import Conv
 
 
+def is_valid(problem: Conv) -> bool:
+    return not (problem.direction == "backward_data" and problem.fused)  # the epilogue would meet the padding
+
+
 def variants(problem: Conv) -> Variants:
-    data_has_epilogue = problem.direction == "backward_data" and problem.fused
-    if any(before != after for before, after in problem.padding) and not data_has_epilogue:
+    if any(before != after for before, after in problem.padding):
         yield {}
 
 

@@ -1,0 +1,29 @@
+"""The rewrites of a convolution."""
+
+from types import ModuleType
+
+from pretune.backends.rewrites.conv import (
+    flip,
+    layout,
+    merge_groups,
+    pad_channels,
+    pad_input,
+    patches,
+    realign,
+    space_to_depth,
+    split_batch,
+    unfuse,
+)
+
+REWRITES: list[ModuleType] = [
+    split_batch,
+    unfuse,
+    realign,
+    layout,
+    pad_input,
+    space_to_depth,
+    patches,
+    pad_channels,
+    flip,
+    merge_groups,
+]
