@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
+from pretune.schema.errors import BadInput
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -22,6 +24,11 @@ class Settings:
     run_options: Path | None = None  # where `pretune run` left its options for the processes under it
     signing_key: Path | None = None
     trusted_keys: Path | None = None
+
+    def checked_baseline(self) -> str:
+        if (word := self.baseline.strip().lower()) not in ("auto", "library"):
+            raise BadInput(f"PRETUNE_BASELINE: expected auto or library; got {self.baseline[:40]!r}")
+        return word
 
 
 def load(url: str | None = None) -> Settings:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import reprlib
 import secrets
 import select
 import signal
@@ -17,7 +16,6 @@ import msgspec
 
 from pretune import settings
 from pretune.jobs.fleet import Fleet
-from pretune.schema.errors import BadInput
 from pretune.worker import children
 from pretune.worker.device.process import DeviceName
 from pretune.worker.vitals import DEFAULT_LEASE_S, Report, WorkerOptions
@@ -28,13 +26,6 @@ RESTART_PAUSE_S = 1
 log = logging.getLogger(__name__)
 
 
-def _baseline_setting() -> str:
-    typed = settings.load().baseline
-    if (word := typed.strip().lower()) not in ("auto", "library"):
-        raise BadInput(f"PRETUNE_BASELINE: expected auto or library; got {reprlib.repr(typed)}")
-    return word
-
-
 class WorkerProcess:
     """One device's worker, through all its restarts."""
 
@@ -43,7 +34,7 @@ class WorkerProcess:
         self.report = Report("starting")
         self.process: subprocess.Popen[bytes] | None = None
         self._env = {"PRETUNE_URL": fleet.url, "PRETUNE_BROKER_URL": fleet.broker_url} | fleet.plans.keyring.environment
-        self._env["PRETUNE_BASELINE"] = _baseline_setting()
+        self._env["PRETUNE_BASELINE"] = settings.load().checked_baseline()
         self._output = output
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)

@@ -6,7 +6,6 @@ import traceback
 
 from msgspec.structs import replace
 
-from pretune.cache.signing import SIGNING
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Claim, Failure, Spec, lacks_baseline, needs_tuning
 from pretune.schema.errors import DamagedData, NewerVersion
@@ -139,11 +138,9 @@ class Runner:
         return tuned.record if outcome == "stored" else None
 
     def _search_options(self, spec: Spec, claim: Claim) -> SearchOptions | None:
-        plans, earlier = self._fleet.plans, None
-        [stored] = plans.get_many(self._target, [spec.problem])
-        if isinstance(stored, Record) and lacks_baseline(stored):
-            # Whoever can write to Redis may have put the code there, so a worker that signs builds it anew.
-            earlier = Tuned(stored) if SIGNING in plans.keyring.environment else plans.with_attachments(stored)
+        [stored] = self._fleet.plans.get_many(self._target, [spec.problem])
+        # Its code is built anew: whoever can write to Redis may have put it there, and this worker may sign it.
+        earlier = Tuned(stored) if isinstance(stored, Record) and lacks_baseline(stored) else None
         if needs_tuning(stored, claim.effort):
             return SearchOptions(claim.effort, spec.limit, earlier=earlier)
         if earlier is None:

@@ -53,7 +53,9 @@ class Worker:
         self._vitals.patiently(lambda: self._fleet.jobs(target_id).leave(options.name, alive=False))
         self._vitals.patiently(lambda: self._announce(info, first=True))
         runner = Runner(self._fleet, leased, self._vitals, options)
-        log.info("serving %s", target_id)
+        pytorch = leased.facts.pytorch
+        baseline = f"PyTorch {pytorch}" if pytorch else "the library's first heuristic, without PyTorch"
+        log.info("serving %s; the baseline is %s", target_id, baseline, extra={"fields": {"pytorch": pytorch}})
         self._vitals.set("ready", target=target_id)
         self._fleet.wake(target_id, FORMAT)
         threading.Thread(target=self._keep_beating, args=(leased, info, runner), daemon=True).start()

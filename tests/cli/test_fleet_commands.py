@@ -156,9 +156,10 @@ def test_a_workspace_limit_is_strict_only_if_it_is_given(fleet, jobs, cli, workl
     assert limits == [None, 1 << 30]
 
 
-def test_a_bad_baseline_setting_is_named(fleet, cli, monkeypatch):
+@pytest.mark.parametrize("command", ["worker", "target"])
+def test_a_bad_baseline_setting_is_named(fleet, cli, monkeypatch, command):
     monkeypatch.setenv("PRETUNE_BASELINE", "torch")
-    ended = cli("worker", "--device", "cpu")
+    ended = cli(command, "--device", "cpu")
     assert ended.status == 2 and "PRETUNE_BASELINE: expected auto or library; got 'torch'" in ended.err
 
 

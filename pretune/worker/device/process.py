@@ -64,7 +64,7 @@ class DeviceProcess:
                     "pretune.worker.device.main",
                     str(theirs.fileno()),
                     "cpu" if self.name == "cpu" else "0",
-                    env=_pinned_to(self.name) | {"PRETUNE_BASELINE": settings.load().baseline},
+                    env=_pinned_to(self.name) | {"PRETUNE_BASELINE": settings.load().checked_baseline()},
                     pass_fds=[theirs.fileno()],
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
