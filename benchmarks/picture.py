@@ -26,5 +26,7 @@ with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     page.goto(report.as_uri())
     plots = page.locator("#plots").bounding_box()
     page.screenshot(
-        path=sys.argv[1], clip={"x": 0, "y": 0, "width": WIDTH, "height": plots["y"] + plots["height"] + 15}
+        path=sys.argv[1],
+        full_page=True,
+        clip={"x": 0, "y": 0, "width": WIDTH, "height": plots["y"] + plots["height"] + 15},
     )
