@@ -57,7 +57,7 @@ def test_install_upgrade_roll_back_and_uninstall(cluster):
     cluster.restricted_namespace("whole")
     first = deploy(cluster, "whole", {})
     passwords = secret_data(first, "pretune-redis")
-    assert len(set(passwords.values())) == 3
+    assert len({passwords[role] for role in ("admin", "fleet", "runtime", "producer")}) == 4
     assert secret_data(first, "pretune-runtime")["PRETUNE_PASSWORD"] == passwords["runtime"]
 
     second = deploy(cluster, "whole", EVERYTHING)

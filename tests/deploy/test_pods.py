@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
@@ -106,7 +107,8 @@ def test_an_installed_fleet_starts_from_nothing_and_outlives_an_upgrade(cluster,
 
     given = {name: value.decode() for name, value in secret_data(objects, "pretune-runtime").items()}
     with connect(f"{metrics.localize(given['PRETUNE_URL'])}?password={given['PRETUNE_PASSWORD']}") as runtime:
-        assert PlanStore(runtime).count("cpu") == 2
+        baselines = [record.baseline.source for record in PlanStore(runtime).records("cpu")]
+        assert baselines == ["pytorch" if find_spec("torch") else "library"] * 2
         misses.note(runtime, "cpu", {gemm(9): 5})
         eventually(lambda: PlanStore(runtime).count("cpu") == 3, 120)
         with pytest.raises(NoPermissionError):
