@@ -27,7 +27,8 @@ class RecordedRun:
 
 def collect(folder: Path) -> RecordedRun:
     logs = read_call_logs(folder)
-    if parts := sorted(map(str, folder.glob("*.jsonl"))):  # from a program whose pretune is an earlier one
+    # A program whose pretune is an earlier one leaves workloads.
+    if parts := sorted(str(path) for path in folder.glob("*.jsonl") if not path.with_suffix(".counts").exists()):
         logs.append(LoggedCalls(Counter({item.problem: item.count for item in read_workloads(parts).items})))
     calls: Counter[Problem] = Counter()
     for log in logs:
@@ -38,7 +39,7 @@ def collect(folder: Path) -> RecordedRun:
 
 def write_recording(run: RecordedRun, path: Path) -> Path | None:
     """Returns where the file that was there is kept. That is hidden, so that no `*` reads it as a workload."""
-    kept = path.with_name(f".{path.name}.previous") if path.is_file() and path.stat().st_size else None
+    kept = path.with_name(f".{path.name[:200]}.previous") if path.is_file() and path.stat().st_size else None
     if kept:
         with path.open("rb") as earlier, replacing(kept) as file:
             shutil.copyfileobj(earlier, file)

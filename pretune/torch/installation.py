@@ -85,6 +85,8 @@ class Installation:
             return
         self._closed.set()
         self.switch(on=False)
+        if self.recorder:
+            self.recorder.close()
         if self._keeper:
             self._keeper.join()
             self.router.close()

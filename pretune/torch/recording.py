@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pretune.programs.call_log import CallLog
+from pretune.programs.handover import ORDERS
 from pretune.schema.problem import Problem
 from pretune.torch.router import warn
 from pretune.torch.steps import Step, end_program
@@ -36,6 +38,11 @@ class Recorder:
             self._log().set_steps(0 if step.replays_graphs or step.in_phases else steps, step.leader.name)
         if self._has_enough:
             end_program(self._folder)
+
+    def close(self) -> None:
+        if not (self._folder / ORDERS).exists():
+            with suppress(OSError):
+                self._log().write_workload()
 
     def _log(self) -> CallLog:
         process = os.getpid()

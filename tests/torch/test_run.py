@@ -53,15 +53,17 @@ def test_the_loop_from_an_empty_cache(lab, train, redis_url, redis_client, devic
     monkeypatch.setenv("PRETUNE_URL", redis_url)
     program = ("run", "--device", device, "--", sys.executable, train, device)
     lab.start("worker", "--device", 0 if device == "cuda" else "cpu")
-    first = lab.run(*program)
+    seen = train.with_name("seen.jsonl")
+    first = lab.run("run", "--record", seen, *program[1:])
     assert counts(first) == [(0, 0, 6)]
     lab.start("submit", "--misses", "--follow")
     store = PlanStore(redis_client)
     eventually(lambda: sum(known.records for known in store.targets()) == 2, 120)
+    # Whether a real plan wins is up to the moment's noise, so these are made to.
+    problems = [item.problem for item in read_workloads([str(seen)]).items]
+    store.publish_many(winners(device, problems), replace=True)
     second = lab.run(*program)
-    [(served, passed, missed)] = counts(second)
-    assert (served + passed, missed, loss(second)) == (6, 0, loss(first))
-    assert served >= 3 or device == "cpu"  # whether a NumPy plan wins is up to the moment's noise
+    assert (counts(second), loss(second)) == ([(6, 0, 0)], loss(first))
 
 
 def test_record_then_run_with_no_redis_and_then_from_a_snapshot(lab, train, tmp_path):
@@ -94,7 +96,8 @@ def test_each_of_torchruns_ranks_is_served_and_recorded(lab, train, tmp_path):
         "cpu",
     )
     assert counts(command) == [(0, 0, 6)] * 2
-    assert [item.count for item in read_workloads([str(tmp_path / "seen")]).items] == [6, 6]
+    assert [(item.count, item.per_step) for item in read_workloads([str(tmp_path / "seen")]).items] == [(6, 1)] * 2
+    assert "6 steps of the module Conv2d, summed over 2 processes" in command.output
 
 
 def test_a_program_may_import_pretune_first_and_keeps_its_own_sitecustomize(lab, tmp_path):
@@ -119,3 +122,23 @@ def test_mistakes_are_caught_before_the_program_runs(lab, tmp_path):
     assert (missing.returncode, "cannot run 'no-such-program'" in missing.output) == (2, True)
     unwritable = lab.run("run", "--record", tmp_path / "no" / "folder", "--", "true")
     assert (unwritable.returncode, "cannot write" in unwritable.output) == (2, True)
+    unrecorded = lab.run("run", "--steps", 3, "--", "true")
+    assert (unrecorded.returncode, "--steps needs --record" in unrecorded.output) == (2, True)
+
+
+def test_only_options_that_are_used_reach_the_program(lab):
+    def options(*given):
+        return json.loads(lab.run("run", *given, "--", "sh", "-c", 'cat "$PRETUNE_RUN"').output)
+
+    assert options().keys() == {"wait", "hand_back", "list_plans", "device", "prefetch", "_record_into"}
+    assert options("--workspace-limit", "0")["workspace_limit"] == 0
+
+
+def test_the_first_release_records_under_todays_command_and_the_other_way_round(lab, release, tmp_path):
+    code = "import torch, pretune; torch.ones(4, 4) @ torch.ones(4, 4); print(pretune.__file__)"
+    for runner, inner in ((None, release.folder), (release, ROOT)):
+        seen = tmp_path / f"{inner.name}.jsonl"
+        program = (sys.executable, "-c", f"import sys; sys.path.insert(0, {str(inner)!r}); {code}")
+        command = lab.run("run", "--device", "cpu", "--record", seen, "--", *program, release=runner)
+        assert counts(command) == [(0, 0, 1)] and str(inner / "pretune") in command.output
+        assert json.loads(seen.read_text()) == {"op": "gemm", "dtype": "f32", "m": 4, "n": 4, "k": 4, "count": 1}
