@@ -8,7 +8,7 @@ from rich.table import Table
 from pretune.cli import program_options as shared
 from pretune.cli.common import JsonOption, UrlOption, note, out, print_json, printable
 from pretune.programs.comparison import ProgramComparison, compare_program
-from pretune.programs.program import Program
+from pretune.programs.program import UserProgram
 
 
 def compare(
@@ -31,7 +31,7 @@ def compare(
     """Measure a PyTorch program's steps with and without the tuned plans. It is run several times, cut short."""
     options = shared.enable_options(prefetch, wait, hand_back, list_plans, workspace_limit, device, replay)
     result = compare_program(
-        Program(command, options, url),
+        UserProgram(command, options, url),
         starts=starts,
         rounds=rounds,
         warmup=warmup,

@@ -10,7 +10,7 @@ import typer
 from pretune.cli import program_options as shared
 from pretune.cli.common import UrlOption, note, printable
 from pretune.programs.handover import Orders
-from pretune.programs.program import Program, finished_run
+from pretune.programs.program import UserProgram, finished_run
 from pretune.programs.recording import RecordedRun, collect, write_recording
 from pretune.schema.errors import BadInput
 
@@ -36,7 +36,7 @@ def run(
         raise BadInput("--steps needs --record")
     if record and ((record.exists() and not record.is_file()) or not os.access(record.parent, os.W_OK)):
         raise BadInput(f"--record: cannot write {record}")  # now, and not after hours of training
-    with finished_run(Program(command, options, url), Orders(steps), record=bool(record)) as finished:
+    with finished_run(UserProgram(command, options, url), Orders(steps), record=bool(record)) as finished:
         if steps and not finished.cut_short:
             note(f"pretune: the program ended before {steps} steps were found")
         if record:

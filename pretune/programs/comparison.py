@@ -11,7 +11,7 @@ import msgspec
 
 from pretune.programs.differences import Difference, difference, in_turn
 from pretune.programs.handover import REPORT, Orders, Schedule, StepReport, TimedTurn, Turn
-from pretune.programs.program import Program, finished_run
+from pretune.programs.program import UserProgram, finished_run
 from pretune.schema.errors import PretuneError
 
 FEWEST_STEPS_TO_SWITCH = 24  # a warm-up each way, and three rounds
@@ -32,7 +32,7 @@ class ProgramComparison(msgspec.Struct, frozen=True):
 
 
 def compare_program(
-    program: Program,
+    program: UserProgram,
     *,
     starts: int = 3,
     rounds: int = 10,
@@ -89,7 +89,7 @@ def compare_program(
     )
 
 
-def _run(program: Program, schedule: Schedule) -> list[StepReport]:
+def _run(program: UserProgram, schedule: Schedule) -> list[StepReport]:
     """The reports of the processes that took steps."""
     with finished_run(program, Orders(schedule=schedule), stdout=_STANDARD_ERROR) as run:
         paths = sorted(run.folder.glob(f"*{REPORT}"))

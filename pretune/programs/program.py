@@ -21,7 +21,7 @@ _STARTUP = Path(__file__).parents[1] / "torch" / "startup"
 
 
 @dataclass(frozen=True)
-class Program:
+class UserProgram:
     command: Sequence[str]
     options: Mapping[str, object]  # for `pretune.torch.enable`
     url: str | None = None
@@ -37,7 +37,7 @@ class FinishedRun:
 
 @contextmanager
 def finished_run(
-    program: Program, orders: Orders, *, record: bool = False, stdout: int | None = None
+    program: UserProgram, orders: Orders, *, record: bool = False, stdout: int | None = None
 ) -> Iterator[FinishedRun]:
     """Run the program. Within the block its folder is still there, and no signal interrupts."""
     with ExitStack() as stack:

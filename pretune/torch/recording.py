@@ -9,7 +9,7 @@ from pretune.programs.call_log import CallLog
 from pretune.programs.handover import ORDERS
 from pretune.schema.problem import Problem
 from pretune.torch.router import warn
-from pretune.torch.steps import Step, end_program
+from pretune.torch.steps import end_program
 
 
 class Recorder:

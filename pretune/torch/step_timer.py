@@ -12,7 +12,7 @@ import torch
 from pretune.programs.handover import REPORT, Schedule, StepReport, TimedTurn
 from pretune.torch.installation import Installation
 from pretune.torch.router import warn
-from pretune.torch.steps import Step, end_program
+from pretune.torch.steps import end_program
 from pretune.torch.stopwatch import Stopwatch, when_idle
 from pretune.torch.threads import has_one_caller
 

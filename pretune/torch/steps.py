@@ -52,7 +52,7 @@ class Marker:
         return self.trains, self.calls > 1, self.parameters, self.first_seen
 
 
-class Step(NamedTuple):
+class MarkerCall(NamedTuple):
     marker: Marker
     leader: Marker  # the best so far
     began: float | None  # when the first module was called
@@ -84,7 +84,7 @@ class _Nesting(threading.local):
 
 
 class StepFinder:
-    def __init__(self, on_step: Callable[[Step], None]) -> None:
+    def __init__(self, on_step: Callable[[MarkerCall], None]) -> None:
         """`on_step` is told of every marker's call, one at a time, and never during a capture."""
         self._on_step, self._nesting = on_step, _Nesting()
         self._start_afresh()
@@ -170,7 +170,7 @@ class StepFinder:
             if marker.calls == 2 and marker.trains == leader.trains and (marker.trains or marker.parameters):
                 self._in_phases |= leader.calls > 2 and leader.last_seen < marker.first_seen
             self._leader = max(leader, marker, key=lambda each: each.rank)
-            self._on_step(Step(marker, self._leader, self._began, self._replays_graphs, self._in_phases))
+            self._on_step(MarkerCall(marker, self._leader, self._began, self._replays_graphs, self._in_phases))
 
     def _describe(self, called: Module | Optimizer) -> Marker:
         if isinstance(called, Optimizer):

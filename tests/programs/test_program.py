@@ -73,7 +73,7 @@ def test_each_signal_arrives_once_however_it_is_sent(tmp_path):
 def test_a_program_that_stays_after_enough_steps_is_ended(monkeypatch):
     monkeypatch.setattr(program, "GRACE_S", 0.1)
     stubborn = 'trap "" TERM; touch "${PRETUNE_RUN%/*}/enough"; exec sleep 600'
-    with program.finished_run(program.Program(["sh", "-c", stubborn], {}), Orders(1)) as finished:
+    with program.finished_run(program.UserProgram(["sh", "-c", stubborn], {}), Orders(1)) as finished:
         assert (finished.status, finished.cut_short) == (0, True)
 
 

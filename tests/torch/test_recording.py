@@ -5,7 +5,7 @@ import sys
 
 from pretune.programs.call_log import read_call_logs
 from pretune.programs.handover import Orders
-from pretune.programs.program import Program, finished_run
+from pretune.programs.program import UserProgram, finished_run
 
 PRELUDE = """
 import multiprocessing, os, resource, signal, sys, torch
@@ -121,7 +121,7 @@ def test_no_call_is_lost_however_a_process_ends(lab):
 
 def test_steps_are_found_in_loops_of_many_kinds(monkeypatch, capfd):
     monkeypatch.setattr("pretune.programs.program.GRACE_S", 600)  # the children are ended, and the parent goes on
-    program = Program([sys.executable, "-c", PRELUDE + LOOPS], {"device": "cpu"})
+    program = UserProgram([sys.executable, "-c", PRELUDE + LOOPS], {"device": "cpu"})
     with finished_run(program, Orders(most_steps=5), record=True) as finished:
         logs = read_call_logs(finished.folder)
     output = capfd.readouterr().err
