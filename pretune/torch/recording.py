@@ -9,7 +9,7 @@ from pretune.programs.call_log import CallLog
 from pretune.programs.handover import ORDERS
 from pretune.schema.problem import Problem
 from pretune.torch.router import warn
-from pretune.torch.steps import end_program
+from pretune.torch.steps import MarkerCall, end_program
 
 
 class Recorder:
@@ -30,7 +30,7 @@ class Recorder:
 
         return count
 
-    def on_step(self, step: Step) -> None:
+    def on_step(self, step: MarkerCall) -> None:
         if not self._has_enough:
             self._has_enough = bool(self._most_steps and step.marker.finished >= self._most_steps and step.is_sure)
             steps = step.leader.finished if self._has_enough else step.leader.calls

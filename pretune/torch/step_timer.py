@@ -12,7 +12,7 @@ import torch
 from pretune.programs.handover import REPORT, Schedule, StepReport, TimedTurn
 from pretune.torch.installation import Installation
 from pretune.torch.router import warn
-from pretune.torch.steps import end_program
+from pretune.torch.steps import MarkerCall, end_program
 from pretune.torch.stopwatch import Stopwatch, when_idle
 from pretune.torch.threads import has_one_caller
 
@@ -32,7 +32,7 @@ class StepTimer:
         self._report, self._turns = StepReport(), self._take_turns()
         self._path = self._folder / f"{os.getpid()}-{os.urandom(4).hex()}{REPORT}"
 
-    def on_step(self, step: Step) -> None:
+    def on_step(self, step: MarkerCall) -> None:
         report, marker, wanted = self._report, step.marker, self._schedule.markers
         if not marker.finished or not (marker.name in wanted if wanted else marker is step.leader):
             return
@@ -49,7 +49,7 @@ class StepTimer:
             self._write()
             end_program(self._folder)
 
-    def _survey(self, step: Step) -> bool:
+    def _survey(self, step: MarkerCall) -> bool:
         """Whether to go on."""
         assert self._installation
         self._installation.settle()
@@ -76,7 +76,7 @@ class StepTimer:
                 elapsed_ms, peak_bytes = stopwatch.read()
                 self._report.turns.append(TimedTurn(on, elapsed_ms / turn.timed, peak_bytes))
 
-    def _find_obstacles(self, step: Step) -> None:
+    def _find_obstacles(self, step: MarkerCall) -> None:
         if self._current() is not self._installation:
             self._report.cannot_compare = "the program turns pretune on or off itself"
         elif self._schedule.on and not self._installation:
