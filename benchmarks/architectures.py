@@ -1,6 +1,7 @@
-"""Six models with random bf16 weights."""
+"""Seven models with random weights, in bf16 or under autocast."""
 
 import torch
+from torch import nn
 
 CASES = {  # the architecture and the batch
     "resnet50": ("resnet50", 128),
@@ -9,6 +10,7 @@ CASES = {  # the architecture and the batch
     "vit_b_16": ("vit_b_16", 64),
     "gpt2": ("gpt2", 8),
     "llama-8b-2-layers": ("llama", 2),
+    "unet3d": ("unet3d", 2),
     "resnet50-batch-8": ("resnet50", 8),
     # These three models need larger batches to keep an H200 busy behind a slow host.
     "resnet50-batch-256": ("resnet50", 256),
@@ -22,6 +24,8 @@ def build(case, device="cuda"):
     name, batch = CASES[case]
     torch.manual_seed(0)
     with torch.device(device):
+        if name == "unet3d":
+            return UNet3d(), torch.randn(batch, 1, 128, 128, 128, dtype=torch.bfloat16)
         model, x = _language(name, batch) if name in ("gpt2", "llama") else _vision(name, batch)
     return model.to(torch.bfloat16), x
 
@@ -57,3 +61,34 @@ def forward_and_backward(model, x):
     labels = torch.arange(len(rows), device=rows.device) % rows.shape[1]
     torch.nn.functional.cross_entropy(rows, labels).backward()
     return output
+
+
+class UNet3d(nn.Module):
+    """Channels first, with f32 weights. It runs under autocast if its input is bf16."""
+
+    def __init__(self):
+        super().__init__()
+
+        def block(inputs, width):
+            return nn.Sequential(
+                nn.Conv3d(inputs, width, 3, padding=1),
+                nn.ReLU(True),
+                nn.Conv3d(width, width, 3, padding=1),
+                nn.ReLU(True),
+            )
+
+        self.encoders, self.middle = nn.ModuleList([block(1, 32), block(32, 64)]), block(64, 128)
+        self.ups = nn.ModuleList(nn.ConvTranspose3d(2 * width, width, 2, 2) for width in (64, 32))
+        self.decoders = nn.ModuleList(block(2 * width, width) for width in (64, 32))
+        self.head = nn.Conv3d(32, 2, 1)
+
+    def forward(self, x):
+        with torch.autocast("cuda" if x.is_cuda else "cpu", torch.bfloat16, enabled=x.dtype == torch.bfloat16):
+            skipped = []
+            for encoder in self.encoders:
+                skipped.append(encoder(x))
+                x = nn.functional.max_pool3d(skipped[-1], 2)
+            x = self.middle(x)
+            for up, decoder in zip(self.ups, self.decoders, strict=True):
+                x = decoder(torch.cat([up(x), skipped.pop()], 1))
+            return self.head(x)

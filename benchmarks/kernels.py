@@ -4,14 +4,15 @@
     python -m benchmarks.kernels benchmarks/suites/everyday.jsonl [--compile] [--rows rows.jsonl]
 
 Contenders share their tensors and run in turn, queued behind a blocking kernel, so host time is left out. PyTorch's
-default runs twice: the two times' difference is the noise.
+default runs twice: the two times' difference is the noise. `pretune` is the plan that a `Runtime` runs, and `enabled`
+is PyTorch's own call with pretune enabled, which serves that plan only where it beats the baseline.
 """
 
 import argparse
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -19,25 +20,30 @@ from statistics import geometric_mean, median
 import cupy
 import nvmath
 import torch
+from msgspec.structs import replace
 
 import pretune
+import pretune.torch
 from pretune.schema.dtypes import numpy_dtype
 from pretune.schema.plan import describe_plan
 from pretune.schema.problem import describe_problem
 from pretune.search.measure.devices import open_profiler
+from pretune.search.measure.pytorch import pool
+from pretune.torch import control
+from pretune.torch.internals import TORCH_DTYPES
 from pretune.workloads import read_workloads
 
-DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 ROUNDS = 11
-FLOOR = 0.97
+FLOOR = 0.98
 
 
 def random_tensors(problem):
-    terms = problem.flops // 2 // problem.operands()[2].size
-    tensors = {}
-    for place, operand in enumerate(problem.operands()):
-        values = torch.randn(operand.span, device="cuda") * (terms**-0.25 if place < 2 else 1)
-        tensors[operand.name] = values.to(DTYPES[operand.dtype]).as_strided(operand.shape, operand.strides)
+    terms, tensors = max(1, problem.flops // 2 // problem.result.size), {}
+    for operand in problem.operands():
+        values = torch.randn(operand.span, device="cuda") * (terms**-0.25 if operand in problem.sources else 1)
+        tensors[operand.name] = values.to(TORCH_DTYPES[operand.dtype]).as_strided(operand.shape, operand.strides)
+    if "indices" in tensors:
+        tensors["indices"].copy_(in_pytorch(replace(problem, direction="forward"))(tensors)[1])
     if isinstance(problem, pretune.Gemm) and problem.batch == 1:
         return {name: tensor.squeeze(0) for name, tensor in tensors.items()}
     return tensors
@@ -46,7 +52,9 @@ def random_tensors(problem):
 def in_pytorch(problem):
     """The problem as a PyTorch user writes it."""
     if isinstance(problem, pretune.Gemm):
-        return lambda t: t["a"] @ t["b"]
+        return lambda t: torch.addmm(t["bias"], t["a"], t["b"]) if "bias" in t else t["a"] @ t["b"]
+    if isinstance(problem, pretune.Pool):
+        return lambda t: pool.calls(problem, t)[0]()
     padding = [before for before, _ in problem.padding]
     window = (list(problem.stride), padding, list(problem.dilation), False, [0] * len(padding), problem.groups)
     if problem.direction != "forward":
@@ -79,7 +87,18 @@ def in_pretune(runtime, problem, tensors):
         t[operand.name] = cupy.ndarray(tuple(tensor.shape), numpy_dtype(operand.dtype), memory, strides)
     options = {"tf32": problem.dtype == "tf32"}
     if isinstance(problem, pretune.Gemm):
-        return partial(runtime.matmul, t["a"], t["b"], out=t["d"], **options)
+        return partial(
+            runtime.matmul, t["a"], t["b"], out=t["d"], epilogue=problem.epilogue, bias=t.get("bias"), **options
+        )
+    if isinstance(problem, pretune.Pool):  # a maximum writes its indices, as PyTorch's does
+        options = {
+            name: getattr(problem, name) for name in ("mode", "window", "stride", "padding", "ceil", "count_padding")
+        }
+        if problem.direction == "backward":
+            return partial(
+                runtime.pool_backward, t["y"], problem.input, indices=t.get("indices"), out=t["x"], **options
+            )
+        return partial(runtime.pool, t["x"], out=t["y"], return_indices="indices" in t, **options)
     options |= {name: getattr(problem, name) for name in ("stride", "padding", "dilation", "groups")}
     if problem.direction == "backward_data":
         return partial(runtime.conv_backward_data, t["y"], t["w"], problem.input, out=t["x"], **options)
@@ -103,19 +122,20 @@ def in_nvmath(problem, tensors, stack):
     return partial(matmul.execute, stream=stream)
 
 
-def measure(profiler, runtime, problem, second_thread, with_compile):
+def measure(profiler, runtime, problem, second_thread, with_tuners, with_compile):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
     tensors, function = random_tensors(problem), in_pytorch(problem)
     launches = {"default": partial(function, tensors), "pretune": in_pretune(runtime, problem, tensors)}
-    launches["again"] = launches["default"]
-    right = launches["default"]().float()
+    launches["enabled"] = launches["again"] = launches["default"]
+    right = launches["default"]()
+    right = (right[0] if isinstance(right, tuple) else right).float()
     launches["pretune"]()
-    error = ((tensors[problem.operands()[2].name].float() - right).norm() / right.norm()).item()
+    error = ((tensors[problem.result.name].float() - right).norm() / right.norm()).item()
     assert error < 2e-2, f"the result differs from PyTorch's by {error}"
     with ExitStack() as stack:
-        if isinstance(problem, pretune.Gemm):
+        if with_tuners and isinstance(problem, pretune.Gemm):
             launches["tuner"] = in_nvmath(problem, tensors, stack)
-        else:  # PyTorch keeps its choices for each thread, so another thread can hold the benchmark's
+        elif with_tuners:  # PyTorch keeps its choices for each thread, so another thread can hold the benchmark's
             torch.backends.cudnn.benchmark = True
             launches["tuner"] = lambda: second_thread.submit(function, tensors).result()
             launches["tuner"]()
@@ -125,21 +145,23 @@ def measure(profiler, runtime, problem, second_thread, with_compile):
             launches["compile"] = partial(
                 torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False), tensors
             )
-        for launch in launches.values():
-            launch()
-        repeats = max(1, min(12, round(500 / profiler.time_us(launches["default"], 2)[-1])))
-        times = {name: ([], []) for name in launches}
-        for turn in range(ROUNDS):
+        for name, launch in launches.items():
+            with enabled(name == "enabled"):
+                launch()
+        default_us = profiler.time_us(launches["default"], 2)[-1]
+        repeats, times = max(1, min(12, round(500 / default_us))), {name: ([], []) for name in launches}
+        for turn in range(ROUNDS if default_us < 1e5 else 1):
             names = list(launches)[turn % len(launches) :] + list(launches)[: turn % len(launches)]
             for name in names[:: -1 if turn % 2 else 1]:
-                times[name][0].append(profiler.time_us(launches[name], 2, repeats)[-1])
-                times[name][1].append(median(profiler.time_us(launches[name], min(3, repeats), flush=True)))
+                with enabled(name == "enabled"):
+                    times[name][0].append(profiler.time_us(launches[name], 2, repeats)[-1])
+                    times[name][1].append(median(profiler.time_us(launches[name], min(3, repeats), flush=True)))
     return {name: [round(median(taken), 2) for taken in pair] for name, pair in times.items()}
 
 
 def summarise(suite, rows):
     print(f"{suite}: geometric mean of PyTorch's default time over each contender's, warm / flushed")
-    for op in ("conv", "gemm", ""):
+    for op in ("conv", "gemm", "pool", ""):
         some = [row["us"] for row in rows if row["problem"].startswith(op)]
         if some:
             tuner = {"conv": "cudnn.benchmark", "gemm": "nvmath"}.get(op, "cudnn.benchmark or nvmath")
@@ -151,35 +173,45 @@ def summarise(suite, rows):
                 f"{tuner if name == 'tuner' else name} {warm:.3f} / {cold:.3f}" for name, (warm, cold) in means.items()
             )
             print(f"  {op or 'all':4} {len(some):3}  {', '.join(cells)}")
-    worst = min(rows, key=speedup)
-    print(
-        f"  least {speedup(worst):.3f}: {worst['problem']}; below {FLOOR} on a rerun too: {sum(map(is_behind, rows))}"
-    )
+    for name in ("pretune", "enabled"):
+        worst = min(rows, key=partial(speedup, name=name))
+        behind = sum(is_behind(row, name) for row in rows)
+        print(
+            f"  least for {name} {speedup(worst, name):.3f}: {worst['problem']}; below {FLOOR} on a rerun too: {behind}"
+        )
 
 
-def speedup(row):
-    return row["us"]["default"][0] / row["us"]["pretune"][0]
+@contextmanager
+def enabled(wanted):
+    if wanted:
+        control.current.switch(on=True)
+    yield
+    if wanted:
+        control.current.switch(on=False)
 
 
-def is_behind(row):
-    spread = abs(row["us"]["default"][0] / row["us"]["again"][0] - 1)
-    return (
-        speedup(row) < min(FLOOR, 1 - spread) and is_behind(row["rerun"])
-        if "rerun" in row
-        else speedup(row) < min(FLOOR, 1 - spread)
-    )
+def speedup(row, name="pretune"):
+    return row["us"]["default"][0] / row["us"][name][0]
+
+
+def is_behind(row, name):
+    spread = abs(speedup(row, "again") - 1)
+    return speedup(row, name) < min(FLOOR, 1 - spread) and ("rerun" not in row or is_behind(row["rerun"], name))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="+")
     parser.add_argument("--compile", action="store_true", help="add torch.compile's max-autotune, which takes minutes")
+    parser.add_argument("--no-tuners", dest="tuners", action="store_false", help="leave cudnn.benchmark and nvmath out")
     parser.add_argument("--rows", type=Path, help="append every problem's times to this file")
     arguments = parser.parse_args()
     profiler, runtime, stream = open_profiler(0), pretune.Runtime(), cupy.cuda.Stream(non_blocking=True)
     profiler.stream = stream.ptr
     use_stream = partial(torch.cuda.set_stream, torch.cuda.ExternalStream(stream.ptr))
     use_stream()
+    pretune.torch.enable(hand_back=False)
+    control.current.switch(on=False)
     print(f"{runtime.target.id}, PyTorch {torch.__version__}")
     with stream, ThreadPoolExecutor(1, initializer=use_stream) as second_thread:
         for suite in arguments.suites:
@@ -188,12 +220,15 @@ def main():
                 choice = runtime.plan(problem)
                 if choice.source != "cache":
                     sys.exit(f"{describe_problem(problem)} is not tuned: run `pretune tune {suite}` first")
-                run = partial(measure, profiler, runtime, problem, second_thread, arguments.compile)
+                run = partial(measure, profiler, runtime, problem, second_thread, arguments.tuners, arguments.compile)
                 row = {"suite": Path(suite).stem, "problem": describe_problem(problem), "us": run()}
-                if is_behind(row):
+                if is_behind(row, "pretune") or is_behind(row, "enabled"):
                     row["rerun"] = {"us": run()}
                 rows.append(row | {"plan": describe_plan(choice.plan, brief=True)})
-                print(f"{speedup(row):6.3f} {row['us']['pretune'][0]:9.1f} us  {row['problem']}", file=sys.stderr)
+                print(
+                    f"{speedup(row):6.3f} {speedup(row, 'enabled'):6.3f} {row['us']['pretune'][0]:9.1f} us  {row['problem']}",
+                    file=sys.stderr,
+                )
                 if arguments.rows:
                     with arguments.rows.open("a") as file:
                         print(json.dumps(rows[-1]), file=file)

@@ -16,7 +16,7 @@ from pretune.backends.cudnn.pool import CudnnPooling
 from pretune.backends.interface import Backend, Code, Compiling, Executable, Library, NoGpu, Recording
 from pretune.backends.kernels.library import OwnKernels
 from pretune.backends.kernels.steps import kernel_for
-from pretune.backends.program import Source, program_key
+from pretune.backends.program import ProgramSource, program_key
 from pretune.backends.steps import KernelStep
 from pretune.schema.errors import CacheWarning, PlanError
 from pretune.schema.plan import CublasLtPlan, CudnnPlan, CudnnPoolPlan, KernelPlan
@@ -67,10 +67,12 @@ class GpuBackend(Backend):
         return cast("Cudnn", self.library(CudnnPlan)).device_properties
 
     def kernel(self, step: KernelStep, code: Code) -> Executable:
-        return self.compiler.build(program_key(type(step).__name__, step), lambda: Source((kernel_for(step),)), code)
+        return self.compiler.build(
+            program_key(type(step).__name__, step), lambda: ProgramSource((kernel_for(step),)), code
+        )
 
     def precompile_kernel(self, step: KernelStep) -> Compiling:
-        return self.compiler.precompile(Source((kernel_for(step),)))
+        return self.compiler.precompile(ProgramSource((kernel_for(step),)))
 
     def activate(self) -> None:
         if not int(cu.cuCtxGetCurrent()[1]):

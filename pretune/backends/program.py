@@ -45,7 +45,7 @@ class Kernel(NamedTuple):
     shared_bytes: int = 0
 
 
-class Source(NamedTuple):
+class ProgramSource(NamedTuple):
     """A program before it is compiled."""
 
     kernels: tuple[Kernel, ...]

@@ -18,7 +18,7 @@ Letter = bytes | int  # a message, or the length of one that is too long to fetc
 _SCRIPT = files("pretune.jobs").joinpath("inbox.lua").read_text()
 
 
-class Verdict(NamedTuple):
+class Reception(NamedTuple):
     word: Literal["queued", "refused", "parked"]
     detail: str = ""  # why it is refused, or the pool that it waits for
 
@@ -51,7 +51,7 @@ class Inbox:
     def peek(self) -> list[Letter]:
         return list(self._do("peek", MAX_MESSAGE_BYTES))
 
-    def take(self, deal_with: Callable[[list[Letter]], list[Verdict]]) -> int:
+    def take(self, deal_with: Callable[[list[Letter]], list[Reception]]) -> int:
         """Deal with the first messages, unless another reader is at it, and say how many. It may happen twice."""
         reader = secrets.token_hex(8)
         letters = self._do("open", reader, MAX_MESSAGE_BYTES, POOLS)

@@ -10,7 +10,7 @@ import msgspec
 
 from pretune.cache.reading import batches
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.inbox import MAX_MESSAGE_BYTES, Letter, Verdict
+from pretune.jobs.inbox import MAX_MESSAGE_BYTES, Letter, Reception
 from pretune.jobs.job import MAX_WORKSPACE_LIMIT, Failure, Priority
 from pretune.jobs.pools import check_pool_name, pool_targets
 from pretune.producer.destinations import Destinations
@@ -61,24 +61,24 @@ def take_in(fleet: Fleet) -> int:
     return fleet.inbox.take(lambda letters: _deal_with(fleet, letters))
 
 
-def _deal_with(fleet: Fleet, letters: list[Letter]) -> list[Verdict]:
+def _deal_with(fleet: Fleet, letters: list[Letter]) -> list[Reception]:
     find, parked = cache(lambda destinations: destinations.find(fleet)), set(fleet.inbox.parked())
     wanted: dict[tuple[str, Order], list[Problem]] = defaultdict(list)
 
-    def judge(letter: Letter) -> Verdict:
+    def judge(letter: Letter) -> Reception:
         try:
             problem, destinations, order = read_message(letter)
         except BadInput as error:
-            return Verdict("refused", str(error))
+            return Reception("refused", str(error))
         target_ids, missing = find(destinations)
         for target_id in target_ids:
             wanted[target_id, order].append(problem)
         if missing is None:
-            return Verdict("queued")
+            return Reception("queued")
         if not destinations.pools or len(parked.union(destinations.pools)) > MAX_PARKED_POOLS:
-            return Verdict("refused", missing)
+            return Reception("refused", missing)
         parked.update(destinations.pools)
-        return Verdict("parked", destinations.pools[0])
+        return Reception("parked", destinations.pools[0])
 
     verdicts = list(map(judge, letters))
     for (target_id, order), problems in wanted.items():

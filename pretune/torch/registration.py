@@ -9,6 +9,8 @@ import torch
 
 from pretune.torch.internals import C, overload
 
+_holders: dict[tuple[str, str], "Registration"] = {}  # ours that are in the table, an earlier `enable`'s too
+
 
 class Registration:
     """It goes below torch.library, which would refuse another library's override of an operator that we hold."""
@@ -26,11 +28,14 @@ class Registration:
     def is_contested(self) -> bool:
         """Whether another library has overridden the operator, before us or since."""
         places = re.findall(rf"^{self._key}(?: \(inactive\))?: (.*?) ::", C._dispatch_dump(f"aten::{self._name}"), re.M)
-        return sum("ATen/Register" not in place for place in places) > self.installed
+        return sum("ATen/Register" not in place for place in places) > ((self._name, self._key) in _holders)
 
     def install(self) -> None:
         if self.installed or self.is_contested():
             return
+        if earlier := _holders.get((self._name, self._key)):
+            earlier.remove()
+        _holders[self._name, self._key] = self
         self.original = torch.library.get_kernel(overload(self._name), self._key).call_boxed
         self._library = C._dispatch_library("IMPL", "aten", "", __file__, 0)
         with warnings.catch_warnings():
@@ -44,3 +49,4 @@ class Registration:
             self._ours = torch.library.get_kernel(overload(self._name), self._key)
             self._library.reset()
             self._library = None
+            del _holders[self._name, self._key]

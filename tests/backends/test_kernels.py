@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.backends import planner, rewrites
-from pretune.backends.kernels import depthwise, depthwise_filter
+from pretune.backends.kernels import depthwise, depthwise_filter, pool, pool_loop
 from pretune.backends.kernels.copy import copy_kernel
 from pretune.backends.kernels.loop_nest import Nest
 from pretune.backends.kernels.source import assemble
@@ -20,7 +20,7 @@ from pretune.schema.problem import describe_problem
 from pretune.search.measure.contraction import contraction_source
 from pretune.search.measure.references.conv import contraction_of
 from tests.support import arrays, oracle
-from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, STEM
+from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, POOLS, STEM
 from tests.support.programs import need_module
 from tests.support.tuning import profiler_on
 
@@ -79,11 +79,14 @@ def test_every_template_compiles(capability):
         contraction_source(contraction_of(STEM)),
         assemble("gpu_profiler", {}, largest=0, package="pretune.search.measure"),
     }
+    for problem in POOLS[:4]:
+        sources |= {each.kernels[0].source for each in (pool.source(problem, 2, 1, 2), pool_loop.source(problem))}
     assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources | sources_of_plans())
 
 
-def test_stored_machine_code_is_still_found():
-    """It is found by a digest of its source. After any edit, even to a comment, runtimes compile until a retune."""
+def test_format_1s_machine_code_is_still_found():
+    """It has no description, and is found by a digest of its source. After an edit to these templates, runtimes compile
+    the kernels of such records until `tune` completes them: so change this digest knowingly."""
     assert hashlib.sha256("".join(sorted(sources_of_plans())).encode()).hexdigest()[:16] == "78cb603b668d201e"
 
 

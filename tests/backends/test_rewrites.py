@@ -1,5 +1,6 @@
 """Every rewrite that applies to a problem computes that problem, on both back ends."""
 
+import random
 from collections import Counter
 from functools import cache
 
@@ -64,6 +65,22 @@ def test_every_kind_of_problem(device, problem):
 def test_random_problems(device, first):
     for seed in range(first, first + (10 if device == "cpu" else 5)):
         check_rewrites(device, random_problem(seed))
+
+
+@pytest.mark.parametrize("first", range(0, 160, 20))
+def test_a_rewrite_that_calls_itself_valid_is_right_where_it_was_never_offered(first):
+    backend, checked = backend_on("cpu"), 0
+    choices = list(dict.fromkeys(each for problem in (*EVERY_KIND, *HEAD) for each in offered(problem)))
+    choices += [("split_matrix", options(columns=columns, size=128)) for columns in (0, 1)]
+    for seed in range(first, first + 20):
+        problem = random_problem(seed)
+        valid = [each for each in choices if rewrites.is_valid(*each, problem) and each not in offered(problem)]
+        inputs = oracle.random_inputs(problem)
+        for variant in random.Random(seed).sample(valid, min(4, len(valid))):
+            built = planner.build(backend, problem, around_defaults(backend, problem, *variant))
+            oracle.check(problem, inputs, arrays.launch("cpu", problem, built, inputs))
+            checked += 1
+    assert checked > 40
 
 
 def test_the_problems_above_reach_every_rewrite():

@@ -13,7 +13,7 @@ from redis.exceptions import NoPermissionError
 import pretune
 from pretune.cache import targets
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.inbox import KEY, Verdict
+from pretune.jobs.inbox import KEY, Reception
 from pretune.jobs.job import Failure
 from pretune.jobs.pools import join_pool
 from pretune.monitoring.pages import answer, pool_demand
@@ -100,7 +100,7 @@ def test_a_reader_that_dies_or_dawdles_loses_nothing(fleet, jobs):
         fleet.queue.delete(f"{KEY}:turn")
         drain(fleet)
         fleet.inbox.push([message(2, target="cpu")])
-        return [Verdict("queued")] * len(letters)
+        return [Reception("queued")] * len(letters)
 
     fleet.inbox.push([message(1, target="cpu")])
     with pytest.raises(SystemExit):

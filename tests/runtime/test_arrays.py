@@ -190,3 +190,34 @@ def test_a_first_call_inside_a_graph_capture(problem, tuned, monkeypatch):
         graph.launch()
         stream.synchronize()
     oracle.check(problem, inputs, arrays.read_outputs(placed))
+
+
+def test_a_read_only_out_is_refused_after_its_shape_has_run():
+    runtime, a, out = Runtime(device="cpu"), np.ones((4, 4), np.float32), np.zeros((4, 4), np.float32)
+    runtime.matmul(a, a, out=out.copy())
+    out.flags.writeable = False
+    with pytest.raises(BadInput, match="out is read-only"):
+        runtime.matmul(a, a, out=out)
+    assert not out.any()
+
+
+def test_a_call_that_is_short_of_memory_takes_a_leaner_plan_and_the_next_the_best(monkeypatch):
+    from pretune.runtime.memory import HostMemory
+
+    runtime, asked, workspace = Runtime(device="cpu"), [], HostMemory.workspace
+    x, w, out = (
+        np.ones((8, 4, 30, 30), np.float32),
+        np.ones((4, 4, 1, 1), np.float32),
+        np.zeros((8, 4, 30, 30), np.float32),
+    )
+
+    def short_at_first(self, nbytes):
+        asked.append(nbytes)
+        if len(asked) == 1:
+            raise MemoryError
+        return workspace(self, nbytes)
+
+    monkeypatch.setattr(HostMemory, "workspace", short_at_first)
+    for total in (4, 8):
+        assert (runtime.conv(x, w, out=out, accumulate=True) == total).all()
+    assert asked[0] == asked[2] >= out.nbytes > asked[1]

@@ -54,6 +54,42 @@ def test_convolutions_and_their_gradients(device, make, shape, last):
     check_served(device, lambda: with_gradients(layer, x))
 
 
+@pytest.mark.parametrize("last", [False, True], ids=["first", "last"])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.MaxPool1d(3, 2, 1), (2, 8, 21)),
+        (nn.MaxPool2d(3, 2, 1, ceil_mode=True), (2, 8, 12, 16)),
+        (nn.MaxPool2d(2), (8, 9, 10)),
+        (nn.MaxPool3d((2, 3, 3), 2, (0, 1, 1)), (2, 4, 5, 6, 7)),
+        (nn.AvgPool1d(4, 3, 2, count_include_pad=False), (2, 8, 21)),
+        (nn.AvgPool2d(3, 2, 1, ceil_mode=True), (2, 8, 12, 16)),
+        (nn.AvgPool2d(5), (2, 8, 5, 5)),
+        (nn.AvgPool2d(2), (2, 1, 6, 6)),
+        (nn.AvgPool3d(3, 2, 1, ceil_mode=True, count_include_pad=False), (2, 4, 5, 6, 7)),
+    ],
+    ids=str,
+)
+def test_pooling_and_its_gradient_with_ties_and_nan(device, layer, shape, last):
+    x = normal(device, *shape).round()
+    x[x == 2] = torch.nan
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
+
+    def pooled():
+        y = layer(leaf := x.detach().requires_grad_())
+        return y, torch.autograd.grad(y, leaf, normal(device, *y.shape))
+
+    if (device, last, type(layer)) == ("cpu", True, nn.AvgPool3d):
+        pytest.skip("the CPU's 3-D average gives another layout than the GPU's")
+    assert [problem.direction for problem in check_served(device, pooled)] == ["forward", "backward"]
+
+
+def test_a_maximums_indices_are_pytorchs(device):
+    x = normal(device, 2, 8, 12, 16, dtype=torch.bfloat16).round()
+    x[x == 2], x[x < 0] = torch.nan, -torch.inf
+    check_served(device, lambda: functional.max_pool2d(x, 3, 2, 1, return_indices=True), tolerance=0)
+
+
 def test_one_gradient_is_served_and_the_other_left_to_pytorch(device):
     layer, x = nn.Conv2d(8, 8, 3).to(device), normal(device, 2, 8, 9, 9)
     theirs, problems = recorded(device, lambda: with_gradients(layer, x))
@@ -81,6 +117,8 @@ def test_matrix_products(device):
             torch.addmm(c[:, :1], a, b),
             torch.addmm(bias, a, b, out=torch.empty_like(c)),
             torch.addmm(total := c.clone(), a, b, out=total),
+            c.clone().addmm_(a, b),
+            torch.baddbmm(c, batch, b.expand(3, 32, 40)),
             torch._addmm_activation(bias, a, b),
             torch._addmm_activation(c, a, b, out=torch.empty_like(c)),
         ]
@@ -216,11 +254,17 @@ def test_graph_capture_and_side_streams(device):
     check_served(device, replayed)
 
 
+SAMPLED = {
+    "products": ["mm", "bmm", "addmm", "baddbmm", "matmul", "nn.functional.linear"],
+    "convolutions": [f"nn.functional.conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)],
+    "pooling": [f"nn.functional.{kind}_pool{axes}d" for kind in ("max", "avg") for axes in (1, 2, 3)],
+}
+
+
 def test_pytorchs_own_samples(device):
     """In a process of its own, because importing OpInfo changes PyTorch's global settings."""
-    root = Path(__file__).parents[2]
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.opinfo", device], cwd=root, capture_output=True, text=True
-    )
+    names = ",".join(name for names in SAMPLED.values() for name in names)
+    command = [sys.executable, "-m", "tests.support.opinfo", device, names, "100000"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     print(done.stdout)

@@ -14,7 +14,7 @@ from pretune.backends.cuda.code_store import CodeStore, spare_cores
 from pretune.backends.cuda.driver import CudaError
 from pretune.backends.cuda.loading import Module, ProgramExecutable
 from pretune.backends.interface import Code, Compiling, Executable
-from pretune.backends.program import KernelLaunch, Program, Source
+from pretune.backends.program import KernelLaunch, Program, ProgramSource
 from pretune.schema.errors import PlanError
 
 
@@ -51,7 +51,7 @@ class Compiler:
     def _threads(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(spare_cores(), "pretune-nvrtc")
 
-    def precompile(self, source: Source) -> Compiling:
+    def precompile(self, source: ProgramSource) -> Compiling:
         texts = {self._digest(kernel.source): kernel.source for kernel in source.kernels}
         return [
             future
@@ -62,7 +62,7 @@ class Compiler:
             )
         ]
 
-    def build(self, key: str, generate: Callable[[], Source], code: Code) -> Executable:
+    def build(self, key: str, generate: Callable[[], ProgramSource], code: Code) -> Executable:
         """The program that `code` describes under this key. Only without one is its source generated."""
         with suppress(KeyError, msgspec.DecodeError, CudaError):
             program = msgspec.msgpack.decode(code[key], type=Program)

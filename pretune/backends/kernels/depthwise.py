@@ -4,7 +4,7 @@ from itertools import product
 from math import prod
 
 from pretune.backends.kernels.source import assemble, blocks_for, counting, widest
-from pretune.backends.program import Kernel, Source, pointers
+from pretune.backends.program import Kernel, ProgramSource, pointers
 from pretune.schema.conv import RESIDUALS, Conv
 from pretune.schema.dtypes import itemsize
 
@@ -54,7 +54,7 @@ def variants(problem: Conv) -> list[dict[str, int]]:
     ]
 
 
-def source(problem: Conv, lanes: int, tile_h: int, tile_w: int) -> Source:
+def source(problem: Conv, lanes: int, tile_h: int, tile_w: int) -> ProgramSource:
     operands = problem.operands()
     height, width = planar(problem.output[2:], 1)
     loops = {"CHANNEL": problem.groups // lanes, "ROW": blocks_for(height, tile_h), "COLUMN": blocks_for(width, tile_w)}
@@ -73,7 +73,7 @@ def source(problem: Conv, lanes: int, tile_h: int, tile_w: int) -> Source:
         "NEGATIVE_SLOPE": repr(problem.negative_slope),
     }
     text = assemble("depthwise", definitions, largest=2 * max(operand.span for operand in operands))
-    return Source(
+    return ProgramSource(
         (Kernel(text, "pretune_depthwise", pointers(len(operands)), blocks_for(prod(extents), THREADS), THREADS),)
     )
 

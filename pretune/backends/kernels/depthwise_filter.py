@@ -13,7 +13,7 @@ from pretune.backends.kernels.depthwise import (
 )
 from pretune.backends.kernels.finish import sum_kernel
 from pretune.backends.kernels.source import assemble, blocks_for, widest
-from pretune.backends.program import Kernel, Pointer, Source, pointers
+from pretune.backends.program import Kernel, Pointer, ProgramSource, pointers
 from pretune.backends.steps import Sum
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
@@ -41,7 +41,7 @@ def variants(problem: Conv) -> list[dict[str, int]]:
     return [dict(zip(names, (blocks, *shape), strict=True)) for blocks in _BLOCKS for shape in shapes]
 
 
-def source(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> Source:
+def source(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> ProgramSource:
     """One kernel leaves partial sums in the workspace, and the next adds them up."""
     reduction = _reduction(problem, blocks, lanes, tile_h, tile_w)
     partial = reduction.source
@@ -50,7 +50,7 @@ def source(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> 
     text = assemble("depthwise_filter", geometry(problem, lanes, tile_h, tile_w) | sizes, largest=largest)
     slices = blocks_for(problem.groups, 32 * lanes)
     first = Kernel(text, "pretune_depthwise_filter", (*pointers(2), Pointer(None)), partial.shape[1] * slices, THREADS)
-    return Source((first, sum_kernel(reduction)._replace(arguments=(Pointer(None), Pointer(2)))), partial.nbytes)
+    return ProgramSource((first, sum_kernel(reduction)._replace(arguments=(Pointer(None), Pointer(2)))), partial.nbytes)
 
 
 def _reduction(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> Sum:

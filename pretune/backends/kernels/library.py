@@ -7,7 +7,7 @@ from types import ModuleType
 from pretune.backends.cuda.compiler import Compiler
 from pretune.backends.interface import Code, Compiling, Executable, Library
 from pretune.backends.kernels import depthwise, depthwise_filter, pool, pool_loop
-from pretune.backends.program import Source, program_key
+from pretune.backends.program import ProgramSource, program_key
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import KernelPlan, Plan, options
 from pretune.schema.problem import Problem
@@ -52,8 +52,8 @@ def _plans(name: str, problem: Problem) -> list[KernelPlan]:
     return [KernelPlan(name, options(**chosen)) for chosen in module.variants(problem)] if module else []
 
 
-def _source(problem: Problem, plan: KernelPlan) -> Source:
+def _source(problem: Problem, plan: KernelPlan) -> ProgramSource:
     if plan not in _plans(plan.name, problem):
         raise PlanError(f"this release has no {plan.name!r} kernel with {dict(plan.options)} for this problem")
-    source: Source = KERNELS[problem.op][plan.name].source(problem, **dict(plan.options))
+    source: ProgramSource = KERNELS[problem.op][plan.name].source(problem, **dict(plan.options))
     return source

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pretune.backends.kernels.finish import real_type
 from pretune.backends.kernels.source import assemble, blocks_for, counting, widest
-from pretune.backends.program import THREADS, Kernel, Source, pointers
+from pretune.backends.program import THREADS, Kernel, ProgramSource, pointers
 from pretune.schema.dtypes import itemsize
 from pretune.schema.pool import Pool
 
@@ -70,7 +70,7 @@ def variants(problem: Pool) -> list[dict[str, int]]:
     ]
 
 
-def source(problem: Pool, lanes: int, tile_h: int, tile_w: int) -> Source:
+def source(problem: Pool, lanes: int, tile_h: int, tile_w: int) -> ProgramSource:
     tiling = _Tiling(problem, lanes, tile_h, tile_w)
     definitions = common_definitions(problem) | {
         f"{name}_AXIS": ", ".join(map(str, (*axis, tile)))
@@ -85,7 +85,9 @@ def source(problem: Pool, lanes: int, tile_h: int, tile_w: int) -> Source:
         "THREADS": prod(tiling.loops),
     }
     text = assemble("pool", definitions, largest=largest_offset(problem))
-    return Source((Kernel(text, "pretune_pool", pointers(len(problem.operands())), blocks_for(prod(tiling.loops))),))
+    return ProgramSource(
+        (Kernel(text, "pretune_pool", pointers(len(problem.operands())), blocks_for(prod(tiling.loops))),)
+    )
 
 
 class _Tiling:

@@ -4,7 +4,7 @@ from math import prod
 
 from pretune.backends.kernels.pool import common_definitions, geometry, largest_offset
 from pretune.backends.kernels.source import assemble, blocks_for, counting
-from pretune.backends.program import Kernel, Source, pointers
+from pretune.backends.program import Kernel, ProgramSource, pointers
 from pretune.schema.pool import Pool
 
 IS_DEFAULT = True
@@ -14,10 +14,12 @@ def variants(problem: Pool) -> list[dict[str, int]]:
     return [{}]
 
 
-def source(problem: Pool) -> Source:
+def source(problem: Pool) -> ProgramSource:
     outer, axes, channels = geometry(problem)
     loops = (outer, *(axis.outputs if problem.direction == "forward" else axis.size for axis in axes), channels)
     definitions = common_definitions(problem) | {"COUNTERS": counting(loops, "rest"), "THREADS": prod(loops)}
     definitions |= {f"{name}_AXIS": ", ".join(map(str, axis)) for name, axis in zip("DHW", axes, strict=True)}
     text = assemble("pool_loop", definitions, largest=largest_offset(problem))
-    return Source((Kernel(text, "pretune_pool_loop", pointers(len(problem.operands())), blocks_for(prod(loops))),))
+    return ProgramSource(
+        (Kernel(text, "pretune_pool_loop", pointers(len(problem.operands())), blocks_for(prod(loops))),)
+    )
