@@ -226,7 +226,8 @@ def main():
                     row["rerun"] = {"us": run()}
                 rows.append(row | {"plan": describe_plan(choice.plan, brief=True)})
                 print(
-                    f"{speedup(row):6.3f} {speedup(row, 'enabled'):6.3f} {row['us']['pretune'][0]:9.1f} us  {row['problem']}",
+                    f"{speedup(row):6.3f} {speedup(row, 'enabled'):6.3f} {row['us']['pretune'][0]:9.1f} us",
+                    row["problem"],
                     file=sys.stderr,
                 )
                 if arguments.rows:

@@ -16,6 +16,7 @@ _MOST_REGISTERS = 160
 _MOST_UNROLLED = 6000  # pairs of a source and a target; more takes seconds to compile
 _ENOUGH_THREADS = 1 << 17
 _VECTOR_BYTES = 16
+_MOVE, _CROWDING_REGISTERS = 8, 48  # they order the tiles, so that one near the best runs on a miss
 
 
 class PoolAxis(NamedTuple):
@@ -111,7 +112,8 @@ class _Tiling:
         self._in_a_row = channels == 1
 
     def cost(self) -> float | None:
-        """Instructions issued, roughly, or None if the tile is too large. Too few threads leave the GPU idle."""
+        """Instructions issued, roughly, or None if the tile is too large. Too few threads leave the GPU idle, and
+        many registers leave too few of them waiting for memory at once."""
         size, lanes, has_indices = itemsize(self.problem.dtype), self.lanes, self.problem.mode == "max"
         targets, sources = lanes * prod(self.tiles), lanes * prod(self.spans)
         words = max(1, size // 4)
@@ -128,7 +130,11 @@ class _Tiling:
             2 * self._moves(targets, self.store_run, self.tiles[2], width)
             for width in [size] + [8] * (has_indices and not self.backward)
         )
-        return max(prod(self.loops), _ENOUGH_THREADS) * (40 + sources + registers + 8 * moves)
+        return (
+            max(prod(self.loops), _ENOUGH_THREADS)
+            * (40 + sources + _MOVE * moves)
+            * (1 + registers / _CROWDING_REGISTERS)
+        )
 
     def _moves(self, elements: int, run: int, pitch: float, size: int) -> float:
         """Loads or stores, each weighed by the 128-byte lines that a warp's touches."""
