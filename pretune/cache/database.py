@@ -27,7 +27,7 @@ _SCHEMA = files(__package__).joinpath("database.sql").read_text()
 # SQLite checks no bytes, and a search through a damaged index just misses. It ends beside the damage, though: so the
 # entries on both sides are compared with their rows.
 _NEIGHBOUR = """SELECT (target, key) IS (SELECT target, key FROM records AS own WHERE own.rowid = found.rowid)
-    FROM records AS found WHERE (target, key) {0} (?1, ?2) ORDER BY target {1}, key {1} LIMIT 1"""
+    FROM records AS found WHERE (target, key) {0} (?, ?) ORDER BY target {1}, key {1} LIMIT 1"""
 _NEIGHBOURS = " UNION ALL ".join(f"SELECT * FROM ({_NEIGHBOUR.format(*side)})" for side in (("<", "DESC"), (">", "")))
 
 
@@ -82,8 +82,8 @@ class Database(Store):
 
     def add_target(self, info: TargetInfo) -> None:
         self._run(
-            "INSERT INTO targets (id, info) VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET info = ?2"
-            " WHERE info IS NULL OR (info = ?3 AND info != ?2)",
+            "INSERT INTO targets (id, info) VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET info = excluded.info"
+            " WHERE info IS NULL OR (info = ? AND info != excluded.info)",
             *(info.target.id, wire.pack(info), wire.pack(TargetInfo(info.target))),
         )
 
@@ -103,7 +103,7 @@ class Database(Store):
         query = "SELECT key, CAST(data AS BLOB) FROM records {} WHERE target = ? AND key IN ({})"
         places = ",".join("?" * len(keys))
         found = dict(self._run(query.format("", places), target_id, *keys))
-        if any((0,) in self._run(_NEIGHBOURS, target_id, key) for key in keys if key not in found):
+        if any((0,) in self._run(_NEIGHBOURS, *(target_id, key) * 2) for key in keys if key not in found):
             self._meet_damage()
             found |= dict(self._run(query.format("NOT INDEXED", places), target_id, *keys))
         return [found.get(key) for key in keys]
@@ -177,8 +177,8 @@ class Database(Store):
         return made
 
     def _hold(self, digest: str, code: bytes | None) -> None:
-        again = "ON CONFLICT (digest) DO UPDATE SET uses = uses + 1, data = coalesce(?2, data)"
-        self._run(f"INSERT INTO attachments VALUES (?1, 1, ?2) {again}", digest, code)
+        again = "ON CONFLICT (digest) DO UPDATE SET uses = uses + 1, data = coalesce(excluded.data, data)"
+        self._run(f"INSERT INTO attachments VALUES (?, 1, ?) {again}", digest, code)
 
     def _release(self, digest: str) -> None:
         self._run("UPDATE attachments SET uses = uses - 1 WHERE digest = ?", digest)

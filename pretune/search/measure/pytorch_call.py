@@ -40,7 +40,7 @@ class PyTorchCall(Executable):
     def _run(self) -> tuple[Tensor, ...]:
         try:
             outputs = self._call()
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             raise PlanError(f"PyTorch: {str(error)[:300]}") from None
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
