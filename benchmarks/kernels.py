@@ -127,7 +127,8 @@ def measure(profiler, runtime, problem, second_thread, with_tuners, with_compile
     tensors, function = random_tensors(problem), in_pytorch(problem)
     launches = {"default": partial(function, tensors), "pretune": in_pretune(runtime, problem, tensors)}
     launches["enabled"] = launches["again"] = launches["default"]
-    right = launches["default"]()
+    # PyTorch 2.11 misplaces a padded average's gradient if the channels are last.
+    right = function({name: each.contiguous() for name, each in tensors.items()} if problem.op == "pool" else tensors)
     right = (right[0] if isinstance(right, tuple) else right).float()
     launches["pretune"]()
     error = ((tensors[problem.result.name].float() - right).norm() / right.norm()).item()

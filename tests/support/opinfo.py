@@ -1,8 +1,8 @@
 """Run PyTorch's OpInfo samples of the served operators, forward and backward, with plans served."""
 
-import random
 import sys
 from functools import partial
+from itertools import product
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -21,16 +21,21 @@ def run(op, samples):
     return results
 
 
-def main(device, names, most):
+def main(device, names, part, parts):
+    """An operator with few samples falls whole to one part, so that each check has some to serve."""
     torch.backends.cudnn.conv.fp32_precision = "ieee"
-    for op in (op for op in op_db if op.name in names and op.variant_test_name in ("", "decomposed")):
-        for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 3e-2))[: 2 if device == "cuda" else 1]:
-            samples = list(op.sample_inputs(device, dtype, requires_grad=True))
-            samples = random.Random(0).sample(samples, min(len(samples), most))
-            print(op.name, op.variant_test_name, dtype, len(samples), "samples", end=" ", flush=True)
-            check_served(device, partial(run, op, samples), tolerance, declined=None)
-            print(pretune.torch.stats())
+    ops = (op for op in op_db if op.name in names and op.variant_test_name in ("", "decomposed"))
+    types = ((torch.float32, 1e-4), (torch.bfloat16, 3e-2))[: 2 if device == "cuda" else 1]
+    for place, (op, (dtype, tolerance)) in enumerate(product(ops, types)):
+        samples = list(op.sample_inputs(device, dtype, requires_grad=True))
+        if len(samples) > 200:
+            samples = samples[len(samples) * part // parts : len(samples) * (part + 1) // parts]
+        elif place % parts != part:
+            continue
+        print(op.name, op.variant_test_name, dtype, len(samples), "samples", end=" ", flush=True)
+        check_served(device, partial(run, op, samples), tolerance, declined=None)
+        print(pretune.torch.stats())
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2].split(","), int(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2].split(","), *map(int, sys.argv[3:]))

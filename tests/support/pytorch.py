@@ -42,9 +42,12 @@ def winners(device, problems, time_us=10.0):
     return [records.tuned(problem, backend.target.id, [plan], time_us) for problem, plan in plans.items()]
 
 
-def check_served(device, function, tolerance=1e-4, *, declined=0):
-    """Assert that served results are PyTorch's, in shape, strides, dtype and value. Returns the problems."""
+def check_served(device, function, tolerance=1e-4, *, declined=0, values=None):
+    """Assert that served results are PyTorch's, in shape, strides, dtype and, unless given, values. Returns the
+    problems."""
     theirs, problems = recorded(device, function)
+    for result, right in zip(pytree.tree_leaves(theirs), pytree.tree_leaves(values), strict=True) if values else ():
+        result.detach().copy_(right.detach())
     keep(*winners(device, problems))
     pretune.torch.enable(device=device, hand_back=False)
     try:

@@ -75,13 +75,15 @@ def test_pooling_and_its_gradient_with_ties_and_nan(device, layer, shape, last):
     x[x == 2] = torch.nan
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
 
-    def pooled():
+    def pooled(x=x):
         y = layer(leaf := x.detach().requires_grad_())
         return y, torch.autograd.grad(y, leaf, normal(device, *y.shape))
 
     if (device, last, type(layer)) == ("cpu", True, nn.AvgPool3d):
         pytest.skip("the CPU's 3-D average gives another layout than the GPU's")
-    assert [problem.direction for problem in check_served(device, pooled)] == ["forward", "backward"]
+    # On a GPU, PyTorch 2.11 misplaces a padded average's gradient if the channels are last.
+    values = pooled(x.contiguous()) if hasattr(layer, "count_include_pad") else None
+    assert [problem.direction for problem in check_served(device, pooled, values=values)] == ["forward", "backward"]
 
 
 def test_a_maximums_indices_are_pytorchs(device):
@@ -254,17 +256,21 @@ def test_graph_capture_and_side_streams(device):
     check_served(device, replayed)
 
 
-SAMPLED = {
-    "products": ["mm", "bmm", "addmm", "baddbmm", "matmul", "nn.functional.linear"],
-    "convolutions": [f"nn.functional.conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)],
-    "pooling": [f"nn.functional.{kind}_pool{axes}d" for kind in ("max", "avg") for axes in (1, 2, 3)],
-}
+SAMPLED = [
+    *("mm", "bmm", "addmm", "baddbmm", "matmul", "nn.functional.linear"),
+    *(f"nn.functional.conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)),
+    *(f"nn.functional.{kind}_pool{axes}d" for kind in ("max", "avg") for axes in (1, 2, 3)),
+]
+GPU_PARTS = 12  # a GPU compiles a kernel for most samples
 
 
-def test_pytorchs_own_samples(device):
+@pytest.mark.parametrize(
+    ("where", "part", "parts"),
+    [("cpu", 0, 1), *(pytest.param("cuda", part, GPU_PARTS, marks=pytest.mark.gpu) for part in range(GPU_PARTS))],
+)
+def test_pytorchs_own_samples(where, part, parts):
     """In a process of its own, because importing OpInfo changes PyTorch's global settings."""
-    names = ",".join(name for names in SAMPLED.values() for name in names)
-    command = [sys.executable, "-m", "tests.support.opinfo", device, names, "100000"]
+    command = [sys.executable, "-m", "tests.support.opinfo", where, ",".join(SAMPLED), str(part), str(parts)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     print(done.stdout)
