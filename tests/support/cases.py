@@ -14,6 +14,7 @@ from pretune.schema.tensor import LAYOUTS
 PLAIN = Conv(dtype="f16", input=(3, 16, 12, 14), weight=(24, 16, 3, 3), padding=1, layout="channels_last")
 DEPTHWISE = replace(PLAIN, weight=(16, 1, 3, 3), groups=16)
 STEM = Conv(dtype="bf16", input=(2, 3, 30, 32), weight=(16, 3, 7, 7), stride=2, padding=3)
+LARGE = Conv(dtype="bf16", input=(2, 64, 128, 128, 128), weight=(32, 64, 3, 3, 3), padding=1)  # to plan, and not to run
 MATRICES = Gemm(dtype="bf16", m=48, n=80, k=112)
 
 _SHAPES = [

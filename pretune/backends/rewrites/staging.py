@@ -11,6 +11,7 @@ from pretune.schema.tensor import Operand, Shape, round_up
 
 Variants = Iterator[dict[str, int]]
 VECTOR_BYTES = 16  # the libraries' fast kernels load this much at once
+MOST_SCRATCH = 216 << 20  # with a library's own workspace, within the default limit
 
 
 class Nesting(NamedTuple):

@@ -21,7 +21,7 @@ from pretune.schema.problem import describe_problem
 from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, Policy
 from pretune.search.space import Space
 from tests.support import arrays, oracle
-from tests.support.cases import EVERY_KIND, MATRICES, PLAIN, STEM, random_problem
+from tests.support.cases import EVERY_KIND, LARGE, MATRICES, PLAIN, STEM, random_problem
 
 backend_on = cache(open_backend)
 SEEDS = range(400)
@@ -84,7 +84,7 @@ def test_a_rewrite_that_calls_itself_valid_is_right_where_it_was_never_offered(f
 
 
 def test_the_problems_above_reach_every_rewrite():
-    problems = (*EVERY_KIND, *map(random_problem, SEEDS), *HEAD)
+    problems = (*EVERY_KIND, *map(random_problem, SEEDS), *HEAD, LARGE)
     reached = Counter(name for problem in problems for name, _ in offered(problem))
     assert set(reached) == {name for names in rewrites._BY_NAME.values() for name in names}
 

@@ -12,6 +12,7 @@ from pretune.backends.rewrites.conv import (
     realign,
     space_to_depth,
     split_batch,
+    split_space,
     unfuse,
 )
 
@@ -20,6 +21,7 @@ REWRITES: list[ModuleType] = [
     unfuse,
     realign,
     layout,
+    split_space,
     pad_input,
     space_to_depth,
     patches,

@@ -5,14 +5,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from pretune.backends.rewrites.gemm import pad
-from pretune.backends.rewrites.staging import Nesting, Variants
+from pretune.backends.rewrites.staging import MOST_SCRATCH, Nesting, Variants
 from pretune.backends.steps import Call, Recipe
 from pretune.schema.dtypes import itemsize
 from pretune.schema.gemm import EPILOGUES, Gemm
 from pretune.schema.tensor import round_up
 
 NESTING = Nesting(makes_room_for="pad")
-MOST_SCRATCH = 216 << 20  # with cuBLASLt's own workspace, within the default limit
 _MULTIPLE = 128  # whole tiles, and each part's pointers as aligned as the problem's
 _MOST_PARTS = 256
 _AXES = ({"a": 1, "d": 1}, {"b": 2, "d": 2, "bias": 0})  # of the operands that m and n run through
