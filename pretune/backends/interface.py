@@ -86,6 +86,10 @@ class Library(ABC):
         """Start compiling on other cores whatever `build` would have to compile."""
         return []
 
+    def compiles(self, problem: Problem, plan: Any) -> bool:
+        """Whether the library itself compiles code for this plan at run time."""
+        return False
+
     def leave_stream(self) -> None:  # noqa: B027
         """Forget the stream of the latest launch, which is about to be destroyed."""
 
@@ -112,6 +116,15 @@ class Backend(ABC):
 
     def precompile_kernel(self, step: KernelStep) -> Compiling:
         return []
+
+    def for_any_size(self, code: Code | None = None) -> "Backend":
+        """The same, with our kernels taking their sizes as arguments. With `code` it never compiles one of them, and
+        refuses a plan that needs another."""
+        return self
+
+    def start_code(self, problem: Problem, plan: Plan) -> Mapping[str, Future[bytes]]:
+        """For any size: start compiling our kernels for the plan, which are named as in `Code`."""
+        return {}
 
     def activate(self) -> None:  # noqa: B027
         """Make this the calling thread's device, unless the thread has a context of its own."""

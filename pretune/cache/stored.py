@@ -67,9 +67,8 @@ class Holdings(NamedTuple):
 
 
 def pack_record(record: Record) -> bytes:
-    if record.baseline:
-        return wire.pack(record)
-    return wire.pack({name: value for name, value in msgspec.structs.asdict(record).items() if name != "baseline"})
+    absent = {name for name in ("baseline", "ranges") if not getattr(record, name)}
+    return wire.pack({name: value for name, value in msgspec.structs.asdict(record).items() if name not in absent})
 
 
 def open_record(data: bytes) -> Record:

@@ -9,7 +9,7 @@ from msgspec.structs import force_setattr, replace
 from pretune.schema import fields
 from pretune.schema.dtypes import FLOATS, storage
 from pretune.schema.errors import ProblemError
-from pretune.schema.operation import Operation
+from pretune.schema.operation import Operation, StandIns, batch_and_space
 from pretune.schema.tensor import LAYOUTS, Operand, Shape, by, layout_strides, window_words
 
 DIRECTIONS = ("forward", "backward_data", "backward_filter")
@@ -27,6 +27,7 @@ class Conv(Operation, frozen=True, kw_only=True, tag="conv"):
     """
 
     op = "conv"
+    may_vary = frozenset(batch_and_space(5))
 
     dtype: str
     input: Shape
@@ -126,6 +127,12 @@ class Conv(Operation, frozen=True, kw_only=True, tag="conv"):
     @property
     def flops(self) -> int:
         return 2 * prod(self.output) * prod(self.weight[1:])
+
+    def stand_ins(self) -> StandIns:
+        """At sizes where a window reaches the end of the padding, so that an uneven one stays."""
+        axes = zip(self.weight[2:], self.stride, self.dilation, self.padding, strict=True)
+        spatial = (gap * (taps - 1) + 1 + step + (step - 1) * (pads[0] + max(pads)) for taps, step, gap, pads in axes)
+        yield batch_and_space(len(self.input)), {"input": (1, self.input[1], *spatial)}
 
     def plain(self) -> "Conv":
         """The same convolution with nothing after it."""

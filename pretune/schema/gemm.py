@@ -7,7 +7,7 @@ from msgspec.structs import force_setattr
 from pretune.schema import fields
 from pretune.schema.dtypes import FLOATS, FP8, storage
 from pretune.schema.errors import ProblemError
-from pretune.schema.operation import Operation
+from pretune.schema.operation import Operation, Place, StandIns
 from pretune.schema.tensor import Operand, packed_strides, round_up
 
 
@@ -49,6 +49,7 @@ class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
     """
 
     op = "gemm"
+    may_vary = frozenset((name, None) for name in ("batch", "m", "k", "lda", "ldb", "stride_a"))
 
     dtype: str
     m: int
@@ -127,6 +128,26 @@ class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
     @property
     def fused(self) -> bool:
         return self.epilogue != "none"
+
+    def stand_ins(self) -> StandIns:
+        """Tokens run along m, or along k in a weight gradient. Rows of tokens may lie any number of rows apart, as the
+        last token of each sequence does."""
+        batch = ("batch", None)
+        if self.m == 1 and self.stride_a and self.stride_a % self.k == 0:
+            yield (batch, ("stride_a", None)), {"batch": 2, "stride_a": 2 * self.k}
+        ways: list[tuple[str, str, bool, dict[str, Any]]] = [("m", "lda", self.trans_a, {})]
+        ways.insert(0 if self.trans_a else 1, ("k", "ldb", self.trans_b, {}))
+        if self.k == 1 and not self.trans_a and self.lda is None:  # one token is its own transpose
+            ways.append(("k", "ldb", self.trans_b, {"trans_a": True}))
+        for tokens, ld, transposed, more in ways:
+            changes = {"batch": 2, tokens: 2} | more
+            if transposed or (getattr(self, ld) or 0) % self.unit((ld, None)):
+                yield (batch, (tokens, None)), changes
+            else:
+                yield (batch, (tokens, None), (ld, None)), changes | {ld: None}
+
+    def unit(self, place: Place) -> int:
+        return {"lda": self.k, "stride_a": self.k, "ldb": self.n}.get(place[0], 1)
 
     def words(self, fields: dict[str, Any]) -> list[str]:
         return [f"{name}={fields.pop(name)}" for name in "mnk"]

@@ -1,11 +1,16 @@
 """What every op answers, so that general code never asks which op it has."""
 
+from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import msgspec
 
-from pretune.schema.tensor import Operand
+from pretune.schema.tensor import Operand, Shape
+
+Place = tuple[str, int | None]  # a field, and for a shape the axis
+Places = tuple[Place, ...]
+StandIns = Iterator[tuple[Places, dict[str, Any]]]
 
 
 class Operation(
@@ -21,6 +26,7 @@ class Operation(
 
     op: ClassVar[str]  # the same as its tag
     since_format: ClassVar[int] = 1  # readers of an earlier format do not know the op, and must not meet it
+    may_vary: ClassVar[frozenset[Place]] = frozenset()  # in one of its families
 
     def operands(self) -> tuple[Operand, ...]:
         """The pointers in launch order: the sources, the result, then any others."""
@@ -29,6 +35,29 @@ class Operation(
     def words(self, fields: dict[str, Any]) -> list[str]:
         """Take out of the canonical fields those that have a shorter spelling than name=value, and give that."""
         raise NotImplementedError
+
+    def stand_ins(self) -> StandIns:
+        """For each of its families, the likeliest first: the sizes that vary, and the changes to its fields that give
+        the one member that stands for all. Every member must arrive at the same one."""
+        return iter(())
+
+    def unit(self, place: Place) -> int:
+        """A family counts a stride in these."""
+        return 1
+
+    def sizes(self, places: Places) -> Shape:
+        """A field that is None is packed: one unit."""
+        values = (getattr(self, name) if axis is None else getattr(self, name)[axis] for name, axis in places)
+        return tuple((value or 0) // self.unit(place) or 1 for value, place in zip(values, places, strict=True))
+
+    def resized(self, places: Places, sizes: Shape) -> Self:
+        changes: dict[str, Any] = {}
+        for (name, axis), size in zip(places, sizes, strict=True):
+            if axis is None:
+                changes[name] = size * self.unit((name, axis))
+            else:
+                changes.setdefault(name, list(getattr(self, name)))[axis] = size
+        return msgspec.structs.replace(self, **changes)
 
     @property
     def flops(self) -> int:
@@ -47,3 +76,8 @@ class Operation(
     @property
     def result(self) -> Operand:
         return next(operand for operand in self.operands() if operand.role != "in")
+
+
+def batch_and_space(rank: int) -> Places:
+    """Of an `input` of [N, C, *spatial]."""
+    return tuple(("input", axis) for axis in range(rank) if axis != 1)

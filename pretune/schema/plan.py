@@ -4,6 +4,7 @@ import hashlib
 
 import msgspec
 
+from pretune.schema.family import Span
 from pretune.schema.problem import Problem, describe_problem
 
 Options = tuple[tuple[str, int], ...]  # sorted by name
@@ -49,7 +50,7 @@ class NumpyPlan(_Plan, frozen=True, tag="numpy"):
 
 
 class Inner(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    problem: Problem
+    problem: Problem  # in the plan of a range, its family: the rewrite derives the problem at each size
     plan: "Plan"
 
 
@@ -98,7 +99,8 @@ def describe_plan(plan: Plan, *, brief: bool = False) -> str:
             return f"NumPy {plan.algorithm}{listed(plan.options)}"
         case Composite():
             parts = (
-                describe_plan(inner.plan, brief=brief) + ("" if brief else f" on {describe_problem(inner.problem)}")
+                describe_plan(inner.plan, brief=brief)
+                + ("" if brief or isinstance(inner.problem, Span) else f" on {describe_problem(inner.problem)}")
                 for inner in plan.inner
             )
             return f"{plan.rewrite}{listed(plan.options)} around {' and '.join(parts)}"

@@ -8,7 +8,7 @@ from msgspec.structs import force_setattr
 from pretune.schema import fields
 from pretune.schema.dtypes import FLOATS, storage
 from pretune.schema.errors import ProblemError
-from pretune.schema.operation import Operation
+from pretune.schema.operation import Operation, StandIns, batch_and_space
 from pretune.schema.tensor import LAYOUTS, Operand, Shape, by, layout_strides, window_words
 
 MODES = ("max", "average")
@@ -26,6 +26,7 @@ class Pool(Operation, frozen=True, kw_only=True, tag="pool"):
 
     op = "pool"
     since_format = 2
+    may_vary = frozenset(batch_and_space(5))
     accumulate: ClassVar[bool] = False
     sm_count: ClassVar[None] = None
 
@@ -91,6 +92,15 @@ class Pool(Operation, frozen=True, kw_only=True, tag="pool"):
     @property
     def flops(self) -> int:
         return prod(self.output) * prod(self.window)
+
+    def stand_ins(self) -> StandIns:
+        """At sizes where `ceil` adds a window. Where it adds none, the problem is of the family with `ceil` too."""
+        axes = zip(self.window, self.stride, self.padding, strict=True)
+        spatial = (taps + step + (step - 1) * sum(pads) + 1 for taps, step, pads in axes)
+        places, changes = batch_and_space(len(self.input)), {"input": (1, self.input[1], *spatial)}
+        yield places, changes
+        if not self.ceil and max(self.stride) > 1 and self._output(ceil=True) == self.output:
+            yield places, changes | {"ceil": True}
 
     def words(self, fields: dict[str, Any]) -> list[str]:
         kind = [fields.pop("mode"), fields.pop("direction", "forward")]

@@ -1,4 +1,4 @@
-"""The table of ops, and any problem: from and to plain data, its key, and a line that describes it."""
+"""Any problem: from and to plain data, its key, and a line that describes it."""
 
 import difflib
 import hashlib
@@ -9,20 +9,28 @@ from typing import Any, get_args
 import msgspec
 
 from pretune.schema import fields
-from pretune.schema.conv import Conv
+from pretune.schema.between import is_between, spans
 from pretune.schema.errors import BadInput, ProblemError
-from pretune.schema.gemm import Gemm
-from pretune.schema.pool import Pool
+from pretune.schema.family import Exact, Span
 
-Problem = Conv | Gemm | Pool
+Problem = Exact | Span
 
-OPS: dict[str, type[Problem]] = {kind.op: kind for kind in get_args(Problem)}
+OPS: dict[str, type[Exact]] = {kind.op: kind for kind in get_args(Exact)}
 ANNOTATIONS = ("name", "count", "steps", "processes", "per_step")  # what a workload says about a problem
 _DEFAULTS = {op: {field.name: field.default for field in msgspec.structs.fields(kind)} for op, kind in OPS.items()}
 
 
 def parse_problem(data: Mapping[str, Any]) -> Problem:
     """Build a problem from its fields. ANNOTATIONS are allowed, and are not part of it."""
+    found = parse_problems(data)
+    if len(found) > 1:  # the one that these very fields spell, or else the widest
+        spelling = msgspec.json.encode(dict(data), order="sorted")
+        found.sort(key=lambda each: msgspec.json.encode(problem_fields(each), order="sorted") != spelling)
+    return found[0]
+
+
+def parse_problems(data: Mapping[str, Any]) -> list[Problem]:
+    """The same, with those sizes of a range that are canonical in another family, such as a single row."""
     if "op" not in data:
         raise ProblemError("op", f"missing; it is one of {', '.join(OPS)}")
     op = fields.choice("op", data["op"], tuple(OPS))
@@ -36,7 +44,7 @@ def parse_problem(data: Mapping[str, Any]) -> Problem:
     for name, default in known.items():
         if default is msgspec.NODEFAULT and name not in given:
             raise ProblemError(name, f"missing; every {op} needs it")
-    return OPS[op](**given)
+    return list(spans(OPS[op], given)) if any(map(is_between, given.values())) else [OPS[op](**given)]
 
 
 def as_problem(problem: Problem | Mapping[str, Any]) -> Problem:
@@ -53,6 +61,8 @@ def workload_line(problem: Problem, count: int) -> bytes:
 
 def problem_fields(problem: Problem) -> dict[str, Any]:
     """The canonical fields, less those at their defaults, so that a field added later leaves keys as they are."""
+    if isinstance(problem, Span):
+        return problem.spelled(problem_fields(problem.of))
     op = problem.op
     values = ((name, getattr(problem, name), default) for name, default in _DEFAULTS[op].items())
     return {"op": op} | {name: value for name, value, default in values if value != default}
@@ -60,7 +70,12 @@ def problem_fields(problem: Problem) -> dict[str, Any]:
 
 def problem_key(problem: Problem) -> str:
     """32 hex digits of the SHA-256 of the canonical fields, as a msgpack map with sorted keys."""
-    return hashlib.sha256(msgspec.msgpack.encode(problem_fields(problem), order="sorted")).hexdigest()[:32]
+    named = (
+        {"op": "family", "of": problem_fields(problem.of), "places": problem.places}
+        if isinstance(problem, Span)
+        else problem_fields(problem)
+    )
+    return hashlib.sha256(msgspec.msgpack.encode(named, order="sorted")).hexdigest()[:32]
 
 
 def moved_bytes(problem: Problem) -> int:

@@ -1,11 +1,15 @@
 """A problem's result on a target, and the policy that picks a plan from it."""
 
+from operator import mod
 from typing import Annotated, Literal, get_args
 
 import msgspec
 
+from pretune.schema.box import Box
+from pretune.schema.family import Span
 from pretune.schema.plan import Plan
 from pretune.schema.problem import Problem
+from pretune.schema.tensor import Shape
 
 Effort = Literal["quick", "standard", "exhaustive"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)  # lowest first
@@ -62,16 +66,62 @@ class Baseline(msgspec.Struct, frozen=True):
     wrong: bool = False  # verification proved it so
 
 
+class Timing(msgspec.Struct, frozen=True, array_like=True):
+    time_us: Microseconds
+    flushed_us: Microseconds
+    workspace_bytes: Count
+
+
+class Sample(msgspec.Struct, frozen=True):
+    """A size at which a range's plans were verified and timed."""
+
+    sizes: Shape
+    baseline: Baseline
+    timings: dict[str, Timing]  # by plan id
+
+
+class Range(msgspec.Struct, frozen=True):
+    """Sizes of a family. With no plan the baseline runs. With no sample they are too large to tune."""
+
+    low: Shape
+    high: Shape
+    multiples: tuple[Annotated[int, msgspec.Meta(ge=1)], ...]  # it holds only the sizes that are multiples of these
+    effort: Effort
+    plans: tuple[str, ...]  # ids among the record's plans, best first
+    samples: tuple[Sample, ...]
+
+    def __post_init__(self) -> None:
+        shapes = (self.low, self.high, self.multiples, *(sample.sizes for sample in self.samples))
+        if len(set(map(len, shapes))) > 1 or min(map(min, shapes)) < 1:
+            raise ValueError("a range's sizes do not agree")
+        if any(sample.timings.keys() != set(self.plans) for sample in self.samples):
+            raise ValueError("a range's plans and timings do not agree")
+
+    @property
+    def box(self) -> Box:
+        return Box(self.low, self.high)
+
+    def holds(self, sizes: Shape) -> bool:
+        return self.box.holds(sizes) and not any(map(mod, sizes, self.multiples))
+
+
 class Record(msgspec.Struct, frozen=True):
     problem: Problem
     target: str
     heuristic: Plan  # what a `Runtime` runs on a miss
     heuristic_us: Microseconds
     heuristic_flushed_us: Microseconds
-    plans: Annotated[tuple[Ranked, ...], msgspec.Meta(min_length=1)]  # best first
+    plans: tuple[Ranked, ...]  # best first; only a family may have none
     evidence: Evidence
     heuristic_compiled: bool = False  # a miss compiles code at run time
     baseline: Baseline | None = None  # format 1 has none
+    ranges: tuple[Range, ...] = ()  # if the problem is a family's; the first that holds a size has it
+
+    def __post_init__(self) -> None:
+        if not (self.ranges if isinstance(self.problem, Span) else self.plans):
+            raise ValueError("it is empty")
+        if any(not isinstance(self.problem, Span) or len(each.low) != len(self.problem.low) for each in self.ranges):
+            raise ValueError("its ranges are not its family's")
 
     @property
     def best(self) -> Ranked:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from pretune.schema.errors import PretuneError
+from pretune.schema.family import Span
 from pretune.schema.record import Effort, Tuned
 
 
@@ -13,6 +14,7 @@ class SearchOptions(msgspec.Struct, frozen=True):
     workspace_limit: int | None = None  # by default 1 GiB, or as much as the baseline takes
     barred: dict[str, str] = {}  # plan id, and the reason under which it counts as rejected: crashed, hung, banned
     earlier: Tuned | None = None  # its plans run again beside the new ones, and its effort stands if it is the higher
+    family: Span | None = None  # only plans that may hold its ranges, under the ids that they would have there
 
 
 class Step(msgspec.Struct, frozen=True):

@@ -14,6 +14,7 @@ import msgspec
 
 from pretune.backends import planner
 from pretune.backends.interface import Compiling, Executable
+from pretune.backends.moving import is_library_compiled, movable
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, plan_id
 from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT
@@ -71,6 +72,9 @@ class Screen:
     def leaders(self) -> list[Candidate]:
         return sorted(self.timed.values(), key=lambda candidate: candidate.time_us)
 
+    def id_of(self, plan: Plan) -> str:
+        return plan_id(movable(plan, self._options.family.family) if self._options.family else plan)
+
     def offer(self, plan: Plan) -> bool:
         """Time the plan now, or once it is compiled. Returns False if it was offered before."""
         if not self.queue(plan):
@@ -84,7 +88,10 @@ class Screen:
             return False
         if self._admit(plan):
             with self.attempt(plan):
-                self._compiling[plan] = planner.precompile(self.arena.profiler.backend, self.arena.problem, plan)
+                backend, problem = self.arena.profiler.backend, self.arena.problem
+                if self._options.family and is_library_compiled(backend, problem, plan):
+                    raise PlanError("the library would compile it for each size")
+                self._compiling[plan] = planner.precompile(backend, problem, plan)
         return True
 
     def offer_built(self, plan: Plan, executable: Executable) -> None:
@@ -133,7 +140,7 @@ class Screen:
     def announce(self, plan: Plan, launches: int = 4) -> None:
         known = self.timed.get(plan) or next(iter(self.timed.values()), None)
         each_s = min(self._slowest_s, 100 * known.time_us / 1e6) if known else self._slowest_s
-        self._watch(Step(plan_id(plan), _BASE_DEADLINE_S + launches * each_s))
+        self._watch(Step(self.id_of(plan), _BASE_DEADLINE_S + launches * each_s))
 
     @contextmanager
     def attempt(self, plan: Any, launches: int = 4) -> Iterator[None]:
@@ -156,7 +163,7 @@ class Screen:
 
     def _admit(self, plan: Plan) -> bool:
         self._seen.add(plan)
-        if barred := self._options.barred.get(plan_id(plan)):
+        if barred := self._options.barred.get(self.id_of(plan)):
             self.rejected[barred] += 1
         return not barred
 

@@ -50,7 +50,7 @@ def tune(problem: Problem, profiler: Profiler, options: SearchOptions, watch: Wa
         heuristic, pytorch = _explore(screen, options, started)
         _semifinal(screen)
         screen.idle()
-        verifier = Verifier(arena, lambda: _engines(screen))
+        verifier = Verifier(arena, lambda: witnesses(screen))
         finalists = _verify_finalists(screen, verifier, heuristic, pytorch)
         heuristic = heuristic or screen.timed[next(iter(finalists))]
         arena.lay_out(strict=False)
@@ -115,7 +115,7 @@ def recheck(
         for plan in Space(profiler.backend, screen.workspace_limit).listed(problem)[:8]:
             screen.offer(plan)  # witnesses
         screen.abandon_backlog()
-        verifier = Verifier(arena, lambda: _engines(screen))
+        verifier = Verifier(arena, lambda: witnesses(screen))
         for entry in tuned.record.plans:
             name = plan_id(entry.plan)
             failures[name] = options.barred.get(name)
@@ -143,7 +143,7 @@ def _explore(screen: Screen, options: SearchOptions, started: float) -> tuple[Ca
     for plan in earlier:
         screen.queue(plan)
     listed = time.monotonic()
-    heuristic, pytorch = _time_heuristic(screen, options), pytorch_runner(screen, screen.arena)
+    heuristic, pytorch = time_heuristic(screen, options), pytorch_runner(screen, screen.arena)
     excused_s = time.monotonic() - listed
     if options.workspace_limit is None and pytorch:
         screen.workspace_limit = max(screen.workspace_limit, pytorch.memory_bytes)
@@ -156,7 +156,7 @@ def _explore(screen: Screen, options: SearchOptions, started: float) -> tuple[Ca
     return heuristic, pytorch
 
 
-def _time_heuristic(screen: Screen, options: SearchOptions) -> Candidate | None:
+def time_heuristic(screen: Screen, options: SearchOptions) -> Candidate | None:
     """Time what a `Runtime` would run on a miss. Where the user set no limit, the search's grows to hold it."""
     arena = screen.arena
     screen.idle()
@@ -238,7 +238,7 @@ def _policies(default_limit: int) -> Iterator[Policy]:
         yield Policy(default_limit, **{demand: True})
 
 
-def _engines(screen: Screen) -> Iterator[tuple[Hashable, Executable]]:
+def witnesses(screen: Screen) -> Iterator[tuple[Hashable, Executable]]:
     """Possible witnesses, the fastest first, each announced before it runs."""
     for candidate in screen.leaders():
         screen.announce(candidate.plan)

@@ -96,6 +96,9 @@ class Cudnn(Library):
             conv_graph.add_plan(self._graph(problem), plan)  # most neighbours are refused here, at no cost
         return self._store.start(self._digest(problem, plan), lambda: self._pool.submit(problem, plan))
 
+    def compiles(self, problem: Problem, plan: CudnnPlan) -> bool:
+        return _accepts(problem) and self._engine_is_compiled(problem, plan.engine)
+
     def build(self, problem: Problem, plan: CudnnPlan, code: Code) -> Executable:
         if not _accepts(problem):
             raise PlanError("cuDNN runs convolutions that have aligned pointers and do not accumulate")
