@@ -12,6 +12,7 @@ from pretune.cache.reading import Miss, decode_record
 from pretune.cache.signing import NO_KEYS, Keyring
 from pretune.cache.transfer import copy_records
 from pretune.cache.writing import Change, Entry
+from pretune.schema.record import Record
 
 
 class HomeMirror(PlanStore):
@@ -31,6 +32,11 @@ class HomeMirror(PlanStore):
         if new := [key for key in dict.fromkeys(keys) if (target_id, key) not in self._saved]:
             self._borrow(target_id, new)
         return super().read(target_id, keys)
+
+    def sample(self, target_id: str, most: int) -> list[Record]:
+        with open_home(self._home) as plans:
+            both = super().sample(target_id, most) + plans.sample(target_id, most)  # the latest are not saved yet
+        return list({record.problem: record for record in reversed(both)}.values())
 
     def _borrow(self, target_id: str, keys: list[str]) -> None:
         changes = []

@@ -40,6 +40,11 @@ class PlanStore(Store):
         scans = (self._client.hscan_iter(names.plans(target_id, shelf), count=1000) for shelf in names.SHELVES)
         return sorted({_text(key) for scan in scans for key, _ in scan})
 
+    def _some_keys(self, target_id: str, most: int) -> list[str]:
+        share = most // len(names.SHELVES)
+        drawn = (self._client.hrandfield(names.plans(target_id, shelf), share) for shelf in names.SHELVES)
+        return [_text(key) for keys in drawn for key in keys]
+
     def bans(self, target_id: str) -> dict[str, Bans]:
         return {_text(key): _bans(ids) for key, ids in self._client.hscan_iter(names.bans(target_id), count=1000)}
 

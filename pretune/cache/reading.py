@@ -128,6 +128,14 @@ class PlanReader(ABC):
         """All the target's readable records, in the order of their keys."""
         return (found for _, found in self.by_key(target_id, self.keys(target_id)) if isinstance(found, Record))
 
+    def sample(self, target_id: str, most: int) -> list[Record]:
+        """Some of the target's records, chosen by no trait of theirs."""
+        found = self.by_key(target_id, self._some_keys(target_id, most))
+        return [record for _, record in found if isinstance(record, Record)]
+
+    def _some_keys(self, target_id: str, most: int) -> list[str]:
+        return self.keys(target_id)[:most]
+
     def attachment(self, digest: str) -> bytes | None:
         """None if it is missing or damaged: the plan is then built from its own fields."""
         return checked_attachment(self.read_attachment(digest), digest)

@@ -30,6 +30,10 @@ RetryOption = Annotated[bool, typer.Option("--retry-failed", help="Give failed j
 CompleteOption = Annotated[
     bool, typer.Option("--complete", help="In place of a workload, every record that has no baseline.")
 ]
+BudgetOption = Annotated[
+    str | None, typer.Option(metavar="TIME", help="The most GPU time for each target, such as 60s, 5m or 2h.")
+]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show the jobs and their GPU time, and do nothing.")]
 PoolOption = Annotated[str | None, typer.Option(metavar="NAME", help="The worker pool that serves this target.")]
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?) ?(?:([kmgt])(i?))?(b?)", re.ASCII)
@@ -50,6 +54,15 @@ def parse_size(text: str) -> int:
 
 def parse_limit(text: str | None) -> int | None:
     return None if text is None else parse_size(text)
+
+
+def parse_budget(text: str | None) -> float | None:
+    """Seconds, which is also what a bare number means."""
+    if text is None:
+        return None
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?(s?|m|min|h)", text.strip().lower(), re.ASCII):
+        return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+    raise BadInput(f"--budget: expected a time such as 90s, 5m or 1.5h; got {reprlib.repr(text)}")
 
 
 def choose_devices(given: list[str] | None) -> list[DeviceName]:

@@ -54,7 +54,7 @@ class LocalFleet:
             if report.detail and (kind := f"{device} {report.state}") not in self._told:
                 self._told.add(kind)
                 note(printable(news))
-        if any(report.state not in ("failing", "offline", "stuck") for report in reports.values()):
+        if not reports or any(report.state not in ("failing", "offline", "stuck") for report in reports.values()):
             self._working_at = now
         elif now - self._working_at > FAILING_S:
             raise self._breakdown()
@@ -62,17 +62,25 @@ class LocalFleet:
             self._mirror.save()
             self._saved_done, self._save_at = done, now + 20 * (time.monotonic() - now)  # a large workload saves slowly
 
+    def stop_workers(self, target_id: str) -> None:
+        self._launcher.stop([device for device, report in self._launcher.reports.items() if report.target == target_id])
+
     def _breakdown(self) -> PretuneError:
         detail = next(iter(self._launcher.reports.values())).detail
         return PretuneError(f"no worker can go on: {detail}\nThe workers' log is {self.log_path}")
 
 
-@contextmanager
-def local_fleet(settings: Settings, devices: Sequence[DeviceName]) -> Iterator[LocalFleet]:
-    """Workers on the Redis that the settings name, or else on a private one whose plans persist in the home."""
+def for_tuning(settings: Settings) -> Settings:
+    """A tuner that cannot sign would distrust its own plans. It never reads a snapshot's."""
     if settings.trusted_keys and not settings.signing_key:
         note("PRETUNE_SIGNING_KEY_FILE is not set, so runtimes that have trusted keys will not use the new plans.")
         settings = replace(settings, trusted_keys=None)
+    return replace(settings, snapshot=None)
+
+
+@contextmanager
+def local_fleet(settings: Settings, devices: Sequence[DeviceName]) -> Iterator[LocalFleet]:
+    """Workers on the Redis that the settings name, or else on a private one whose plans persist in the home."""
     with ExitStack() as stack:
         log = stack.enter_context(_new_log(settings.home / "logs"))
         start_logging("tune", as_json=False, stream=log)

@@ -21,14 +21,15 @@ def wait_visibly(
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bars = Bars(*columns, TimeRemainingColumn(), console=err, transient=True, auto_refresh=False)
     tasks = {bars.add_task(each.submission.target_id, total=each.total): each for each in progresses if each.total}
-    total, line_at = sum(each.total for each in progresses), time.monotonic() + LINE_EVERY_S
+    line_at = time.monotonic() + LINE_EVERY_S
 
     def show() -> None:
         nonlocal line_at
+        total = sum(each.total for each in progresses)  # a budget can change it
         done = total - sum(len(each.pending) for each in progresses)
         if err.is_interactive:
             for task, each in tasks.items():
-                bars.update(task, completed=each.total - len(each.pending), refresh=True)
+                bars.update(task, total=each.total, completed=each.total - len(each.pending), refresh=True)
         elif time.monotonic() >= line_at:
             note(f"{done} of {total} jobs done")
             line_at = time.monotonic() + LINE_EVERY_S

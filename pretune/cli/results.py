@@ -36,7 +36,9 @@ def print_table(results: Sequence[TuneResult]) -> None:
         if held := row.results[0].held_back:
             print(f"held back: {printable(row.label)}: {held.plan}, {held.speedup:.2f}x with {held.option}")
     cached = sum(result.cached for result in results)
-    print(f"{totals.problems - cached} tuned, {cached} already tuned, {len(results) - totals.problems} failed.")
+    left = sum(result.outcome is None for result in results)
+    ending = f"{len(results) - totals.problems - left} failed" + (f", {left} left by the budget" if left else "")
+    print(f"{totals.problems - cached} tuned, {cached} already tuned, {ending}.")
     for row in rows:
         if row.results[0].status == "failed":
             print(f"failed: {printable(row.label)}: {printable(row.results[0].detail)}")

@@ -12,12 +12,16 @@ import typer
 from redis import RedisError
 
 from pretune.cli.common import JsonOption, PoolsOption, TargetsOption, UrlOption, note, print_json, printable
+from pretune.cli.estimates import estimate_fields, estimate_line, job_lines, left_lines, print_dry_run
 from pretune.cli.fleet_options import (
+    BudgetOption,
     CompleteOption,
+    DryRunOption,
     EffortOption,
     RetryOption,
     WorkspaceOption,
     interrupt_on_sigterm,
+    parse_budget,
     parse_limit,
 )
 from pretune.cli.progress import wait_visibly
@@ -72,7 +76,7 @@ def submit(
         str | None, typer.Option(metavar="ID", help="Submit every problem that this target has a record for.")
     ] = None,
     complete: CompleteOption = False,
-    misses: Annotated[bool, typer.Option("--misses", help="Submit what runtimes missed, most called first.")] = False,
+    misses: Annotated[bool, typer.Option("--misses", help="Submit what runtimes missed.")] = False,
     follow: Annotated[bool, typer.Option("--follow", help="Go on submitting misses until stopped.")] = False,
     min_calls: Annotated[int, typer.Option(min=1, metavar="N", help="Leave misses with fewer calls.")] = 1,
     gpu_hours: Annotated[
@@ -80,6 +84,8 @@ def submit(
     ] = None,
     url: UrlOption = None,
     as_json: JsonOption = False,
+    budget: BudgetOption = None,
+    dry_run: DryRunOption = False,
 ) -> None:
     """Queue what is neither tuned nor queued, by default for every target that has had a worker in the last 7 days."""
     sources = sum((workload is not None, misses, from_target is not None, complete))
@@ -87,8 +93,10 @@ def submit(
         raise BadInput("give one of WORKLOAD, --misses, --from-target and --complete, or --retry-failed alone")
     if not misses and (follow or min_calls > 1 or gpu_hours is not None):
         raise BadInput("--follow, --min-calls and --gpu-hours go with --misses")
-    if follow and (wait or retry_failed):
-        raise BadInput("--follow never ends, so it does not go with --wait or --retry-failed")
+    if follow and (wait or retry_failed or dry_run or budget is not None):
+        raise BadInput("--follow never ends, so it does not go with --wait, --retry-failed, --dry-run or --budget")
+    if dry_run and wait:
+        raise BadInput("--dry-run queues nothing to --wait for")
     if timeout is not None and not (wait and timeout >= 0):
         raise BadInput("--timeout takes a number of seconds, and goes with --wait")
     options = SubmitOptions(
@@ -99,9 +107,11 @@ def submit(
         workspace_limit=parse_limit(workspace_limit),
         retry_failed=retry_failed,
         wait_for_target=wait_for_target,
+        budget=parse_budget(budget),
     )
     destinations = Destinations.named(target, pool)
     budgeted = with_budget(make_order(options), FOLLOW_GPU_HOURS if gpu_hours is None else gpu_hours)
+    options["dry_run"] = dry_run
 
     interrupt_on_sigterm()  # a container's first process ignores a signal that it has no handler for
     with Producer(url) as producer:
@@ -118,12 +128,29 @@ def submit(
             batch = producer.complete(**options) if complete else producer.retry_failed(**options)
         for line in batch.notes:
             note(line)
+        if dry_run:
+            return _show_dry_run([progress.submission for progress in batch.progresses], workload, as_json)
         for progress in () if as_json else batch.progresses:
             print(_line(progress.submission), flush=True)
+            if budget is not None:
+                print(
+                    estimate_line(progress.submission),
+                    *(() if wait else left_lines(progress.submission)),
+                    sep="\n",
+                    flush=True,
+                )
         if wait:
             _wait(producer.fleet, batch, timeout, as_json)
         elif as_json:
             print_json({"targets": [_summary(progress.submission) for progress in batch.progresses]})
+
+
+def _show_dry_run(submissions: list[Submission], workload: Workload | None, as_json: bool) -> None:
+    if as_json:
+        rows = [_summary(each) | {"jobs": list(job_lines(each, workload))} for each in submissions]
+        print_json({"targets": rows})
+    for submission in () if as_json else submissions:
+        print_dry_run(submission, workload)
 
 
 def _wait(fleet: Fleet, batch: Batch, timeout_s: float | None, as_json: bool) -> None:
@@ -137,9 +164,13 @@ def _wait(fleet: Fleet, batch: Batch, timeout_s: float | None, as_json: bool) ->
     endings = [_summary(progress.submission) | _ending(progress) for progress in batch.progresses]
     if as_json:
         print_json({"targets": endings})
-    for ending in () if as_json else endings:
+    for progress, ending in () if as_json else zip(batch.progresses, endings, strict=True):
         pending = ", {pending} pending" if ending["pending"] else ""
-        print(("{target}: {tuned} tuned, {failed} failed" + pending).format_map(ending))
+        print(
+            ("{target}: {tuned} tuned, {failed} failed" + pending).format_map(ending),
+            *left_lines(progress.submission),
+            sep="\n",
+        )
         for failure in ending["failures"]:
             print(printable("  {problem}: {reason}: {detail}".format_map(failure).partition("\n")[0]))
     if any(progress.failures or progress.pending for progress in batch.progresses):
@@ -157,7 +188,8 @@ def _ending(progress: Progress) -> dict[str, Any]:
 
 def _line(submission: Submission) -> str:
     counts: dict[Any, int] = submission.counts
-    parts = (f"{counts[word]} {phrase}" for word, phrase in _WORDS.items() if counts[word] or word == "queued")
+    words = _WORDS if submission.order.budget else _WORDS | {"over_budget": "over the budget"}
+    parts = (f"{counts[word]} {phrase}" for word, phrase in words.items() if counts[word] or word == "queued")
     return f"{submission.target_id}: {', '.join(parts)}"
 
 
@@ -170,7 +202,7 @@ def _summary(submission: Submission) -> dict[str, Any]:
         "already_tuned": counts["tuned"],
         "already_failed": counts["failed"],
         "over_budget": counts["over_budget"],
-    }
+    } | (estimate_fields(submission) if submission.order.dry_run or submission.order.budget_s is not None else {})
 
 
 def _tell_mismatches(fleet: Fleet, told: set[str], warn: Callable[[str], None] = note) -> None:

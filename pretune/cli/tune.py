@@ -1,6 +1,6 @@
 """`pretune tune`: the whole job on one machine."""
 
-from dataclasses import replace
+from contextlib import ExitStack
 
 import typer
 
@@ -8,26 +8,32 @@ from pretune import settings
 from pretune.backends.devices import NoGpu
 from pretune.cache.library import describe_store, open_library
 from pretune.cache.reading import Miss
-from pretune.cli.common import JsonOption, UrlOption, note
+from pretune.cli.common import JsonOption, UrlOption, note, print_json
+from pretune.cli.estimates import estimate_line, job_lines, left_lines, print_dry_run
 from pretune.cli.fleet_options import (
+    BudgetOption,
     CompleteOption,
     DevicesOption,
+    DryRunOption,
     EffortOption,
     RetryOption,
     WorkspaceOption,
     choose_devices,
     devices_or_refusal,
     interrupt_on_sigterm,
+    parse_budget,
     parse_limit,
 )
-from pretune.cli.local_fleet import LocalFleet, local_fleet
+from pretune.cli.local_fleet import LocalFleet, for_tuning, local_fleet
+from pretune.cli.own_device import own_device
 from pretune.cli.progress import wait_visibly
 from pretune.cli.results import print_json_lines, print_table
 from pretune.cli.workload_options import takes_optional_workload
-from pretune.jobs.fleet import Fleet
+from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.jobs.job import Failure
-from pretune.producer.api import Producer, SubmitOptions
+from pretune.producer.api import Producer, SubmitOptions, incomplete, make_order
 from pretune.producer.batch import Batch
+from pretune.producer.budget import schedule
 from pretune.report.tuning import TuneResult
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import problem_key
@@ -45,18 +51,24 @@ def tune(
     complete: CompleteOption = False,
     url: UrlOption = None,
     as_json: JsonOption = False,
+    budget: BudgetOption = None,
+    dry_run: DryRunOption = False,
 ) -> None:
     """Tune a workload with one worker for each device. Plans go to PRETUNE_HOME, or to Redis if a URL is set."""
     if (workload is not None) == complete:
         raise BadInput("give either a WORKLOAD or --complete")
     options = SubmitOptions(effort=effort, workspace_limit=parse_limit(workspace_limit), retry_failed=retry_failed)
+    options |= {"budget": parse_budget(budget), "dry_run": dry_run}
     config = settings.load(url)
     devices = _devices(device, workload)
+    config = for_tuning(config)
     interrupt_on_sigterm()
+    if dry_run:
+        return _dry_run(config, devices, workload, options, as_json)
     try:
         with local_fleet(config, devices) as local:
             batch = _submit(local, config, workload, options)
-            wait_visibly(batch, local.tend)
+            _see_through(local, batch)
             by_target = _results(local.fleet, batch, workload)
     except KeyboardInterrupt:
         note("Interrupted. The finished plans are kept: run the command again to resume.")
@@ -67,6 +79,9 @@ def tune(
         (print_json_lines if as_json else print_table)(results)
     if not as_json:
         print(f"The plans are in {describe_store(config)}")
+    for progress in batch.progresses:
+        for line in left_lines(progress.submission):
+            note(line)
     if any(isinstance(result.outcome, Failure) for results in by_target for result in results):
         note(f"Some problems failed. The workers' log is {local.log_path}")
         raise typer.Exit(1)
@@ -86,8 +101,45 @@ def _submit(local: LocalFleet, config: settings.Settings, workload: Workload | N
     producer, options = Producer(local.fleet), options | {"target": local.wait_for_targets(), "priority": "urgent"}
     if workload is not None:
         return producer.submit(workload, **options)
-    with open_library(replace(config, snapshot=None)) as plans:  # a private Redis holds only what it is asked for
+    with open_library(config) as plans:  # a private Redis holds only what it is asked for
         return producer.complete(plans, **options)
+
+
+def _see_through(local: LocalFleet, batch: Batch) -> None:
+    def tend(done: int) -> None:
+        local.tend(done)
+        for progress in batch.progresses:
+            if progress.pending and progress.out_of_time:
+                local.stop_workers(progress.submission.target_id)
+
+    for progress in batch.progresses:
+        if progress.pending:
+            note(estimate_line(progress.submission))
+    wait_visibly(batch, tend)
+
+
+def _dry_run(
+    config: settings.Settings,
+    devices: list[DeviceName],
+    workload: Workload | None,
+    options: SubmitOptions,
+    as_json: bool,
+) -> None:
+    """It opens each device, to learn its target, and times nothing."""
+    order, target_ids = make_order(options, "standard" if workload else "quick"), set()
+    for name in devices:
+        with own_device(name, None) as leased:
+            target_ids.add(leased.facts.target.id)
+    with ExitStack() as stack:
+        fleet = stack.enter_context(open_fleet(config)) if config.url else None
+        plans = fleet.plans if fleet else stack.enter_context(open_library(config))
+        for target_id in sorted(target_ids):
+            calls = workload.calls if workload else incomplete(plans, target_id)
+            submission = schedule(plans, fleet.jobs(target_id) if fleet else None, target_id, calls, order)
+            for line in job_lines(submission, workload) if as_json else ():
+                print_json(line)
+            if not as_json:
+                print_dry_run(submission, workload)
 
 
 def _results(fleet: Fleet, batch: Batch, workload: Workload | None) -> list[list[TuneResult]]:
@@ -103,7 +155,9 @@ def _results(fleet: Fleet, batch: Batch, workload: Workload | None) -> list[list
                 else stored
             )
             item = items.get(key) or Item(submission.problems[key])
-            cached = submission.outcomes[key] == "tuned" and not isinstance(stored, Miss)
-            results.append(TuneResult(item, submission.target_id, progress.failures.get(key, found), cached))
+            cached = submission.outcomes[key] in ("tuned", "over_budget") and not isinstance(stored, Miss)
+            left = submission.outcomes[key] == "over_budget" and not cached
+            outcome = None if left else progress.failures.get(key, found)
+            results.append(TuneResult(item, submission.target_id, outcome, cached))
         by_target += [results] if results else []
     return by_target

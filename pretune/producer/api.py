@@ -1,10 +1,12 @@
 """`pretune.Producer`: what `pretune submit` does, for any Python program."""
 
+import math
 import os
+import reprlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, Self, TypedDict, Unpack, cast
-
-from redis.exceptions import NoPermissionError
 
 from pretune import settings
 from pretune.cache.misses import count_newer
@@ -13,9 +15,9 @@ from pretune.jobs.fleet import Fleet, open_fleet, plain_errors
 from pretune.jobs.job import MAX_WORKSPACE_LIMIT, PRIORITIES, Priority, lacks_baseline
 from pretune.producer import misses
 from pretune.producer.batch import Batch
+from pretune.producer.budget import Calls, submit_best_first
 from pretune.producer.destinations import Destinations
-from pretune.producer.inbox import post
-from pretune.producer.submit import Order, Submission, retry_failed, submit
+from pretune.producer.submit import Order, Submission, retry_failed
 from pretune.schema.errors import BadInput
 from pretune.schema.fields import choice, whole
 from pretune.schema.problem import Problem, as_problem
@@ -36,17 +38,23 @@ class SubmitOptions(TypedDict, total=False):
     workspace_limit: int | None  # bytes
     retry_failed: bool | None
     wait_for_target: float | None  # seconds
+    budget: float | None  # seconds of GPU time, for each target
+    dry_run: bool | None
 
 
 def make_order(options: SubmitOptions, effort: Effort = "standard", priority: Priority = "normal") -> Order:
     if unknown := options.keys() - SubmitOptions.__optional_keys__:
         raise TypeError(f"unknown option {min(unknown)!r}; they are {', '.join(SubmitOptions.__annotations__)}")
-    limit = options.get("workspace_limit")
+    limit, budget = options.get("workspace_limit"), options.get("budget")
+    if budget is not None and not (isinstance(budget, int | float) and 0 <= budget < math.inf):
+        raise BadInput(f"budget: expected a number of seconds, got {reprlib.repr(budget)}")
     return Order(
         cast(Effort, choice("effort", options.get("effort") or effort, EFFORTS)),
         None if limit is None else whole("workspace_limit", limit, 0, MAX_WORKSPACE_LIMIT),
         cast(Priority, choice("priority", options.get("priority") or priority, PRIORITIES)),
         bool(options.get("retry_failed")),
+        budget_s=budget,
+        dry_run=bool(options.get("dry_run")),
     )
 
 
@@ -67,13 +75,13 @@ class Producer:
 
     def submit(self, problems: Submittable | Iterable[Submittable], **options: Unpack[SubmitOptions]) -> Batch:
         """Queue what is neither tuned nor queued: problems or their fields, workloads, files or built-in names."""
-        order, (found, notes) = make_order(options), _gather(problems)
-        return self._to_each(options, lambda target_id: self._queue(target_id, found, order), notes=notes)
+        order, (calls, notes) = make_order(options), gather(problems)
+        return self._to_each(options, lambda each: submit_best_first(self.fleet, each, calls, order), notes=notes)
 
     def submit_misses(
         self, min_calls: int = 1, gpu_hours: float | None = None, **options: Unpack[SubmitOptions]
     ) -> Batch:
-        """Queue what runtimes missed, most called first, within each target's daily `gpu_hours`."""
+        """Queue what runtimes missed, within each target's daily `gpu_hours`."""
         order = make_order(options) if gpu_hours is None else misses.with_budget(make_order(options), gpu_hours)
         notes: list[str] = []
 
@@ -88,25 +96,26 @@ class Producer:
         """Queue every problem that a target has a record for, by default for its GPU under other library versions."""
         old, order = Target.parse(old_target), make_order(options, priority="bulk")
         with plain_errors():
-            problems = [record.problem for record in self.fleet.plans.records(old.id)]
-        if not problems:
+            calls = {record.problem: 1 for record in self.fleet.plans.records(old.id)}
+        if not calls:
             raise BadInput(f"{old.id} has no records to submit; `pretune status` lists the targets")
-        return self._to_each(options, lambda target_id: self._queue(target_id, problems, order), successors_of=old)
+        return self._to_each(options, lambda each: submit_best_first(self.fleet, each, calls, order), successors_of=old)
 
     def complete(self, listed_in: PlanReader | None = None, **options: Unpack[SubmitOptions]) -> Batch:
         """Queue every record that has no baseline, of those in the fleet's Redis or `listed_in`."""
         order = make_order(options, "quick", "bulk")
 
         def queue(target_id: str) -> Submission:
-            records = filter(lacks_baseline, (listed_in or self.fleet.plans).records(target_id))
-            return self._queue(target_id, [record.problem for record in records], order)
+            return submit_best_first(self.fleet, target_id, incomplete(listed_in or self.fleet.plans, target_id), order)
 
         return self._to_each(options, queue)
 
     def retry_failed(self, **options: Unpack[SubmitOptions]) -> Batch:
         """Give every failed job three more tries, at its own effort."""
-        priority = make_order(options).priority
-        return self._to_each(options, lambda target_id: retry_failed(self.fleet, target_id, priority))
+        order = make_order(options)
+        if order.dry_run or order.budget_s is not None:
+            raise BadInput("--budget and --dry-run need a workload to go with --retry-failed")
+        return self._to_each(options, lambda target_id: retry_failed(self.fleet, target_id, order.priority))
 
     def _to_each(
         self,
@@ -122,25 +131,33 @@ class Producer:
             submissions = [queue(target_id) for target_id in target_ids]
             return Batch(self.fleet, submissions, [*notes, *destinations.remarks(self.fleet, target_ids)])
 
-    def _queue(self, target_id: str, problems: Sequence[Problem], order: Order) -> Submission:
-        try:
-            return submit(self.fleet, target_id, problems, order)
-        except NoPermissionError:  # the role `producer`
-            return post(self.fleet, target_id, problems, order)
+
+def incomplete(plans: PlanReader, target_id: str) -> Calls:
+    return {record.problem: 1 for record in plans.records(target_id) if lacks_baseline(record)}
 
 
-def _gather(given: Submittable | Iterable[Submittable]) -> tuple[list[Problem], list[str]]:
-    """The problems, and the notes of the workloads that had to be read."""
-    problems: list[Problem] = []
+def gather(given: Submittable | Iterable[Submittable]) -> tuple[Calls, list[str]]:
+    """The problems with their calls, and the notes of the workloads that had to be read."""
+    calls: defaultdict[Problem, float] = defaultdict(int)
     notes: list[str] = []
     # A mapping is a problem's fields, or goes from problem to calls, as that of pretune.torch.problems() does.
-    is_fields = isinstance(given, Mapping) and not any(isinstance(key, Problem) for key in given)
-    listed: Any = given if isinstance(given, Iterable) and not isinstance(given, str) and not is_fields else [given]
+    if isinstance(given, Mapping) and any(isinstance(key, Problem) for key in given):
+        pairs: Any = given.items()
+        return {as_problem(problem): _calls(count) for problem, count in pairs}, notes
+    listed: Any = given if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
     for each in listed:
         if isinstance(each, str | os.PathLike):
-            workload = read_workloads([os.fspath(each)])
-            problems += workload.problems
-            notes += workload.notes
+            each = read_workloads([os.fspath(each)])
+            notes += each.notes
+        if isinstance(each, Workload):
+            for problem, count in each.calls.items():
+                calls[problem] += count
         else:
-            problems += each.problems if isinstance(each, Workload) else [as_problem(each)]
-    return problems, notes
+            calls[as_problem(each)] += _calls(each.get("count", 1)) if isinstance(each, Mapping) else 1
+    return calls, notes
+
+
+def _calls(count: Any) -> float:
+    if not (isinstance(count, Real) and 0 <= float(count) < math.inf):
+        raise BadInput(f"count: expected a number of calls, got {reprlib.repr(count)}")
+    return float(count)

@@ -19,13 +19,21 @@ class WaitTimeout(PretuneError, TimeoutError):
 
 
 class JobResult(NamedTuple):
-    """A problem on a target. With neither a record nor a failure it is pending, or over the day's budget."""
+    """A problem on a target. With neither a record nor a failure it is pending, left by a budget, or of a dry run."""
 
     target: str
     key: str
     problem: Problem | None  # None only for a retried job that cannot be read
     record: Record | None
     failure: Failure | None
+
+
+class JobEstimate(NamedTuple):
+    target: str
+    key: str
+    problem: Problem
+    seconds: float  # of GPU time
+    left: bool  # by a budget
 
 
 class Batch:
@@ -59,6 +67,16 @@ class Batch:
                         failure = Failure("newer", stored.detail)
                     results.append(JobResult(submission.target_id, key, submission.problems.get(key), record, failure))
         return results
+
+    def estimates(self) -> list[JobEstimate]:
+        """The jobs of each target, best first."""
+        return [
+            JobEstimate(
+                submission.target_id, key, each.problem, each.tuning_s, submission.outcomes[key] == "over_budget"
+            )
+            for submission in (progress.submission for progress in self.progresses)
+            for key, each in submission.estimates.items()
+        ]
 
     def failures(self) -> list[JobResult]:
         return [result for result in self.results() if result.failure]

@@ -3,15 +3,20 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from redis import RedisError
+from redis.exceptions import NoPermissionError
 
 from pretune.cache.reading import Miss, batches
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Failure, lacks_baseline, needs_tuning
+from pretune.producer.budget import submit_best_first
 from pretune.producer.submit import Submission
 
 OUTAGE_S = 120.0
+_NO_JOB = ("planned", "over_budget")
 VANISHED = Failure("lost", "the job was cancelled, its record forgotten, or Redis lost its data; submit it again")
 
 
@@ -20,39 +25,78 @@ class Progress:
 
     def __init__(self, fleet: Fleet, submission: Submission) -> None:
         self.submission = submission
-        self.pending = [key for key, outcome in submission.outcomes.items() if outcome not in ("tuned", "over_budget")]
+        self.pending = [key for key, outcome in submission.outcomes.items() if outcome not in ("tuned", *_NO_JOB)]
         self._followed = set(self.pending)
         self.failures: dict[str, Failure] = {}
         self.incomplete = 0  # jobs that ended, and left a record with no baseline
         self._ticket = submission.ticket
         self._fleet = fleet
         self._jobs = fleet.jobs(submission.target_id)
+        self._spent_s, self._running, self._polled_at = 0.0, 0, time.monotonic()
 
     @property
     def total(self) -> int:
         return len(self._followed)
 
+    @property
+    def spent_s(self) -> float:
+        """The GPU time of its jobs, by how many were seen running at each poll."""
+        return self._spent_s + self._running * (time.monotonic() - self._polled_at)
+
+    @property
+    def out_of_time(self) -> bool:
+        budget_s = self.submission.order.budget_s
+        return budget_s is not None and self.spent_s >= budget_s
+
     def poll(self) -> None:
         if self._ticket and not self._fleet.inbox.has_passed(self._ticket):
             return
-        self._ticket, pending = None, []
+        self._ticket, pending, running = None, [], 0
         for keys in batches(self.pending):
             states = dict(zip(keys, self._jobs.states(keys), strict=True))
             pending += [key for key, state in states.items() if isinstance(state, str)]
+            running += sum(state == "running" for state in states.values())
             self.failures |= {key: state for key, state in states.items() if isinstance(state, Failure)}
             over = [key for key, state in states.items() if state is None]
             for key, stored in self._fleet.plans.by_key(self.submission.target_id, over):
-                if needs_tuning(stored, self.submission.effort):
+                if self.out_of_time and self.submission.order.wants(stored):
+                    self._leave(key)
+                elif needs_tuning(stored, self.submission.effort):
                     untrusted = isinstance(stored, Miss) and stored.reason == "untrusted" and stored.detail
                     self.failures[key] = Failure("lost", untrusted) if untrusted else VANISHED
         self.pending = pending
+        self._spent_s, self._running, self._polled_at = self.spent_s, running, time.monotonic()
+
+    def keep_to_budget(self) -> None:
+        """Once the time is spent, take back the jobs that have not started. If they all end early, queue more."""
+        submission = self.submission
+        if submission.order.budget_s is None or submission.order.dry_run:
+            return
+        if self.out_of_time:
+            with suppress(NoPermissionError):  # the role `producer` has only its estimates to go by
+                self._jobs.cancel([key for key in self.pending if submission.outcomes[key] == "queued"])
+            for key in [key for key in self.pending if submission.outcomes[key] == "waiting"]:  # another submit's
+                self.pending.remove(key)
+                self._leave(key)
+        elif not self.pending:
+            left = (each for key, each in submission.estimates.items() if submission.outcomes[key] == "over_budget")
+            if calls := {each.problem: each.calls for each in left}:
+                order = replace(submission.order, budget_s=submission.order.budget_s - self.spent_s)
+                more = submit_best_first(self._fleet, submission.target_id, calls, order)
+                submission.outcomes |= more.outcomes
+                submission.estimates |= more.estimates
+                self.pending = [key for key, outcome in more.outcomes.items() if outcome not in ("tuned", *_NO_JOB)]
+                self._followed.update(self.pending)
+                self._ticket = more.ticket
+
+    def _leave(self, key: str) -> None:
+        self.submission.outcomes[key] = "over_budget"
+        self._followed.discard(key)
 
     def look_again(self) -> None:
         """Take up again the problems whose records have gone since they were seen, as in a flush or a failover."""
         submission, unsettled = self.submission, {*self.pending, *self.failures}
-        seen = (
-            key for key, outcome in submission.outcomes.items() if outcome != "over_budget" and key not in unsettled
-        )
+        seen = (key for key, outcome in submission.outcomes.items() if outcome not in _NO_JOB and key not in unsettled)
         gone, self.incomplete = [], 0
         for key, stored in self._fleet.plans.by_key(submission.target_id, seen):
             if needs_tuning(stored, submission.effort):
@@ -89,6 +133,7 @@ def follow(progresses: Sequence[Progress], on_poll: Callable[[], None], timeout_
 def _all_ended(progresses: Sequence[Progress]) -> bool:
     for progress in progresses:
         progress.poll()
+        progress.keep_to_budget()
     if not any(progress.pending for progress in progresses):
         for progress in progresses:
             progress.look_again()

@@ -1,4 +1,4 @@
-"""Queueing the problems that runtimes missed, most called first."""
+"""Queueing the problems that runtimes missed."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,8 @@ from dataclasses import replace
 from pretune.cache import misses
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import DailyBudget
-from pretune.producer.submit import Order, Submission, submit
+from pretune.producer.budget import submit_best_first
+from pretune.producer.submit import Order, Submission
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import problem_key
 from pretune.schema.record import Effort
@@ -17,6 +18,8 @@ ESTIMATE_S: dict[Effort, float] = {"quick": 2, "standard": 5, "exhaustive": 60}
 def with_budget(order: Order, gpu_hours: float) -> Order:
     if not 0 <= gpu_hours < math.inf:
         raise BadInput(f"--gpu-hours: expected a number of hours, got {gpu_hours}")
+    if order.dry_run:
+        raise BadInput("--dry-run does not go with --gpu-hours; --budget limits one submit")
     return replace(order, budget=DailyBudget(gpu_hours * 3600, ESTIMATE_S[order.effort]))
 
 
@@ -24,9 +27,10 @@ def submit_misses(
     fleet: Fleet, target_id: str, order: Order, min_calls: int, most: int = misses.MAX_MISSES
 ) -> Submission:
     """A miss stays noted until it is tuned or has failed, so one whose job is lost is queued again next time."""
-    problems = [missed.problem for missed in misses.most_called(fleet.cache, target_id, most, min_calls)]
+    calls = dict(misses.most_called(fleet.cache, target_id, most, min_calls))
     # A worker of format 1 completes no record, so the miss would stay and be queued for ever.
-    submission = submit(fleet, target_id, problems, replace(order, complete=False))
-    settled = (problem for problem in problems if submission.outcomes[problem_key(problem)] in ("tuned", "failed"))
-    misses.remove(fleet.cache, target_id, settled)
+    submission = submit_best_first(fleet, target_id, calls, replace(order, complete=False))
+    settled = (problem for problem in calls if submission.outcomes[problem_key(problem)] in ("tuned", "failed"))
+    if not order.dry_run:
+        misses.remove(fleet.cache, target_id, settled)
     return submission

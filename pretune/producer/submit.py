@@ -9,11 +9,12 @@ from pretune.cache.reading import Miss, batches
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import FORMAT, DailyBudget, Priority, Spec, lacks_baseline, needs_tuning
 from pretune.jobs.store import Enqueued
+from pretune.producer.estimate import Estimate
 from pretune.schema.problem import Problem, problem_key
 from pretune.schema.record import Effort, Record
 from pretune.schema.target import Target, TargetInfo
 
-Outcome = Literal["tuned"] | Enqueued
+Outcome = Literal["tuned", "planned"] | Enqueued  # only a dry run leaves a job planned
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Order:
     budget: DailyBudget | None = None
     complete: bool = True  # also queue the problems whose records have no baseline
     trusted: bool = True  # else its workspace limit changes no waiting job's, and narrows no record's
+    budget_s: float | None = None  # the GPU time that each target may spend on it
+    dry_run: bool = False
 
     def wants(self, stored: Record | Miss) -> bool:
         return needs_tuning(stored, self.effort) or (self.complete and lacks_baseline(stored))
@@ -47,6 +50,8 @@ class Submission:
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # by problem key
     problems: dict[str, Problem] = field(default_factory=dict)
     ticket: int | None = None  # the inbox's, if it went that way
+    order: Order = Order()
+    estimates: dict[str, Estimate] = field(default_factory=dict)  # of the jobs, best first
 
     @property
     def counts(self) -> Counter[Outcome]:

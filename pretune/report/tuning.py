@@ -19,7 +19,7 @@ _FIGURES = (
 class TuneResult(NamedTuple):
     item: Item
     target_id: str
-    outcome: Record | Failure
+    outcome: Record | Failure | None  # None if the budget left it untuned
     cached: bool  # it was tuned before this command
 
 
@@ -29,6 +29,8 @@ def result_rows(results: Sequence[TuneResult]) -> list[Row]:
     for row, (item, _, outcome, _) in zip(rows, results, strict=True):
         if isinstance(outcome, Failure):
             row.results.append(Result("failed", outcome.summary))
+        elif outcome is None:
+            row.results.append(Result("untuned"))
         else:
             row.results.append(result_of(item.problem, outcome, None))
     return rows
@@ -38,6 +40,8 @@ def json_line(tuned: TuneResult) -> dict[str, Any]:
     item, target_id, outcome, cached = tuned
     line: dict[str, Any] = {"problem": problem_fields(item.problem), "key": problem_key(item.problem)}
     line |= {"name": item.name, "count": item.count, "per_step": item.per_step, "target": target_id}
+    if outcome is None:
+        return line | {"state": "left"}
     if isinstance(outcome, Failure):
         return line | {"state": "failed", "reason": outcome.reason, "detail": outcome.detail}
     result = result_of(item.problem, outcome, None)

@@ -9,13 +9,14 @@ from msgspec.structs import force_setattr, replace
 from pretune.schema import fields
 from pretune.schema.dtypes import FLOATS, storage
 from pretune.schema.errors import ProblemError
-from pretune.schema.operation import Operation, StandIns, batch_and_space
+from pretune.schema.operation import Difficulty, Operation, StandIns, batch_and_space
 from pretune.schema.tensor import LAYOUTS, Operand, Shape, by, layout_strides, window_words
 
 DIRECTIONS = ("forward", "backward_data", "backward_filter")
 ACTIVATIONS = ("identity", "relu", "leaky_relu", "sigmoid", "swish")
 RESIDUALS = ("none", "before_activation", "after_activation")
 DEFAULT_SLOPE = 0.01
+_CHANNEL_TILE = 64  # a library's kernels do the arithmetic of at least this many channels
 _UNFUSED = {"bias": False, "activation": "identity", "residual": None}
 _READ_AND_WRITTEN = {"forward": "xwy", "backward_data": "ywx", "backward_filter": "xyw"}
 
@@ -127,6 +128,19 @@ class Conv(Operation, frozen=True, kw_only=True, tag="conv"):
     @property
     def flops(self) -> int:
         return 2 * prod(self.output) * prod(self.weight[1:])
+
+    @property
+    def difficulty(self) -> Difficulty:
+        filters, channels = self.weight[:2]
+        search = 1.0 if self.activation in ("identity", "relu") else 4.5  # cuDNN compiles every engine for the others
+        passes = 1 + self.bias + (self.activation != "identity") + (self.residual is not None)  # when not fused
+        if self.groups > 1:
+            return Difficulty(2, (1.5 if self.layout == "channels_last" else 4) + passes, search)
+        padded = prod(max(1, _CHANNEL_TILE / count) for count in (filters, channels))
+        if filters % 8 or channels % 8:
+            return Difficulty(max(padded, 2), 1 + passes, search)
+        transposes = 0.0 if self.layout == "channels_last" else 0.5
+        return Difficulty(1.05 * padded**0.25 + transposes / 5, 0.1 + passes + transposes, search)
 
     def stand_ins(self) -> StandIns:
         """At sizes where a window reaches the end of the padding, so that an uneven one stays."""

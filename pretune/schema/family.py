@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from math import log2
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,7 +12,7 @@ from pretune.schema.box import Box
 from pretune.schema.conv import Conv
 from pretune.schema.errors import ProblemError
 from pretune.schema.gemm import Gemm
-from pretune.schema.operation import Operation, Places
+from pretune.schema.operation import Difficulty, Operation, Places
 from pretune.schema.pool import Pool
 from pretune.schema.tensor import Operand, Shape
 
@@ -99,6 +100,12 @@ class Span(Operation, frozen=True, tag="family"):
     @property
     def flops(self) -> int:
         return self.typical.flops
+
+    @property
+    def difficulty(self) -> Difficulty:
+        """About one search for each doubling of a size."""
+        typical, doublings = self.typical.difficulty, sum(log2(high / low) for low, high in zip(*self.box, strict=True))
+        return typical._replace(search=typical.search * (1 + doublings))
 
     def operands(self) -> tuple[Operand, ...]:
         return self.typical.operands()

@@ -1,13 +1,14 @@
 """The matrix product problem, in row-major terms."""
 
+from math import gcd, log2
 from typing import Any, NamedTuple
 
 from msgspec.structs import force_setattr
 
 from pretune.schema import fields
-from pretune.schema.dtypes import FLOATS, FP8, storage
+from pretune.schema.dtypes import FLOATS, FP8, itemsize, storage
 from pretune.schema.errors import ProblemError
-from pretune.schema.operation import Operation, Place, StandIns
+from pretune.schema.operation import Difficulty, Operation, Place, StandIns
 from pretune.schema.tensor import Operand, packed_strides, round_up
 
 
@@ -124,6 +125,20 @@ class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
     @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def difficulty(self) -> Difficulty:
+        """Libraries are near the roofline, unless rows do not start on whole vectors or a batch shares a matrix."""
+        matrices = self.operands()[:3]
+        steps = (
+            stride * itemsize(each.dtype)
+            for each in matrices
+            for stride, extent in zip(each.strides, each.shape, strict=True)
+            if stride > 1 and extent > 1
+        )
+        narrow = 0 if self.dtype in ("f32", "f64") else 2 * log2(16 / gcd(self.alignment, *steps))
+        reread = sum(each.size for each in matrices) / sum(min(each.size, each.span) for each in matrices)
+        return Difficulty(1.02 + narrow, (1.04 + narrow) * reread)
 
     @property
     def fused(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
 
@@ -11,6 +11,14 @@ from pretune.schema.tensor import Operand, Shape
 Place = tuple[str, int | None]  # a field, and for a shape the axis
 Places = tuple[Place, ...]
 StandIns = Iterator[tuple[Places, dict[str, Any]]]
+
+
+class Difficulty(NamedTuple):
+    """A guess from a problem's fields alone, by which jobs are ordered. It never decides which plan runs."""
+
+    arithmetic: float = 1.05  # times its flops: what a GPU library's default is likely to spend, and a plan need not
+    traffic: float = 1.05  # the same for its bytes
+    search: float = 1.0  # times the usual tuning time
 
 
 class Operation(
@@ -62,6 +70,10 @@ class Operation(
     @property
     def flops(self) -> int:
         raise NotImplementedError
+
+    @property
+    def difficulty(self) -> Difficulty:
+        return Difficulty()
 
     @property
     def fused(self) -> bool:

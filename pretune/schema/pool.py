@@ -8,7 +8,7 @@ from msgspec.structs import force_setattr
 from pretune.schema import fields
 from pretune.schema.dtypes import FLOATS, storage
 from pretune.schema.errors import ProblemError
-from pretune.schema.operation import Operation, StandIns, batch_and_space
+from pretune.schema.operation import Difficulty, Operation, StandIns, batch_and_space
 from pretune.schema.tensor import LAYOUTS, Operand, Shape, by, layout_strides, window_words
 
 MODES = ("max", "average")
@@ -92,6 +92,10 @@ class Pool(Operation, frozen=True, kw_only=True, tag="pool"):
     @property
     def flops(self) -> int:
         return prod(self.output) * prod(self.window)
+
+    @property
+    def difficulty(self) -> Difficulty:
+        return Difficulty(traffic=5)
 
     def stand_ins(self) -> StandIns:
         """At sizes where `ceil` adds a window. Where it adds none, the problem is of the family with `ceil` too."""

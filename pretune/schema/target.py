@@ -59,7 +59,7 @@ class Ceilings(msgspec.Struct, frozen=True):
     bandwidth_gbs: float
     tflops: dict[str, float]
 
-    def floor_us(self, dtype: str, flops: int, moved_bytes: int) -> float:
+    def floor_us(self, dtype: str, flops: float, moved_bytes: float) -> float:
         """The time that no plan should beat by much, unless its data stays in cache."""
         compute_us = flops / self.tflops[dtype] / 1e6 if dtype in self.tflops else 0.0
         return max(compute_us, moved_bytes / self.bandwidth_gbs / 1e3)

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Self, TextIO
 
@@ -119,11 +119,17 @@ class Launcher:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for slot in self.slots:
+        self.stop(list(self.reports))
+
+    def stop(self, devices: Collection[DeviceName]) -> None:
+        """For good. Their jobs go back to the queue."""
+        stopping = [slot for slot in self.slots if slot.options.device in devices]
+        self.slots = [slot for slot in self.slots if slot not in stopping]
+        for slot in stopping:
             if slot.process is not None:
                 slot.process.terminate()
         deadline = time.monotonic() + STOP_S
-        for slot in self.slots:
+        for slot in stopping:
             slot.close(deadline)
 
     def poll(self, wait_s: float = 0) -> None:

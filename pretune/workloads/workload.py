@@ -50,3 +50,9 @@ class Workload:
     @property
     def problems(self) -> list[Problem]:
         return [item.problem for item in self.items]
+
+    @property
+    def calls(self) -> dict[Problem, float]:
+        """In one step, if every item's steps are known."""
+        steps_known = all(item.per_step is not None for item in self.items)
+        return {item.problem: (item.per_step or 0) if steps_known else item.count for item in self.items}

@@ -1,0 +1,71 @@
+"""Which problems are tuned first, and which fit a budget of GPU time."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from redis.exceptions import NoPermissionError
+
+from pretune.cache.reading import PlanReader, batches
+from pretune.jobs.fleet import Fleet
+from pretune.jobs.job import Failure
+from pretune.jobs.store import JobStore
+from pretune.producer.estimate import Estimate, Estimator
+from pretune.producer.inbox import post
+from pretune.producer.submit import Order, Submission, submit
+from pretune.schema.problem import Problem, problem_key
+
+K = TypeVar("K")
+Calls = Mapping[Problem, float]
+
+
+def best_first(estimates: Mapping[K, Estimate]) -> dict[K, Estimate]:
+    """By likely saving for a second of tuning. Equals keep their order."""
+    return dict(sorted(estimates.items(), key=lambda item: -item[1].worth))
+
+
+def fitting(estimates: Iterable[tuple[K, Estimate]], budget_s: float) -> list[K]:
+    """A job that is too long for what remains is passed over, and shorter ones take its place."""
+    chosen = []
+    for key, estimate in estimates:
+        if estimate.tuning_s <= budget_s:
+            chosen.append(key)
+            budget_s -= estimate.tuning_s
+    return chosen
+
+
+def schedule(plans: PlanReader, jobs: JobStore | None, target_id: str, calls: Calls, order: Order) -> Submission:
+    """What a submit would do. It writes nothing. With `jobs`, those that stand failed are left out."""
+    keyed = {problem_key(problem): problem for problem in calls}
+    submission = Submission(target_id, order.effort, dict.fromkeys(keyed, "tuned"), keyed, order=order)
+    estimator = Estimator.of(plans, target_id)
+    estimates = {
+        key: estimator.estimate(keyed[key], calls[keyed[key]], order.effort, stored)
+        for key, stored in plans.by_key(target_id, keyed)
+        if order.wants(stored)
+    }
+    if jobs and not order.retry_failed:
+        for keys in batches(list(estimates)):
+            for key, state in zip(keys, jobs.states(keys), strict=True):
+                if isinstance(state, Failure):
+                    submission.outcomes[key] = "failed"
+                    del estimates[key]
+    submission.estimates = best_first(estimates)
+    chosen = fitting(submission.estimates.items(), math.inf if order.budget_s is None else order.budget_s)
+    submission.outcomes |= dict.fromkeys(estimates, "over_budget")
+    submission.outcomes |= dict.fromkeys(chosen, "planned")
+    return submission
+
+
+def submit_best_first(fleet: Fleet, target_id: str, calls: Calls, order: Order) -> Submission:
+    """The outcomes stay in the order given."""
+    submission = schedule(fleet.plans, fleet.jobs(target_id), target_id, calls, order)
+    if not order.dry_run:
+        chosen = [each.problem for key, each in submission.estimates.items() if submission.outcomes[key] == "planned"]
+        try:
+            made = submit(fleet, target_id, chosen, order)
+        except NoPermissionError:  # the role `producer`
+            made = post(fleet, target_id, chosen, order)
+        submission.outcomes |= made.outcomes
+        submission.ticket = made.ticket
+    return submission
