@@ -1,1 +1,1 @@
-"""The lookup executor, and array functions that run on it."""
+"""Find and launch plans, and the array functions that do."""

@@ -1,7 +1,7 @@
 """Run PyTorch's OpInfo samples of the served operators, forward and backward, with plans served."""
 
 import sys
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import torch
@@ -24,6 +24,10 @@ def run(op, samples):
 def main(device, names, part, parts):
     """An operator with few samples falls whole to one part, so that each check has some to serve."""
     torch.backends.cudnn.conv.fp32_precision = "ieee"
+    if device == "cuda":  # each check would compile its kernels three times
+        from pretune.backends.cuda import compiler
+
+        compiler.compile_source = cache(compiler.compile_source)
     ops = (op for op in op_db if op.name in names and op.variant_test_name in ("", "decomposed"))
     types = ((torch.float32, 1e-4), (torch.bfloat16, 3e-2))[: 2 if device == "cuda" else 1]
     for place, (op, (dtype, tolerance)) in enumerate(product(ops, types)):
