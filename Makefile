@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 JOBS ?= 3
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-quick lint clean
 
 demo:
 	scripts/environment.sh demo
@@ -15,6 +15,11 @@ test:
 	scripts/programs.sh redis-server
 	scripts/programs.sh --optional
 	.venv/bin/python -m pytest -n $(JOBS) --dist worksteal $(TESTS)
+
+test-quick:
+	scripts/environment.sh test
+	scripts/programs.sh redis-server
+	.venv/bin/python -m pytest --quick --durations 5 -n 2 --dist worksteal $(TESTS)
 
 lint:
 	scripts/environment.sh test

@@ -5,14 +5,16 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from pretune.cache.plans import PlanStore
 from pretune.cli.main import main
 from pretune.jobs.fleet import Fleet
 from tests.support.fleet import Lab
+from tests.support.manual import ROOT
+from tests.support.quick import quick_subset
 from tests.support.redis_server import RedisServer
 from tests.support.release import Release
 
@@ -66,13 +68,20 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="a subset from every folder; see tests/support/quick.py")
+
+
+def pytest_collection_modifyitems(config, items):
     """Skip the tests marked gpu, visibly, where there is none. A child looks, so that this process can still fork."""
+    if config.getoption("quick"):
+        chosen = quick_subset(items)
+        config.hook.pytest_deselected(items=list(set(items).difference(chosen)))
+        items[:] = chosen
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked:
         probe = "from pretune.backends.devices import list_gpus; list_gpus()"
-        root = Path(__file__).parent.parent
-        looked = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, cwd=root, check=False)
+        looked = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True, cwd=ROOT, check=False)
         for item in marked if looked.returncode else ():
             item.add_marker(pytest.mark.skip(f"needs a GPU: {looked.stderr.splitlines()[-1].partition(': ')[2]}"))
 
@@ -113,3 +122,28 @@ def cli(monkeypatch, capsys):
         return Ended(ended.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def store(redis_client):
+    return PlanStore(redis_client)
+
+
+@pytest.fixture
+def python():
+    """Run a fresh interpreter. Keywords in capitals go to its environment."""
+
+    def run(*arguments, status=0, input="", **variables):
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, cwd=ROOT, env=environment, input=input, capture_output=True, text=True)
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def pretune(python):
+    return lambda *arguments, **options: python("-m", "pretune", *arguments, **options)

@@ -89,6 +89,7 @@ def test_the_page_names_every_key_in_redis(store, redis_client):
     fill(store)
     store.publish(tuned(pool(), attachment=b"code"))
     misses.note(redis_client, H200, {gemm(): 1, pool(): 1}, {"hits": 1})
+    assert redis_client.dbsize() >= 10
     for key in redis_client.scan_iter():
         pattern = re.sub("[0-9a-f]{32}", "DIGEST", re.sub(f"{H200}|cpu", "TARGET", key.decode()))
         assert f"| `{pattern}` | {redis_client.type(key).decode().replace('zset', 'sorted set')} |" in PAGE

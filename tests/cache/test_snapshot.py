@@ -51,6 +51,7 @@ def test_bans_hold_in_both_directions(path, any_store):
     assert best == ["slow", "fast", "slow"]
 
 
+@pytest.mark.slow
 def test_every_changed_byte_and_every_cut_is_noticed(path):
     data = path.read_bytes()
     flipped = (data[:at] + bytes([data[at] ^ 0x41]) + data[at + 1 :] for at in range(len(data)))

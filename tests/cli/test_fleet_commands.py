@@ -1,33 +1,22 @@
-"""submit, status, cancel, target and metrics."""
+"""submit, status, cancel and target."""
 
 import json
-import subprocess
 import time
 
 import pytest
 
 from pretune.cache import keys, misses, targets
 from pretune.cli.fleet_options import parse_size
-from pretune.cli.metrics import answer
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Failure
 from pretune.jobs.pools import join_pool
+from pretune.monitoring.pages import answer
 from pretune.schema.problem import problem_key
 from pretune.schema.target import Target, TargetInfo
 from pretune.schema.wire import pack
-from tests.support.fleet import get, queue, write_workload
-from tests.support.programs import need_program
+from tests.support.fleet import in_line, queue, register, write_workload
 from tests.support.records import H200, H200_UPGRADED, gemm, tuned
-from tests.support.redis_server import RedisServer, eventually, free_port
-
-
-def register(fleet, target_id, days_ago=0):
-    targets.register(fleet.cache, TargetInfo(Target.parse(target_id)))
-    fleet.cache.zadd(keys.WORKERS_SEEN, {target_id: time.time() - days_ago * 86400})
-
-
-def in_line(jobs):
-    return [spec.problem.m for spec in jobs.specs(jobs.keys("queued")[::-1])]
+from tests.support.redis_server import RedisServer, eventually
 
 
 @pytest.fixture
@@ -235,71 +224,6 @@ def test_waiting_on_a_failed_job_gives_its_reason_and_status_1(fleet, jobs, cli,
     jobs.fail("worker", jobs.claim("worker", 60).key, Failure("untunable", "no plan\x1b[2J"), 0)
     ended = cli("submit", write_workload(tmp_path / "w", [gemm(1)]), "--wait")
     assert ended.status == 1 and "gemm f32 m=1 n=16 k=32: untunable: no plan\\x1b[2J" in ended.out
-
-
-def test_a_pool_starts_from_an_empty_redis_and_no_worker(fleet, jobs, lab, workload):
-    port = free_port()
-    server = lab.start("metrics", "--listen", port, "--json")
-    producer = lab.start("submit", workload, "--pool", "small", "--wait-for-target", 120)
-
-    def demand():
-        return json.loads(get(port, "/pools/small")[1])["demand"]
-
-    eventually(lambda: get(port, "/live")[0] == 200, 60)
-    assert demand() == 1
-    assert lab.run("target", "--device", "cpu", "--register", "--pool", "small").output.endswith("\ncpu\n")
-    assert producer.wait(60) == 0
-    assert fleet.plans.targets()[0].info.ceilings
-    claim = jobs.claim("worker", 60)
-    assert demand() == 2
-    jobs.finish("worker", claim, None, 0)
-    jobs.cancel(jobs.keys("queued"))
-    assert demand() == 0
-    jobs.leave("worker", alive=True)
-    register(fleet, "cpu", days_ago=4)
-    assert demand() == 1
-    server.terminate()
-    assert server.wait(30) == 0
-    assert json.loads(server.output)["level"] == "info"
-
-
-@pytest.fixture
-def metrics(fleet, jobs):
-    register(fleet, "cpu")
-    queue(fleet, 1, 2, 3, 4, 5)
-    for time_us, seconds in ((10, 0.7), (2.5, 3)):
-        jobs.finish("worker", jobs.claim("worker", 60), tuned(gemm(1), time_us=time_us).record, seconds)
-    jobs.fail("worker", jobs.claim("worker", 60).key, Failure("error", 'a "quoted" detail'), 0)
-    misses.note(fleet.cache, "cpu", {}, {"hits": 3, "misses": 1, "made_up": 1})
-    return answer(fleet, "/metrics").body
-
-
-def test_metrics_hold_the_fleets_figures(metrics):
-    samples = dict(line.replace('target="cpu"', "").split() for line in metrics.splitlines() if line[0] != "#")
-    expected = {
-        "jobs_queued{}": 2,
-        "workers{}": 1,
-        'job_failures_total{,reason="error"}': 1,
-        'job_duration_seconds_bucket{,le="0.5"}': 0,
-        'job_duration_seconds_bucket{,le="2"}': 1,
-        'job_duration_seconds_bucket{,le="+Inf"}': 2,
-        "job_duration_seconds_sum{}": 3.7,
-        "speedup_ratio{}": 4,
-        "runtime_hit_ratio{}": 0.75,
-    }
-    assert {name: float(samples[f"pretune_{name}"]) for name in expected} == pytest.approx(expected)
-    assert "made_up" not in metrics and "quoted" not in metrics
-
-
-def test_promtool_accepts_the_metrics(metrics):
-    subprocess.run([need_program("promtool"), "check", "metrics"], input=metrics, text=True, check=True)
-
-
-def test_an_outage_is_not_reported_as_no_demand(fleet, redis_server):
-    join_pool(fleet.queue, "small", "cpu", replace=True)
-    redis_server.stop()
-    assert answer(fleet, "/pools/small").status == 503
-    assert "pretune_redis_up 0" in answer(fleet, "/metrics").body
 
 
 def test_forget_clears_jobs_from_a_separate_broker(fleet, cli, tmp_path, monkeypatch):

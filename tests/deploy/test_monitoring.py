@@ -68,6 +68,7 @@ def series(name, values):
     return {"series": f'pretune_{metric}{{{SCRAPED},target="cpu"{comma}{labels}}}', "values": values}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["file", "chart"])
 def test_each_fault_fires_its_alert_and_no_other(source, helm, tmp_path):
     groups = [{"name": "pretune", "rules": RULES}]

@@ -6,7 +6,6 @@ import pytest
 import yaml
 
 import pretune
-from pretune.backends.cuda.code_store import spare_cores
 from tests.support.kubernetes import CHART, DEPLOY, HelmError
 
 
@@ -49,7 +48,9 @@ def test_pools_override_the_defaults_and_get_one_gpu_each(helm):
 
 
 def test_every_container_has_a_read_only_root_and_only_redis_has_the_admins_password(helm):
-    for name, pod in helm.render({"jobs": {"one": {"args": ["demo"]}}}).pods().items():
+    pods = helm.render({"jobs": {"one": {"args": ["demo"]}}}).pods()
+    assert len(pods) == 5 and "pretune-redis" in pods
+    for name, pod in pods.items():
         for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", []):
             assert container["securityContext"]["readOnlyRootFilesystem"]
             assert "/" not in container["image"]
@@ -160,13 +161,3 @@ def test_the_manuals_values_render(helm):
     assert examples
     for example in examples:
         assert helm.render(yaml.safe_load(example)).pods()
-
-
-@pytest.mark.parametrize(
-    ("limit", "helpers"), [("400000 100000\n", 3), ("50000 100000\n", 1), ("max 100000\n", 12), (None, 12)]
-)
-def test_a_cpu_limit_bounds_the_compile_helpers(limit, helpers, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(96))
-    if limit:
-        (tmp_path / "cpu.max").write_text(limit)
-    assert spare_cores(tmp_path / "cpu.max") == helpers

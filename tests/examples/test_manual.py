@@ -43,15 +43,15 @@ def test_each_python_block_is_a_program_that_runs(code):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_links_resolve(page):
-    source, broken = ROOT / page, []
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(source)):
+def test_links_resolve():
+    found = ((page, re.findall(r"\]\((?!https?:)([^)]+)\)", prose(ROOT / page))) for page in PAGES)
+    links, broken = [(ROOT / page, link) for page, on_page in found for link in on_page], []
+    for source, link in links:
         name, _, anchor = link.partition("#")
         path = source.parent / name if name else source
         if not path.exists() or (anchor and anchor not in anchors(path)):
-            broken.append(link)
-    assert not broken
+            broken.append(f"{source.name}: {link}")
+    assert len(links) > len(PAGES) and not broken
 
 
 def test_every_command_is_listed():

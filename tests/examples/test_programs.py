@@ -39,6 +39,7 @@ def number(pattern, output):
     return float(re.search(pattern.replace("N", r"([\d.]+)"), output)[1])
 
 
+@pytest.mark.slow
 def test_arrays_hits_the_cache_once_its_workload_is_tuned(device):
     before = python(EXAMPLES / "arrays.py")
     pretune("tune", EXAMPLES / "shapes.jsonl", "--effort", "quick", *device)
@@ -48,6 +49,7 @@ def test_arrays_hits_the_cache_once_its_workload_is_tuned(device):
     assert number("logit N", after) == pytest.approx(number("logit N", before), rel=0.01)
 
 
+@pytest.mark.slow
 def test_train_is_recorded_tuned_served_and_reported(device, tmp_path):
     need_module("torch")
     seen, report = tmp_path / "seen.jsonl", tmp_path / "report.html"

@@ -14,7 +14,7 @@ from pretune.cli.fleet_options import parse_budget
 from pretune.jobs.job import Failure
 from pretune.schema.problem import problem_key, workload_line
 from tests.support.faults.sitecustomize import HELD
-from tests.support.fleet import queue
+from tests.support.fleet import in_line, queue
 from tests.support.manual import ROOT
 from tests.support.records import gemm, tuned
 
@@ -29,10 +29,6 @@ def took(m, seconds, **more):
 def write(path, calls):
     path.write_bytes(b"".join(workload_line(gemm(m), count) for m, count in calls.items()))
     return path
-
-
-def in_line(jobs):
-    return [spec.problem.m for spec in jobs.specs(jobs.keys("queued")[::-1])]
 
 
 def lines(text):

@@ -77,6 +77,7 @@ def test_a_program_that_stays_after_enough_steps_is_ended(monkeypatch):
         assert (finished.status, finished.cut_short) == (0, True)
 
 
+@pytest.mark.slow
 def test_the_folder_of_a_killed_run_is_removed_by_the_next(tmp_path):
     options = {"env": os.environ | {"TMPDIR": str(tmp_path)}, "cwd": ROOT}
     assert subprocess.run([*RUN, "sh", "-c", "kill -9 $PPID"], **options).returncode == -signal.SIGKILL

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from pretune.schema.plan import plan_id
 from pretune.schema.problem import problem_fields
 from tests.support.records import H200
@@ -18,6 +20,7 @@ def test_it_tells_plans_rejections_routes_and_roofline_in_words(fleet, workload)
     assert "untunable: it needs <b>90</b> GiB" in failed
 
 
+@pytest.mark.slow
 def test_ban_takes_the_ids_that_it_prints(home):
     line = json.dumps(problem_fields(FUSED))
 

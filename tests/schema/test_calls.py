@@ -13,11 +13,12 @@ from pretune.schema.calls import (
 )
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
+from tests.support.programs import need_module
 
 
 @pytest.fixture
 def torch():
-    return pytest.importorskip("torch")
+    return need_module("torch")
 
 
 def of_array(array):

@@ -64,6 +64,7 @@ changed = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)
 @given(changed)
 def test_any_value_is_refused_clearly_or_gives_a_storable_problem(entry):

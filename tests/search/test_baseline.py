@@ -45,6 +45,7 @@ def is_misplaced(device, problem):
     return device != "cpu" and problem == replace(AVERAGE, direction="backward")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_pytorchs_call_computes_the_problem(device, with_pytorch):
     with_pytorch(device)

@@ -5,12 +5,15 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import pretune
+from pretune.cache import keys, targets
 from pretune.producer.submit import Order, submit
 from pretune.schema.problem import problem_fields, problem_key
+from pretune.schema.target import Target, TargetInfo
 from tests.support.records import gemm
 from tests.support.redis_server import eventually, free_port
 
@@ -140,3 +143,12 @@ def outcome(fleet, m):
     key = problem_key(gemm(m))
     eventually(lambda: fleet.jobs("cpu").states([key]) not in (["queued"], ["running"]), 120)
     return fleet.jobs("cpu").states([key])[0] or fleet.plans.get_many("cpu", [gemm(m)])[0]
+
+
+def register(fleet, target_id, days_ago=0):
+    targets.register(fleet.cache, TargetInfo(Target.parse(target_id)))
+    fleet.cache.zadd(keys.WORKERS_SEEN, {target_id: time.time() - days_ago * 86400})
+
+
+def in_line(jobs):
+    return [spec.problem.m for spec in jobs.specs(jobs.keys("queued")[::-1])]

@@ -28,7 +28,8 @@ def main(device, names, part, parts):
         from pretune.backends.cuda import compiler
 
         compiler.compile_source = cache(compiler.compile_source)
-    ops = (op for op in op_db if op.name in names and op.variant_test_name in ("", "decomposed"))
+    ops = [op for op in op_db if op.name in names and op.variant_test_name in ("", "decomposed")]
+    assert {op.name for op in ops} == set(names)
     types = ((torch.float32, 1e-4), (torch.bfloat16, 3e-2))[: 2 if device == "cuda" else 1]
     for place, (op, (dtype, tolerance)) in enumerate(product(ops, types)):
         samples = list(op.sample_inputs(device, dtype, requires_grad=True))

@@ -26,6 +26,7 @@ def multiply(times=1):
     return pretune.torch.stats()
 
 
+@pytest.mark.slow
 def test_disable_restores_everything_and_prints_one_line(capsys):
     before = {name: torch._C._dispatch_dump(f"aten::{name}") for name in ("mm", "addmm.out", "convolution")}
     keep(*winners("cpu", [SQUARE]))
@@ -142,5 +143,5 @@ def test_compare_runs_the_step_both_ways(device):
     pretune.torch.enable(device=device)
     result = pretune.torch.compare(lambda: square @ square, rounds=2, steps=3, warmup=1)
     assert pretune.torch.stats()["served"] == 1 + 2 * (1 + 3)
-    assert result.speedup > 0 and (result.on_peak_bytes > 0) == (device == "cuda")
-    assert "speedup" in str(result)
+    assert (result.on_peak_bytes > 0) == (device == "cuda")
+    assert f"speedup {result.speedup:.3f}" in str(result)

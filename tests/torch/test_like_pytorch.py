@@ -30,6 +30,7 @@ def served():
     return pretune.torch.stats()["served"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_linear_algebra_turns_tf32_off(device):
     torch.backends.cuda.matmul.fp32_precision = "tf32"

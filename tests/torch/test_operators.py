@@ -44,7 +44,7 @@ def test_convolutions_and_their_gradients(device, make, shape, last):
     layer, x = make().to(device), normal(device, *shape)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
     _, problems = recorded(device, lambda: with_gradients(layer, x))
-    if device == "cpu" and not problems:
+    if device == "cpu" and last and not problems:
         pytest.skip("the CPU's own kernels give another layout than cuDNN's here")
     assert {problem.direction for problem in problems} == {"forward", "backward_data", "backward_filter"}
     check_served(device, lambda: with_gradients(layer, x))
@@ -193,6 +193,7 @@ def test_double_backward(device):
     check_served(device, penalty_gradients, declined=None)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # torch.compile's own
 def test_torch_compile_and_its_graph_breaks(device):
     model, x = small_model(device)

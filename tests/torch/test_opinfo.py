@@ -14,6 +14,7 @@ SAMPLED = [
 GPU_PARTS = 12  # a GPU compiles a kernel for most samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "part", "parts"),
     [("cpu", 0, 1), *(pytest.param("cuda", part, GPU_PARTS, marks=pytest.mark.gpu) for part in range(GPU_PARTS))],

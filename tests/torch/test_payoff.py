@@ -44,6 +44,7 @@ def test_idleness_is_that_of_the_current_stream():
         assert control.current.router.is_idle(0)
 
 
+@pytest.mark.slow
 def test_only_threads_known_to_leave_the_gpu_alone_allow_a_recording():
     """In a process of its own, because the test runner may have threads."""
     code = """

@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from pretune.programs.call_log import read_call_logs
 from pretune.programs.handover import Orders
 from pretune.programs.program import UserProgram, finished_run
@@ -119,6 +121,7 @@ def test_no_call_is_lost_however_a_process_ends(lab):
     assert not any("steps" in line or "processes" in line for line in lines.values())
 
 
+@pytest.mark.slow
 def test_steps_are_found_in_loops_of_many_kinds(monkeypatch, capfd):
     monkeypatch.setattr("pretune.programs.program.GRACE_S", 600)  # the children are ended, and the parent goes on
     program = UserProgram([sys.executable, "-c", PRELUDE + LOOPS], {"device": "cpu"})

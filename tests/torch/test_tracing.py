@@ -75,6 +75,7 @@ def test_autocast_and_tf32_are_a_gpus():
     assert [each.dtype for each in pretune.torch.problems(nn.Linear(10, 4), x)] == ["f32"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_decode_step_has_the_keys_of_its_configuration_and_keeps_its_cache(frozen):
@@ -180,6 +181,7 @@ def test_a_real_run_gives_its_calls_and_leaves_the_model_alone():
     assert not model.training and model[0].weight.grad is None and not model[1].running_mean.any()
 
 
+@pytest.mark.slow
 def test_the_result_goes_into_a_file_and_into_tune(tmp_path):
     found = pretune.torch.problems(Calling(lambda layer, x: layer(layer(x)), nn.Linear(8, 8)), torch.empty(2, 8))
     found.save(path := tmp_path / "model.jsonl")

@@ -36,7 +36,7 @@ def test_sigterm_requeues_the_job_without_waiting_for_a_lease(fleet, jobs, lab):
     assert worker.wait(30) == 0
     counts = jobs.counts()
     assert (counts.queued, counts.running, counts.workers) == (1, 0, 0)
-    assert not any(map(running, family))
+    assert len(family) == 2 and not any(map(running, family))
 
 
 def test_a_job_that_outlasts_its_lease_runs_once(fleet, jobs, lab):

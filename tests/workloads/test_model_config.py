@@ -26,6 +26,7 @@ def shapes(workload):
     return {(item.problem.n, item.problem.k, item.problem.epilogue): item.per_step for item in workload.items}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("name", "more"),
@@ -58,7 +59,7 @@ def shapes(workload):
     ],
 )
 def test_the_problems_are_the_linear_layers_that_transformers_runs(name, more):
-    torch = pytest.importorskip("torch")
+    torch = need_module("torch")
     kind = getattr(need_module("transformers"), name)
     described = kind.config_class(**SIZES | more | {"architectures": [name]})
     seen = Counter()

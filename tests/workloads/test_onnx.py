@@ -101,7 +101,7 @@ def test_pooling_that_is_not_ours_is_named(op, attributes, reason):
 @pytest.mark.filterwarnings("ignore")
 def test_shapes_that_the_model_computes_are_worked_out(opset):
     need_module("onnx")
-    torch = pytest.importorskip("torch")
+    torch = need_module("torch")
 
     class Model(torch.nn.Module):
         def __init__(self):

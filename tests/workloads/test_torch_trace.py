@@ -6,6 +6,7 @@ from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
 from pretune.schema.pool import Pool
+from tests.support.programs import need_module
 from tests.support.workloads import counts, noted, read
 
 X, W = ([2, 4, 9, 9], [324, 1, 36, 4]), ([8, 4, 3, 3], [36, 1, 12, 4])
@@ -182,7 +183,7 @@ def test_what_the_runtime_leaves_to_pytorch_is_named(event, reason):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_under_autocast_the_call_after_the_casts_counts(tmp_path):
-    torch = pytest.importorskip("torch")
+    torch = need_module("torch")
     with torch.profiler.profile(record_shapes=True) as profile, torch.autocast("cpu"):
         torch.addmm(torch.ones(10), torch.ones(6, 14), torch.ones(10, 14).t())
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
@@ -260,7 +261,7 @@ def test_an_event_larger_than_the_buffer():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_trace_that_pytorch_writes_now(tmp_path):
-    torch = pytest.importorskip("torch")
+    torch = need_module("torch")
     conv = torch.nn.Conv2d(4, 8, 3, stride=2, padding=1).bfloat16().to(memory_format=torch.channels_last)
     linear = torch.nn.Linear(200, 10).bfloat16()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
@@ -277,7 +278,7 @@ def test_a_trace_that_pytorch_writes_now(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_trace_gives_the_problems_that_the_pytorch_runtime_asks_for(tmp_path):
-    torch = pytest.importorskip("torch")
+    torch = need_module("torch")
     import pretune.torch
 
     class Model(torch.nn.Module):

@@ -70,6 +70,7 @@ def sources_of_plans():
     return sources | {depthwise_filter.source(DEPTHWISE_KINDS[-1], 256, 2, 2, 2).kernels[0].source}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
 def test_every_template_compiles(capability):
     need_module("cuda.bindings")

@@ -7,13 +7,11 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 
 import pytest
 
+from tests.support.manual import ROOT
 from tests.support.programs import need_program
-
-ROOT = Path(__file__).parents[2]
 
 
 def run(*command, cwd, status=0, **variables):
@@ -54,9 +52,13 @@ def test_an_installed_copy_tunes_and_serves(way, repository, tmp_path):
     def files(folder):
         return {path.relative_to(folder) for path in folder.rglob("*.*") if "__pycache__" not in path.parts}
 
-    assert files(packages / "pretune") == files(ROOT / "pretune")
+    shipped = files(packages / "pretune")
+    assert shipped == files(ROOT / "pretune")
+    assert {path.suffix for path in shipped} >= {".cu", ".lua", ".sql", ".js", ".css", ".html", ".typed"}
     (tmp_path / "one.jsonl").write_text('{"op": "gemm", "dtype": "f32", "m": 8, "n": 8, "k": 8}')
     pretune, tune = tmp_path / "env/bin/pretune", ("tune", "one.jsonl", "--device", "cpu", "--effort", "quick")
     assert "install redis-server" in run(pretune, *tune, cwd=tmp_path, status=1, PATH=str(tmp_path)).stderr
     run(pretune, *tune, cwd=tmp_path)
     assert json.loads(run(pretune, "lookup", "one.jsonl", "--json", cwd=tmp_path).stdout)["hit"]
+    run(pretune, "report", "one.jsonl", cwd=tmp_path)
+    assert "m=8 n=8 k=8" in (tmp_path / "report.html").read_text()
