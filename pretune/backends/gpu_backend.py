@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
+from pretune.backends.any_size import AnySizeBackend
 from pretune.backends.cuda import driver, libraries
 from pretune.backends.cuda.compiler import Compiler
 from pretune.backends.cuda.driver import call, cu
@@ -73,6 +74,9 @@ class GpuBackend(Backend):
 
     def precompile_kernel(self, step: KernelStep) -> Compiling:
         return self.compiler.precompile(ProgramSource((kernel_for(step),)))
+
+    def for_any_size(self, code: Code | None = None) -> Backend:
+        return AnySizeBackend(self, self.compiler, code)
 
     def activate(self) -> None:
         if not int(cu.cuCtxGetCurrent()[1]):

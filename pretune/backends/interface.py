@@ -122,8 +122,8 @@ class Backend(ABC):
         refuses a plan that needs another."""
         return self
 
-    def start_code(self, problem: Problem, plan: Plan) -> Mapping[str, Future[bytes]]:
-        """For any size: start compiling our kernels for the plan, which are named as in `Code`."""
+    def machine_code(self, uses: Iterable[tuple[Problem, Plan]]) -> Code:
+        """Of a back end for any size: our kernels in these plans, compiled."""
         return {}
 
     def activate(self) -> None:  # noqa: B027

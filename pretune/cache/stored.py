@@ -47,6 +47,7 @@ class _Entry(msgspec.Struct):
 class _Outline(msgspec.Struct):
     plans: list[_Entry]
     baseline: dict[str, Raw] | None = None
+    attachment: str | None = None
 
 
 class _Known(msgspec.Struct):
@@ -67,7 +68,7 @@ class Holdings(NamedTuple):
 
 
 def pack_record(record: Record) -> bytes:
-    absent = {name for name in ("baseline", "ranges") if not getattr(record, name)}
+    absent = {name for name in ("baseline", "ranges", "attachment") if not getattr(record, name)}
     return wire.pack({name: value for name, value in msgspec.structs.asdict(record).items() if name not in absent})
 
 
@@ -108,7 +109,8 @@ def holdings(data: bytes) -> Holdings:
         outline = wire.unpack(data, _Outline, "record")
     except DamagedData:  # whatever looks like a digest, so that a later format keeps its code
         return Holdings(sorted({digest.decode() for digest in _DIGEST.findall(data)}), False)
-    return Holdings(sorted({entry.attachment for entry in outline.plans if entry.attachment}), bool(outline.baseline))
+    digests = {outline.attachment, *(entry.attachment for entry in outline.plans)}
+    return Holdings(sorted(filter(None, digests)), bool(outline.baseline))
 
 
 def key_of(data: bytes, target_id: str) -> str | None:

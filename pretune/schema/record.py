@@ -73,7 +73,7 @@ class Timing(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Sample(msgspec.Struct, frozen=True):
-    """A size at which a range's plans were verified and timed."""
+    """A size at which a range's plans were timed against the baseline."""
 
     sizes: Shape
     baseline: Baseline
@@ -116,6 +116,7 @@ class Record(msgspec.Struct, frozen=True):
     heuristic_compiled: bool = False  # a miss compiles code at run time
     baseline: Baseline | None = None  # format 1 has none
     ranges: tuple[Range, ...] = ()  # if the problem is a family's; the first that holds a size has it
+    attachment: str | None = None  # a family's: the digest of the compiled forms of all its plans
 
     def __post_init__(self) -> None:
         if not (self.ranges if isinstance(self.problem, Span) else self.plans):

@@ -47,7 +47,7 @@ def tune(problem: Problem, profiler: Profiler, options: SearchOptions, watch: Wa
     profiler.require_quiet()
     with Arena(profiler, problem) as arena:
         screen = Screen(arena, options, watch)
-        heuristic, pytorch = _explore(screen, options, started)
+        heuristic, pytorch = screen_candidates(screen, options, started)
         _semifinal(screen)
         screen.idle()
         verifier = Verifier(arena, lambda: witnesses(screen))
@@ -134,7 +134,9 @@ def recheck(
     return failures
 
 
-def _explore(screen: Screen, options: SearchOptions, started: float) -> tuple[Candidate | None, BaselineRunner | None]:
+def screen_candidates(
+    screen: Screen, options: SearchOptions, started: float
+) -> tuple[Candidate | None, BaselineRunner | None]:
     """Screen the candidates. Returns the plan of a miss, and PyTorch's call."""
     backend = screen.arena.profiler.backend
     space = Space(backend, first_limit := screen.workspace_limit)

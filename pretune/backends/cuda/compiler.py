@@ -2,8 +2,8 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
 
@@ -52,15 +52,16 @@ class Compiler:
         return ThreadPoolExecutor(spare_cores(), "pretune-nvrtc")
 
     def precompile(self, source: ProgramSource) -> Compiling:
-        texts = {self._digest(kernel.source): kernel.source for kernel in source.kernels}
-        return [
-            future
-            for digest, text in texts.items()
-            if digest not in self._modules
-            for future in self._store.start(
-                digest, partial(self._threads.submit, compile_source, text, self._capability)
-            )
-        ]
+        texts = {self.digest(kernel.source): kernel.source for kernel in source.kernels}
+        return [self._start(digest, text) for digest, text in texts.items() if digest not in self._modules]
+
+    def compile_all(self, sources: Iterable[str]) -> Code:
+        """Less those that do not compile."""
+        futures = {self.digest(source): self._start(self.digest(source), source) for source in sources}
+        return {digest: future.result() for digest, future in futures.items() if not future.exception()}
+
+    def _start(self, digest: str, source: str) -> Future[bytes]:
+        return self._store.start(digest, partial(self._threads.submit, compile_source, source, self._capability))[0]
 
     def build(self, key: str, generate: Callable[[], ProgramSource], code: Code) -> Executable:
         """The program that `code` describes under this key. Only without one is its source generated."""
@@ -68,7 +69,7 @@ class Compiler:
             program = msgspec.msgpack.decode(code[key], type=Program)
             return ProgramExecutable(key, program, lambda name: self._loaded(name, code[name]))
         source = generate()
-        names = [self._digest(kernel.source) for kernel in source.kernels]
+        names = [self.digest(kernel.source) for kernel in source.kernels]
         modules = {name: self.module(kernel.source, code) for name, kernel in zip(names, source.kernels, strict=True)}
         launches = (
             KernelLaunch(name, each.name, (each.blocks, 1, 1), (each.threads, 1, 1), each.shared_bytes, each.arguments)
@@ -78,7 +79,7 @@ class Compiler:
 
     def module(self, source: str, code: Code) -> Module:
         """Format 1 stored machine code with no description. It is found by the digest of its source."""
-        digest = self._digest(source)
+        digest = self.digest(source)
         if module := self._modules.get(digest):
             return module
         with suppress(CudaError):  # compiled for a newer driver than this one
@@ -92,5 +93,5 @@ class Compiler:
             module = self._modules[name] = Module(cubin)
         return module
 
-    def _digest(self, source: str) -> str:
+    def digest(self, source: str) -> str:
         return hashlib.sha256(f"{self._capability}{source}".encode()).hexdigest()[:32]

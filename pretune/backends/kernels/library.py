@@ -40,10 +40,10 @@ class OwnKernels(Library):
         return [plan for name in KERNELS[problem.op] for plan in _plans(name, problem)]
 
     def precompile(self, problem: Problem, plan: KernelPlan) -> Compiling:
-        return self._compiler.precompile(_source(problem, plan))
+        return self._compiler.precompile(kernel_source(problem, plan))
 
     def build(self, problem: Problem, plan: KernelPlan, code: Code) -> Executable:
-        return self._compiler.build(program_key(problem, plan), lambda: _source(problem, plan), code)
+        return self._compiler.build(program_key(problem, plan), lambda: kernel_source(problem, plan), code)
 
 
 @lru_cache(maxsize=64)
@@ -52,7 +52,7 @@ def _plans(name: str, problem: Problem) -> list[KernelPlan]:
     return [KernelPlan(name, options(**chosen)) for chosen in module.variants(problem)] if module else []
 
 
-def _source(problem: Problem, plan: KernelPlan) -> ProgramSource:
+def kernel_source(problem: Problem, plan: KernelPlan) -> ProgramSource:
     if plan not in _plans(plan.name, problem):
         raise PlanError(f"this release has no {plan.name!r} kernel with {dict(plan.options)} for this problem")
     source: ProgramSource = KERNELS[problem.op][plan.name].source(problem, **dict(plan.options))

@@ -11,11 +11,13 @@ from typing import Literal
 import msgspec
 
 from pretune.schema.errors import PretuneError
+from pretune.schema.family import Span
 from pretune.search import tuning
 from pretune.search.contract import DeviceBusy, DeviceLost, MemoryShort, Untunable, Watch
 from pretune.search.measure.ceilings import target_info
 from pretune.search.measure.devices import open_profiler
 from pretune.search.measure.profiler import Profiler
+from pretune.search.ranges.tuning import recheck_ranges, tune_span
 from pretune.worker.device.protocol import Answer, Check, Device, Measure, Raised, Reply, Request, Stepped, Tune
 
 
@@ -28,8 +30,11 @@ def carry_out(request: Request, profiler: Profiler, watch: Watch) -> object:
             return target_info(profiler)
     try:
         if isinstance(request, Tune):
+            if isinstance(request.problem, Span):
+                return tune_span(request.problem, profiler, request.options, watch)
             return tuning.tune(request.problem, profiler, request.options, watch)
-        return tuning.recheck(request.tuned, profiler, watch, request.barred)
+        recheck = recheck_ranges if request.tuned.record.ranges else tuning.recheck
+        return recheck(request.tuned, profiler, watch, request.barred)
     except (Untunable, DeviceBusy, DeviceLost):
         raise
     except Exception as error:

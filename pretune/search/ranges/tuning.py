@@ -1,0 +1,186 @@
+"""Tune the sizes of a span that its family's record leaves out, and verify a record's ranges again."""
+
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pretune import __version__
+from pretune.backends import planner
+from pretune.backends.interface import Code
+from pretune.backends.moving import moved
+from pretune.schema import wire
+from pretune.schema.box import Box
+from pretune.schema.errors import PlanError
+from pretune.schema.family import Span
+from pretune.schema.plan import Plan, plan_id
+from pretune.schema.problem import Problem, describe_problem
+from pretune.schema.ranges import FamilyRanges, distance
+from pretune.schema.record import EFFORTS, Effort, Evidence, Range, Record, Tuned
+from pretune.search.contract import SearchOptions, Step, Untunable, Watch
+from pretune.search.measure.profiler import Profiler
+from pretune.search.ranges.parting import part
+from pretune.search.ranges.regions import Region, joined
+from pretune.search.ranges.sampling import Sampler
+from pretune.search.ranges.sizes import Cell, cells
+
+
+class RangeEffort(NamedTuple):
+    widest: float  # a search serves sizes whose work differs by up to this factor
+    most_searches: int
+    seconds: float  # of further samples, for each search
+
+
+RANGE_EFFORTS: dict[Effort, RangeEffort] = {
+    "quick": RangeEffort(16, 4, 1.0),
+    "standard": RangeEffort(4, 8, 1.5),
+    "exhaustive": RangeEffort(3, 12, 20.0),
+}
+_NEIGHBOURS = 3  # the searches whose winners are timed in a cell
+_VERIFIED_BETWEEN = 2
+_KINDS_OF_SIZE = 192
+_COMPILING_S = 300.0
+
+
+def tune_span(span: Span, profiler: Profiler, options: SearchOptions, watch: Watch) -> Tuned:
+    """The ranges of `options.earlier` stay, under the new ones. Raises Untunable, DeviceBusy or DeviceLost."""
+    started, earlier = time.monotonic(), options.earlier
+    profiler.require_quiet()
+    sampler, (widest, most, seconds) = Sampler(span, profiler, options, watch), RANGE_EFFORTS[options.effort]
+    gaps = FamilyRanges(earlier.record).gaps(span.box, options.effort) if earlier else [span.box]
+    boxes = gaps if len(gaps) <= most else [Box.around(corner for gap in gaps for corner in gap)]
+    first = [cell for box in boxes for cell in cells(span.family, box, widest, most // len(boxes))]
+    regions = part(
+        list(_searched(sampler, first)), sampler.plans, sampler.time, seconds * len(first) * profiler.time_scale
+    )
+    regions = joined(regions, sampler.plans)
+    timed = [sample for region in regions for sample in region.samples]
+    if not timed:
+        raise Untunable("none of its sizes could be timed")
+    _verify(sampler, regions)
+    ranges = [_range(region, options.effort) for region in regions]
+    watch(Step(None, _COMPILING_S))
+    code = {**sampler.profiler.backend.machine_code(_uses(sampler, regions)), **sampler.code}
+    plans = {name: sampler.plans[name] for held in ranges for name in held.plans}
+    if earlier:
+        kept = [held for held in earlier.record.ranges if held.box.without(boxes)]
+        ranges += kept
+        code = {**_code(earlier), **code}
+        for name, old in {plan_id(ranked.plan): ranked for ranked in earlier.record.plans}.items():
+            if any(name in held.plans for held in kept):
+                new = plans.get(name, old)
+                traits = {
+                    trait: getattr(old, trait) and getattr(new, trait) for trait in ("deterministic", "capturable")
+                }
+                plans[name] = replace(new, **traits)
+    attachment = wire.pack(code) if code else b""
+    digest = wire.attachment_digest(attachment) if 0 < len(attachment) <= wire.MAX_ATTACHMENT_BYTES else None
+    middle = min(timed, key=lambda sample: distance(sample.sizes, span.box.middle)).baseline
+    record = Record(
+        problem=span.family.over(Box.around(corner for held in ranges for corner in held.box)),
+        target=profiler.backend.target.id,
+        heuristic=sampler.heuristics[len(sampler.heuristics) // 2],
+        heuristic_us=middle.time_us,
+        heuristic_flushed_us=middle.flushed_us,
+        plans=tuple(replace(ranked, attachment=None) for ranked in plans.values()),
+        evidence=Evidence(
+            effort=min((held.effort for held in ranges), key=EFFORTS.index),
+            tried=sampler.tried,
+            rejected=dict(sampler.rejected),
+            seconds=round(time.monotonic() - started, 3),
+            workspace_limit=sampler.workspace_limit,
+            driver=profiler.backend.driver,
+            tuner=__version__,
+            tuned_at=int(time.time()),
+        ),
+        baseline=middle,
+        ranges=tuple(ranges),
+        attachment=digest,
+    )
+    return Tuned(record, {digest: attachment} if digest else {})
+
+
+def recheck_ranges(
+    tuned: Tuned, profiler: Profiler, watch: Watch, barred: Mapping[str, str] | None = None
+) -> dict[str, str | None]:
+    """Verify each range's plans at sizes that are drawn afresh. For each plan id: why it fails, or None."""
+    record, failures = tuned.record, dict[str, str | None](barred or {})
+    assert isinstance(record.problem, Span)
+    options = SearchOptions(workspace_limit=record.evidence.workspace_limit, barred=dict(barred or {}))
+    sampler, ranges, code = Sampler(record.problem, profiler, options, watch), FamilyRanges(record), _code(tuned)
+    for held in record.ranges:
+        cell = Cell(held.box, held.multiples)
+        for sizes in islice([*islice(cell.between(random.Random()), 3), *cell.ends()], 3 if held.plans else 0):
+            plans = {name: ranked for name, ranked in ranges.plans(held).items() if not failures.get(name)}
+            for name, verdict in sampler.verify(sizes, plans, code).items():
+                if not isinstance(verdict, str):
+                    as_said = (
+                        verdict.repeatable >= plans[name].deterministic and verdict.capturable >= plans[name].capturable
+                    )
+                    verdict = "" if as_said else "no longer deterministic or capturable, as its record says it is"
+                failures[name] = f"for {describe_problem(sampler.family.at(sizes))}: {verdict}" if verdict else None
+    refused = "it was refused at every size that was drawn"
+    return {name: failures.get(name, refused) for name in (plan_id(ranked.plan) for ranked in record.plans)}
+
+
+def _searched(sampler: Sampler, first: Sequence[Cell]) -> Iterator[Region]:
+    winners, failure = {}, Untunable("it has no size")
+    for cell in first:
+        try:
+            if sizes := next(cell.between(), None) or next(iter(cell.ends()), None):
+                winners[cell] = sampler.search(sizes)
+        except Untunable as error:
+            failure = error
+    if not winners:
+        raise failure
+    for cell in first:
+        nearest = sorted(winners, key=lambda it: (it.aligned != cell.aligned, distance(it.box.middle, cell.box.middle)))
+        yield Region(cell, list(dict.fromkeys(name for other in nearest[:_NEIGHBOURS] for name in winners[other])))
+
+
+def _verify(sampler: Sampler, regions: Sequence[Region]) -> None:
+    """At both ends and at odd sizes between. A plan that is wrong at any size holds no range."""
+    wrong: set[str] = set()
+    for region in regions:
+        for sizes in (*region.cell.ends(), *islice(region.cell.between(), _VERIFIED_BETWEEN)):
+            plans = {name: sampler.plans[name] for name in region.contenders if name not in wrong}
+            verdicts = {}
+            with suppress(Untunable):
+                verdicts = sampler.verify(sizes, plans, None) if plans else {}
+            region.contenders = [name for name in plans if name in verdicts]
+            for name, verdict in verdicts.items():
+                if isinstance(verdict, str):
+                    wrong.add(name)
+                    sampler.rejected["wrong"] += 1
+                else:
+                    deterministic = plans[name].deterministic and verdict.repeatable
+                    capturable = plans[name].capturable and verdict.capturable
+                    sampler.plans[name] = replace(plans[name], deterministic=deterministic, capturable=capturable)
+    for region in regions:
+        region.contenders = [name for name in region.contenders if name not in wrong]
+
+
+def _range(region: Region, effort: Effort) -> Range:
+    names, (box, multiples, aligned) = tuple(region.contenders), region.cell
+    samples = (replace(each, timings={name: each.timings[name] for name in names}) for each in region.samples)
+    kept = () if region.too_large else tuple(sorted(samples, key=lambda sample: sample.sizes))
+    return Range(*box, multiples if aligned else (1,) * len(multiples), effort, names, kept)
+
+
+def _uses(sampler: Sampler, regions: Sequence[Region]) -> Iterator[tuple[Problem, Plan]]:
+    """What runtimes will build: each range's plans or, where it has none, a `Runtime`'s heuristic."""
+    for region in (region for region in regions if not region.too_large):
+        plans = [sampler.plans[name].plan for name in region.contenders] or list(dict.fromkeys(sampler.heuristics))
+        for sizes in region.cell.variety(_KINDS_OF_SIZE):
+            problem = sampler.family.at(sizes)
+            for plan in plans:
+                with suppress(PlanError):
+                    yield problem, moved(plan, problem)
+
+
+def _code(tuned: Tuned) -> Code:
+    return planner.unpack_code(tuned.attachments.get(tuned.record.attachment or ""))

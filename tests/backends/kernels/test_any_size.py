@@ -1,0 +1,99 @@
+"""Kernels whose sizes are arguments."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from pretune.backends import planner, rewrites
+from pretune.backends.kernels import depthwise, depthwise_filter, pool, pool_loop
+from pretune.backends.kernels.any_size import division, for_any_size
+from pretune.backends.kernels.steps import kernel_for
+from pretune.backends.moving import moved
+from pretune.backends.steps import Call
+from pretune.schema.errors import PlanError
+from pretune.schema.family import families
+from pretune.schema.plan import KernelPlan, options
+from pretune.search.space import Space
+from tests.support import arrays, oracle
+from tests.support.cases import AVERAGE, DEPTHWISE, MATRICES, MAXIMUM, PLAIN, STEM
+from tests.support.programs import need_module
+from tests.support.tuning import profiler_on
+
+TILE = {"lanes": 2, "tile_h": 2, "tile_w": 2}
+FUSED = replace(PLAIN, layout="channels_first", bias=True, activation="swish", residual="after_activation")
+OWN = [
+    (replace(DEPTHWISE, bias=True, residual="before_activation"), depthwise, TILE),
+    (replace(DEPTHWISE, layout="channels_first", stride=2), depthwise, TILE | {"lanes": 1}),
+    (replace(DEPTHWISE, direction="backward_filter"), depthwise_filter, TILE | {"blocks": 256}),
+    (MAXIMUM, pool, TILE),
+    (replace(MAXIMUM, direction="backward", layout="channels_first"), pool, TILE | {"lanes": 1}),
+    (replace(AVERAGE, direction="backward", count_padding=False), pool, TILE),
+    (AVERAGE, pool_loop, {}),
+]
+REWRITTEN = [
+    (STEM, "layout", {}),
+    (replace(PLAIN, input=(2, 64, 12, 16), weight=(64, 64, 3, 3)), "layout", {}),
+    (replace(STEM, layout="channels_last"), "space_to_depth", {"fold": 2, "unroll": 1, "vectors": 1}),
+    (replace(STEM, direction="backward_data"), "space_to_depth", {"fold": 1, "unroll": 0, "vectors": 1}),
+    (FUSED, "unfuse", {}),
+    (replace(MATRICES, epilogue="dgelu_bgrad"), "unfuse", {"widen": 0}),
+    (replace(MATRICES, n=301, trans_b=True), "ragged", {}),
+    (replace(MATRICES, n=35, k=99), "pad", {"row_bytes": 128}),
+]
+
+
+def resized(problem, rng, least=9):
+    family = next(families(problem))
+    sizes = [rng.randint(2, 5), *(rng.randint(least, 4 * least) for _ in family.places[1:])]
+    return family.at(tuple(1 if name in ("batch", "lda") else n for (name, _), n in zip(family.places, sizes, strict=True)))
+
+
+def kernels(problem, maker, chosen):
+    if not isinstance(maker, str):
+        return maker.source(problem, **chosen).kernels
+    steps = rewrites.recipe(maker, options(**chosen), problem).steps
+    return [kernel_for(step) for step in steps if not isinstance(step, Call)]
+
+
+def name_of(value):
+    return getattr(value, "__name__", getattr(value, "op", value if isinstance(value, str) else "")).split(".")[-1]
+
+
+@pytest.mark.parametrize(("problem", "maker", "chosen"), OWN + REWRITTEN, ids=name_of)
+def test_a_few_compilations_serve_all_sizes(problem, maker, chosen):
+    need_module("cuda.bindings")
+    from pretune.backends.cuda.compiler import compile_source
+
+    rng = random.Random(0)
+    sources = [
+        [for_any_size(kernel).source for kernel in kernels(resized(problem, rng, 100), maker, chosen)] for _ in range(150)
+    ]
+    assert len(set().union(*sources)) <= 24
+    assert all(compile_source(source, (9, 0)).startswith(b"\x7fELF") for source in sources[0])
+
+
+def test_division_by_multiplying_is_exact():
+    rng = random.Random(0)
+    for divisor in [1, 2, 3, 7, 50257, 2**30, 2**31 - 1, *(rng.randrange(1, 2 ** rng.randint(2, 31)) for _ in range(500))]:
+        multiplier, shift = division(divisor)
+        last = (2**31 - 1) // divisor * divisor
+        for number in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1, rng.randrange(2**31)):
+            assert multiplier < 2**32 and ((number * multiplier >> 32) + number) % 2**32 >> shift == number // divisor
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("problem", "maker", "chosen"), OWN + REWRITTEN, ids=name_of)
+def test_they_are_right_and_a_runtime_compiles_none(problem, maker, chosen):
+    backend, rng = profiler_on(0).backend.for_any_size(), random.Random(1)
+    if isinstance(maker, str):
+        plan = next(Space(backend, 1 << 30)._around(problem, maker, options(**chosen), ()))
+    else:
+        plan = KernelPlan(name_of(maker), options(**chosen))
+    uses = [(each, moved(plan, each)) for each in (resized(problem, rng) for _ in range(3))]
+    with pytest.raises(PlanError, match="no compiled form"):
+        planner.build(backend.for_any_size({}), *uses[0])
+    runtimes = backend.for_any_size(backend.machine_code(uses))
+    for each, its_plan in uses:
+        inputs = oracle.random_inputs(each)
+        oracle.check(each, inputs, arrays.launch(0, each, planner.build(runtimes, each, its_plan), inputs))
