@@ -11,7 +11,9 @@ from pretune.cache.signing import NO_KEYS, Keyring
 from pretune.cache.stored import holdings, open_record
 from pretune.schema import wire
 from pretune.schema.errors import DamagedData, NewerVersion
-from pretune.schema.problem import Problem, problem_key
+from pretune.schema.family import Span, families
+from pretune.schema.problem import Problem, describe_problem, family_key, problem_key
+from pretune.schema.ranges import FamilyRanges, RangedRecord
 from pretune.schema.record import Record, Tuned
 from pretune.schema.target import TargetInfo
 
@@ -107,6 +109,32 @@ class PlanReader(ABC):
 
     def get_many(self, target_id: str, problems: Iterable[Problem]) -> list[Record | Miss]:
         return [found for _, found in self.by_key(target_id, map(problem_key, problems))]
+
+    def answers(self, target_id: str, problems: Sequence[Problem]) -> list[Record | Miss]:
+        """As a runtime finds them: a problem's own record, or else its range's. A span needs all its sizes tuned."""
+        found = self.get_many(target_id, problems)
+        missed = (problem for problem, stored in zip(problems, found, strict=True) if isinstance(stored, Miss))
+        keys = list(dict.fromkeys(map(family_key, {family for problem in missed for family in families(problem)})))
+        known = (FamilyRanges(stored) for _, stored in self.by_key(target_id, keys) if isinstance(stored, Record))
+        ranges = {each.family: each for each in known}
+
+        def answer(problem: Problem, stored: Record | Miss) -> Record | Miss:
+            if isinstance(stored, Miss):
+                offers = (ranges[each].record_for(problem) for each in families(problem) if each in ranges)
+                return next(filter(None, offers if ranges else ()), stored)
+            if isinstance(problem, Span) and (gaps := FamilyRanges(stored).gaps(problem.box)):
+                first = describe_problem(problem.family.over(gaps[0]))
+                left = f"{sum(gap.volume for gap in gaps):,} of its {problem.box.volume:,} sizes"
+                return Miss("absent", f"{left} are not tuned, such as {first}")
+            return stored
+
+        return list(map(answer, problems, found))
+
+    def keys_of(self, target_id: str, problems: Sequence[Problem]) -> list[str]:
+        """Those of the records that serve the problems. One that nothing serves has its own."""
+        answers = zip(problems, self.answers(target_id, problems), strict=True)
+        held = (found.family.problem if isinstance(found, RangedRecord) else problem for problem, found in answers)
+        return list(dict.fromkeys(map(problem_key, held)))
 
     def by_key(self, target_id: str, keys: Iterable[str]) -> Iterator[tuple[str, Record | Miss]]:
         for batch in batches(keys):

@@ -69,8 +69,16 @@ class Keyring:
 
     def objection(self, data: bytes) -> str | None:
         """Why a readable record is not to be used. With no trusted keys there is never a reason."""
-        if not self._trusted:
-            return None
+        return self._objection(data, self._trusted) if self._trusted else None
+
+    def vouches(self, data: bytes) -> bool:
+        """Whether signing a record's contents anew would say no more than has been said of them."""
+        if self._private is None:
+            return True
+        own = self._private.public_key()
+        return self._objection(data, self._trusted or {own.public_bytes_raw(): own}) is None
+
+    def _objection(self, data: bytes, trusted: dict[bytes, Ed25519PublicKey]) -> str | None:
         from cryptography.exceptions import InvalidSignature
 
         fields, plans = Pieces.of(data)
@@ -78,9 +86,9 @@ class Keyring:
             return "the record is not signed; `pretune verify --sign` signs it"
         try:
             signature = wire.decode(fields.pop("signature"), _Signature, "signature")
-            if signature.key not in self._trusted:
+            if signature.key not in trusted:
                 return f"the record is signed by a key that {TRUSTED} does not list"
-            self._trusted[signature.key].verify(signature.value, _message(fields, signature.plans))
+            trusted[signature.key].verify(signature.value, _message(fields, signature.plans))
         except (InvalidSignature, DamagedData):
             return "the record has changed since it was signed"
         signed = iter(signature.plans)  # each search goes on from the last, so the order must hold too

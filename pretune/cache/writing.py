@@ -18,6 +18,7 @@ from pretune.cache.stored import LaterRecord, pack_record, without_plans
 from pretune.schema import wire
 from pretune.schema.errors import DamagedData, PretuneError
 from pretune.schema.problem import Problem, problem_key
+from pretune.schema.ranges import covered_sizes
 from pretune.schema.record import EFFORTS, Record, Tuned
 from pretune.schema.target import Target, TargetInfo
 
@@ -95,6 +96,15 @@ class Store(PlanReader):
         [signed] = self._edit(target_id, [(key, partial(_rewrite, checked, self.keyring.sign(checked)))])
         return signed
 
+    def to_extend(self, target_id: str, key: str) -> Tuned | None:
+        """A family's record with its code, unless signing it as part of a new one would vouch for a stranger's."""
+        [(_, found)] = self.stored(target_id, [key])
+        return (
+            self.with_attachments(found.record)
+            if isinstance(found, Stored) and self.keyring.vouches(found.data)
+            else None
+        )
+
     def barred(self, target_id: str, problem: Problem) -> dict[str, str]:
         """The problem's banned plans, in the form of `SearchOptions.barred`."""
         [entry] = self._entries(target_id, [problem_key(problem)])
@@ -156,9 +166,9 @@ def _put(
 
 
 def _gives_way(old: Stored, new: Stored, replace: Replace, keyring: Keyring) -> bool:
-    def worth(stored: Stored) -> tuple[bool, int, bool]:
-        record = stored.record
-        return keyring.objection(stored.data) is None, EFFORTS.index(record.evidence.effort), bool(record.baseline)
+    def worth(stored: Stored) -> tuple[bool, int, int, bool]:
+        record, trusted = stored.record, keyring.objection(stored.data) is None
+        return trusted, covered_sizes(record), EFFORTS.index(record.evidence.effort), bool(record.baseline)
 
     if isinstance(replace, bool):
         return replace or worth(old)[0] < worth(new)[0]

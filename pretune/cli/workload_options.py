@@ -19,8 +19,9 @@ from pretune.schema.fields import MAX_SIZE, choice, whole
 from pretune.schema.tensor import LAYOUTS
 from pretune.workloads import ReadOptions, read_workloads
 from pretune.workloads.architectures import ENGINES
-from pretune.workloads.linear_layers import token_counts
+from pretune.workloads.model_sizes import parse_sizes
 from pretune.workloads.spellings import field_name, spelled, word
+from pretune.workloads.workload import Sizes
 
 Command = Callable[..., None]
 
@@ -43,12 +44,14 @@ def _size(help: str) -> Any:
     return typer.Option(min=1, max=MAX_SIZE, metavar="N", help=help)
 
 
+def _sizes(help: str) -> Any:
+    return typer.Option(metavar="N", help=f"{help}: a number, a list such as 1,8,32, or a range such as 1~64.")
+
+
 def _read_options(
-    batch: Annotated[int | None, _size("Batch size of a model.")] = None,
-    seq_len: Annotated[int | None, _size("Tokens per sequence of a language model.")] = None,
-    tokens: Annotated[
-        str | None, typer.Option(metavar="N,...", help="Tokens in one pass of a language model: a number or a list.")
-    ] = None,
+    batch: Annotated[list[str] | None, _sizes("Batch size of a model")] = None,
+    seq_len: Annotated[list[str] | None, _sizes("Tokens per sequence of a language model")] = None,
+    tokens: Annotated[list[str] | None, _sizes("Tokens in one pass of a language model")] = None,
     engine: Annotated[
         str | None, typer.Option(metavar="NAME", help="What runs a language model: transformers (the default) or vllm.")
     ] = None,
@@ -76,15 +79,40 @@ def _read_options(
         dtype = None if dtype is None else choice("dtype", word("dtype", dtype), FLOATS + FP8)
         layout = None if layout is None else choice("layout", word("layout", layout), LAYOUTS)
         engine = None if engine is None else choice("engine", engine.lower(), ENGINES)
-        counts = None if tokens is None else token_counts(tokens)
+        batches, lengths, counts = _last("batch", batch), _last("seq-len", seq_len), _last("tokens", tokens)
         sizes = {name: whole("dim", spelled("dim", size)) for name, size in _pairs("--dim", "NAME=N", dim)}
     except ProblemError as error:
         raise BadInput(f"--{error.field}: {error.reason}") from error
     pairs = _pairs("--assume", "FIELD=VALUE", assume)
     fields = {field_name(name): spelled(field_name(name), value) for name, value in pairs}
     return ReadOptions(
-        batch, seq_len, dtype, training, layout, tf32, steps, sizes, fields, skip_bad, counts, engine, tensor_parallel
+        _plain(batches),
+        _plain(lengths),
+        dtype,
+        training,
+        layout,
+        tf32,
+        steps,
+        sizes,
+        fields,
+        skip_bad,
+        counts,
+        engine,
+        tensor_parallel,
     )
+
+
+def _last(option: str, given: list[str] | None) -> Sizes | None:
+    if not given:
+        return None
+    sizes = parse_sizes(option, given[-1])
+    if len(given) > 1:
+        note(f"--{option} was given {len(given)} times, and only the last counts; for several, give a list such as 1,8")
+    return sizes
+
+
+def _plain(sizes: Sizes | None) -> int | Sizes | None:
+    return sizes[0] if sizes and len(sizes) == 1 and isinstance(sizes[0], int) else sizes
 
 
 def _pairs(flag: str, form: str, given: list[str] | None) -> list[tuple[str, str]]:

@@ -6,7 +6,10 @@ import msgspec
 
 from pretune.cache.reading import Miss
 from pretune.cache.stored import LaterRecord
+from pretune.schema.box import Box
+from pretune.schema.family import Span
 from pretune.schema.problem import OPS, Problem
+from pretune.schema.ranges import FamilyRanges
 from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, EFFORTS, Effort, Record
 
 Priority = Literal["urgent", "normal", "bulk"]
@@ -33,6 +36,12 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     def limit(self) -> int | None:
         return None if self.limit_is_default else self.workspace_limit
 
+    @property
+    def sizes(self) -> str:
+        """A span's corners, as jobs.lua keeps them."""
+        low, high = self.problem.box if isinstance(self.problem, Span) else ((), ())
+        return " ".join(map(str, (*(-size for size in low), *high)))
+
 
 class Wake(msgspec.Struct, frozen=True, omit_defaults=True):
     """The Celery message: this target has a job waiting. The worker takes whichever is first in line."""
@@ -50,6 +59,13 @@ class Claim(NamedTuple):
     barred: dict[str, str]
     format: int
     waiting: list[int]  # the formats of the jobs still queued
+    sizes: bytes = b""  # all that has been asked of a family
+
+    def widened(self, spec: Spec) -> Problem:
+        if not (isinstance(spec.problem, Span) and self.sizes):
+            return spec.problem
+        sizes = tuple(abs(int(size)) for size in self.sizes.split())
+        return spec.problem.family.over(Box(sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]))
 
 
 class Failure(NamedTuple):
@@ -68,10 +84,13 @@ class DailyBudget(NamedTuple):
     estimate_s: float
 
 
-def needs_tuning(stored: Record | Miss, effort: Effort) -> bool:
-    """A record stands unless it was made with less effort. One from a later release is never ours to replace."""
+def needs_tuning(stored: Record | Miss, effort: Effort, problem: Problem | None = None) -> bool:
+    """A record stands unless it was made with less effort, or leaves out sizes of the span. One from a later release
+    is never ours to replace."""
     if isinstance(stored, Miss):
         return stored.reason != "newer"
+    if isinstance(problem, Span) and not isinstance(stored, LaterRecord):
+        return bool(FamilyRanges(stored).gaps(problem.box, effort))
     return not isinstance(stored, LaterRecord) and EFFORTS.index(stored.evidence.effort) < EFFORTS.index(effort)
 
 

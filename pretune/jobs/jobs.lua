@@ -114,13 +114,21 @@ local function remove_worker(worker, alive)
   end
 end
 
+-- A family has one job, whose sizes grow to hold all that is asked for. They are kept as the least ones negated, then
+-- the greatest, so that each only rises.
+local function widen(key, sizes)
+  local wider, before = {}, string.gmatch(redis.call('HGET', job(key), 'sizes') or sizes, '%S+')
+  for size in string.gmatch(sizes, '%S+') do wider[#wider + 1] = math.max(size, before() or size) end
+  redis.call('HSET', job(key), 'sizes', table.concat(wider, ' '))
+end
+
 local actions = {}
 
--- Then a key, a format and a spec for each job. Returns a word for each.
+-- Then a key, a format, a spec and a span's sizes or '' for each job. Returns a word for each.
 function actions.enqueue(effort, priority, retry_failed, keep_spec, daily, estimate, ...)
   local jobs, outcomes = { ... }, {}
   effort, priority, daily = tonumber(effort), tonumber(priority), tonumber(daily)
-  for i = 1, #jobs, 3 do
+  for i = 1, #jobs, 4 do
     local key, format, spec, outcome = jobs[i], tonumber(jobs[i + 1]), jobs[i + 2], 'queued'
     local state, old_effort, place = unpack(redis.call('HMGET', job(key), 'state', 'effort', 'place'))
     if state == 'failed' and retry_failed == '0' then
@@ -139,6 +147,7 @@ function actions.enqueue(effort, priority, retry_failed, keep_spec, daily, estim
       outcome = 'over_budget'
     else
       redis.call('HSET', job(key), 'effort', effort, 'spec', spec)
+      redis.call('HDEL', job(key), 'sizes')
       if format > 1 then redis.call('HSET', job(key), 'format', format) end
       if format > tonumber(redis.call('HGET', counts, 'format') or 1) then redis.call('HSET', counts, 'format', format) end
       clear_failure(key)
@@ -148,6 +157,7 @@ function actions.enqueue(effort, priority, retry_failed, keep_spec, daily, estim
         charge(today, estimate)
       end
     end
+    if jobs[i + 3] ~= '' and (outcome == 'queued' or outcome == 'waiting') then widen(key, jobs[i + 3]) end
     outcomes[#outcomes + 1] = outcome
   end
   return outcomes
@@ -187,7 +197,7 @@ function actions.claim(worker, lease)
   redis.call('HSET', of_format('held', format), worker, key)
   redis.call('HSET', job(key), 'state', 'running')
   renew(worker, lease)
-  return { key, format, waiting(), unpack(redis.call('HMGET', job(key), 'spec', 'effort', 'barred')) }
+  return { key, format, waiting(), unpack(redis.call('HMGET', job(key), 'spec', 'effort', 'barred', 'sizes')) }
 end
 
 function actions.bar(worker, key, barred)
@@ -196,7 +206,7 @@ function actions.bar(worker, key, barred)
 end
 
 -- Then pairs of a counter and what to add to it.
-function actions.finish(worker, key, effort, seconds, ...)
+function actions.finish(worker, key, effort, sizes, seconds, ...)
   despite_full_memory()
   -- A worker that was given up for dead has still published its result, so a job that nobody else runs is done.
   local state = redis.call('HGET', job(key), 'state')
@@ -207,6 +217,7 @@ function actions.finish(worker, key, effort, seconds, ...)
   local amounts = { ... }
   for i = 1, #amounts, 2 do count(amounts[i], amounts[i + 1]) end
   if (tonumber(redis.call('HGET', job(key), 'effort')) or 0) > tonumber(effort) then return back_in_line(key) end
+  if (redis.call('HGET', job(key), 'sizes') or '') ~= sizes then return back_in_line(key) end
   redis.call('DEL', job(key))
 end
 

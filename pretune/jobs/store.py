@@ -23,8 +23,8 @@ from pretune.jobs.job import (
     of_format,
 )
 from pretune.schema.errors import DamagedData
+from pretune.schema.ranges import served_speedup
 from pretune.schema.record import EFFORTS, Effort, Record
-from pretune.schema.serving import serving
 from pretune.schema.wire import pack, unpack
 
 T = TypeVar("T")
@@ -44,6 +44,7 @@ class Counts(msgspec.Struct, frozen=True):
     spent_today_s: float  # by jobs with a budget
     too_new: int = 0  # of the queued jobs, those of a format that none of the workers reads
     newer: int = 0  # of the queued jobs, those of a format that this release does not read
+    only_earlier: bool = False  # there are workers, and none reads this release's latest format
 
 
 class JobStore:
@@ -70,7 +71,9 @@ class JobStore:
 
         With a higher effort it also takes the new workspace limit, unless `keep_spec`.
         """
-        jobs: list[Any] = [part for key, spec in specs.items() for part in (key, spec.problem.since_format, pack(spec))]
+        jobs: list[Any] = [
+            part for key, spec in specs.items() for part in (key, spec.problem.since_format, pack(spec), spec.sizes)
+        ]
         options = EFFORTS.index(effort), PRIORITIES.index(priority), int(retry_failed), int(keep_spec)
         return [word.decode() for word in self._do("enqueue", *options, *(budget or ("", 0)), *jobs)]
 
@@ -126,15 +129,17 @@ class JobStore:
             spent_today_s=float(spent or 0),
             too_new=sum(n for n, able in zip(queued, workers, strict=True) if workers[0] and not able),
             newer=sum(queued[FORMAT:]),
+            only_earlier=bool(workers[0]) and not workers[FORMAT - 1],
         )
 
     def claim(self, worker: str, lease_s: float) -> Claim | None:
         reply = self._do("claim", worker, lease_s)
         if reply is None:
             return None
-        key, format, waiting, spec, effort, barred = reply
+        key, format, waiting, spec, effort, barred, sizes = reply
         effort = _EFFORT_BY_RANK.get(effort, EFFORTS[-1] if effort else EFFORTS[0])
-        return Claim(key.decode(), spec or b"", effort, _unpack_or({}, barred, dict[str, str]) or {}, format, waiting)
+        bars = _unpack_or({}, barred, dict[str, str]) or {}
+        return Claim(key.decode(), spec or b"", effort, bars, format, waiting, sizes or b"")
 
     def bar(self, worker: str, key: str, barred: Mapping[str, str]) -> None:
         self._do("bar", worker, key, pack(barred))
@@ -144,12 +149,12 @@ class JobStore:
         amounts: dict[str, float] = {}
         if record is not None:
             bucket = next((edge for edge in SECONDS_BUCKETS if seconds <= edge), "+Inf")
-            gain = math.log(serving(record).speedup)
+            gain = math.log(served_speedup(record))
             amounts = {"tuned": 1, "seconds": seconds, f"seconds:{bucket}": 1, "log_speedup": gain}
             if record.baseline:  # workers of format 1 add their speedups over the heuristic to `log_speedup`
                 amounts |= {"baselines": 1, "log_served_speedup": gain}
         pairs: list[Any] = [part for pair in amounts.items() for part in pair]
-        self._do("finish", worker, claim.key, EFFORTS.index(claim.effort), seconds, *pairs)
+        self._do("finish", worker, claim.key, EFFORTS.index(claim.effort), claim.sizes, seconds, *pairs)
 
     def fail(self, worker: str, key: str, failure: Failure, seconds: float, *, final: bool = True) -> None:
         """Unless it is final, the failure costs one of the job's three tries."""

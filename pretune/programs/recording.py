@@ -19,6 +19,7 @@ class RecordedRun:
     stepping: list[LoggedCalls]  # the processes whose steps are known
     outside_steps: set[Problem]  # posed by any other process
     incomplete: bool
+    processes: int = 1
 
     @property
     def steps(self) -> int:
@@ -34,7 +35,9 @@ def collect(folder: Path) -> RecordedRun:
     for log in logs:
         calls.update(log.calls)
     outside_steps = {problem for log in logs if not log.steps for problem in log.calls}
-    return RecordedRun(calls, [log for log in logs if log.steps], outside_steps, (folder / INCOMPLETE).exists())
+    return RecordedRun(
+        calls, [log for log in logs if log.steps], outside_steps, (folder / INCOMPLETE).exists(), len(logs)
+    )
 
 
 def write_recording(run: RecordedRun, path: Path) -> Path | None:
@@ -44,8 +47,9 @@ def write_recording(run: RecordedRun, path: Path) -> Path | None:
         with path.open("rb") as earlier, replacing(kept) as file:
             shutil.copyfileobj(earlier, file)
     span = {"steps": run.steps, "processes": len(run.stepping)}
+    stepless = {"processes": run.processes}
     with replacing(path) as file:
         for problem, count in run.calls.items():
-            line = problem_fields(problem) | {"count": count} | ({} if problem in run.outside_steps else span)
+            line = problem_fields(problem) | {"count": count} | (stepless if problem in run.outside_steps else span)
             file.write(msgspec.json.encode(line) + b"\n")
     return kept

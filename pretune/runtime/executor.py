@@ -4,47 +4,37 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from itertools import chain
 
 from msgspec.structs import replace
 
 from pretune.backends import planner
 from pretune.backends.devices import Device, open_backend
 from pretune.backends.interface import Backend, Executable
+from pretune.runtime.choice import Choice
+from pretune.runtime.known_families import KnownFamilies
+from pretune.runtime.range_plans import RangePlans
 from pretune.runtime.replays import Replays
 from pretune.runtime.source import Miss, PlanSource
 from pretune.runtime.switches import Disabled
 from pretune.schema.bounded import Recent
-from pretune.schema.errors import PlanError
+from pretune.schema.errors import BadInput, PlanError
+from pretune.schema.family import Span
 from pretune.schema.plan import Plan
 from pretune.schema.problem import Problem, describe_problem
+from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Policy, Record
 from pretune.schema.serving import baseline_of
 from pretune.settings import Settings
 
 MOST_LOOKUPS = 65536
 MOST_BUILT = 4096
+_BRIEF_S = 0.005
 _WORTH_TUNING = ("absent", "damaged", "untrusted", "unreachable")
 _DISABLED = Miss("disabled", "PRETUNE_DISABLE covers it")
 
 _executors: "weakref.WeakSet[Executor]" = weakref.WeakSet()
 _captured: set[Executable] = set()  # a CUDA graph may launch their code at any time, so they are never unloaded
-
-
-@dataclass(eq=False, slots=True)
-class Choice:
-    """The plan that runs a problem under a policy, and where it came from."""
-
-    problem: Problem
-    source: Literal["cache", "heuristic"]
-    plan: Plan
-    workspace_bytes: int
-    reason: str | None  # why it is not from the cache: absent, unreachable, damaged, newer, disabled, policy or failed
-    time_us: float | None  # as tuned
-    _executable: Executable = field(repr=False)
-    _capturable: bool | None = field(repr=False)
-    _has_run: bool = field(default=False, repr=False)
 
 
 class Executor:
@@ -57,6 +47,7 @@ class Executor:
         self._disabled = Disabled(settings.disable)
         self._lookups = Recent[Problem, Record | Miss](MOST_LOOKUPS)
         self._failures = Recent[Problem, set[Plan]](MOST_LOOKUPS)
+        self._ranges = RangePlans(backend, self.source.attachment)
         self.replays: Replays | None = None
         _executors.add(self)
 
@@ -75,9 +66,27 @@ class Executor:
         known |= {problem: _DISABLED for problem in wanted if self._disabled.covers(problem)}
         new = [problem for problem in dict.fromkeys(wanted) if problem not in known]
         for problem, found in zip(new, self.source.fetch(new, timeout_s), strict=True):
+            if (
+                isinstance(found, Record)
+                and (family := found.family if isinstance(found, RangedRecord) else found).ranges
+            ):
+                if self._disabled.covers(family.problem):
+                    found = _DISABLED
+                else:
+                    self._ranges.prepare(family)
             known[problem] = self._lookups.add(problem, found)
             self.source.count("hits" if isinstance(found, Record) else "misses")
         return [known[problem] for problem in wanted]
+
+    def has_ranges_for(self, problems: Iterable[Problem]) -> bool:
+        """Whether ranges in memory hold them all, so that their plans can be had with no lookup, compiling or wait."""
+        for problem in problems:
+            found = self._lookups.get(problem) or self.source.families.without_asking(problem)
+            if not (isinstance(found, RangedRecord) and self._ranges.is_ready(found.family)):
+                return False
+        if is_free := self._choosing.acquire(timeout=_BRIEF_S):
+            self._choosing.release()
+        return is_free
 
     def choose(self, problem: Problem, policy: Policy) -> Choice:
         """Raises PlanError if nothing can run the problem within the policy."""
@@ -155,20 +164,26 @@ class Executor:
                     self.choices.discard(key)
 
     def forget(self, problems: Iterable[Problem] | None = None) -> None:
-        """Look these problems, or all, up afresh when they next come."""
+        """Look these problems, or all, up afresh when they next come. A range stands for all."""
+        chosen = set(problems or ())
         with self._choosing:
-            known = (problem for problem, _ in (*self._lookups.items(), *self._failures.items()))
-            chosen = set(known if problems is None else problems)
+            if everything := problems is None or any(isinstance(problem, Span) for problem in chosen):
+                chosen = {problem for problem, _ in (*self._lookups.items(), *self._failures.items())}
+                self.source.families = KnownFamilies()
+            elif self.source.families:
+                self.source.families.doubt(chosen)
             for problem in chosen:
                 self._lookups.discard(problem)
                 self._failures.discard(problem)
-            for key, _ in self.choices.items() if problems is None or chosen else ():
-                if problems is None or key[0] in chosen:
+            for key, _ in self.choices.items() if everything or chosen else ():
+                if everything or key[0] in chosen:
                     self.choices.discard(key)
 
     def _first(
         self, problem: Problem, policy: Policy, candidates: Callable[[Problem, Policy, Record | Miss], Iterator[Choice]]
     ) -> Choice | None:
+        if isinstance(problem, Span):
+            raise BadInput(f"{describe_problem(problem)} is a range, and a plan is for one of its sizes")
         (found,) = self.fetch([problem])  # outside the lock: other threads need not wait for Redis
         with self._choosing, self.backend.building():
             choice = self.choices.get((problem, policy)) or next(candidates(problem, policy, found), None)
@@ -185,7 +200,11 @@ class Executor:
                 continue
             attachment = self.source.attachment(ranked.attachment) if ranked.attachment else None
             try:
-                built = planner.build(self.backend, problem, ranked.plan, planner.unpack_code(attachment))
+                if isinstance(found, RangedRecord):
+                    if not planner.meets(built := self._ranges.build(found, ranked.plan), policy):
+                        continue  # its needs differ with the size
+                else:
+                    built = planner.build(self.backend, problem, ranked.plan, planner.unpack_code(attachment))
             except PlanError:
                 built = None
             if built and built.workspace_bytes <= policy.most_bytes:
@@ -198,8 +217,13 @@ class Executor:
         yield from self._cached(problem, policy, found)
         failed = self._failed(problem)
         reason = found.reason if isinstance(found, Miss) else "failed" if failed else "policy"
-        for plan, built in planner.defaults(self.backend, problem, policy):
-            if plan not in failed:
+        defaults = planner.defaults(self.backend, problem, policy)
+        if ranged := isinstance(found, RangedRecord):
+            defaults = chain(self._ranges.defaults(found, policy), defaults)
+        for plan, built in defaults:
+            if ranged and not failed:  # the range says that nothing beats it
+                yield Choice(problem, "cache", plan, built.workspace_bytes, None, None, built, None)
+            elif plan not in failed:
                 yield Choice(problem, "heuristic", plan, built.workspace_bytes, reason, None, built, None)
 
     def _failed(self, problem: Problem) -> frozenset[Plan]:

@@ -7,7 +7,8 @@ from typing import Any
 from pretune import settings
 from pretune.backends.devices import Device, current_device
 from pretune.runtime.binding import Arrays, Binding, launch
-from pretune.runtime.executor import MOST_BUILT, Choice, Executor
+from pretune.runtime.choice import Choice
+from pretune.runtime.executor import MOST_BUILT, Executor
 from pretune.runtime.memory import device_of, memory_on
 from pretune.runtime.ops.conv import bind_conv
 from pretune.runtime.ops.gemm import bind_gemm

@@ -5,8 +5,9 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from pretune.cache.address import parse_url
 from pretune.cache.keys import Shelf, shelf_of
@@ -14,10 +15,12 @@ from pretune.cache.link import Link, Unreachable, describe, shared_link
 from pretune.cache.reading import Miss, batches, checked_attachment, decode_record
 from pretune.cache.signing import NO_KEYS, Keyring
 from pretune.cache.targets import near_misses
+from pretune.runtime.known_families import KnownFamilies
 from pretune.runtime.miss_reporter import MissReporter, shared_reporter, shut_down
 from pretune.runtime.source_kinds import HomeOrigin, Origin, RedisOrigin, SnapshotOrigin
 from pretune.schema.errors import BadInput, CacheWarning, DamagedData, NewerVersion
-from pretune.schema.problem import Problem, describe_problem, problem_key
+from pretune.schema.family import Family, families
+from pretune.schema.problem import Problem, describe_problem, family_key, problem_key
 from pretune.schema.record import Record
 from pretune.schema.target import Target
 from pretune.settings import Settings
@@ -46,6 +49,7 @@ class PlanSource:
         self._counts = {"timeouts": 0, "damaged": 0}
         self._reporter: MissReporter | None = None
         self._keyring = NO_KEYS
+        self.families = KnownFamilies()
         self._origin: Origin | Miss
         _sources.add(self)
         try:
@@ -75,8 +79,15 @@ class PlanSource:
         return link
 
     def fetch(self, problems: Sequence[Problem], timeout_s: float | None = None) -> list[Record | Miss]:
-        """Each problem's record, in one round trip for every 500. A background thread may pass a longer timeout."""
-        return [found for batch in batches(problems) for found in self._fetch(batch, timeout_s or self._timeout_s)]
+        """Each problem's record or else its range's, in one round trip for every 500. A background thread may pass a
+        longer timeout."""
+        found: dict[Problem, Record | Miss] = {
+            problem: ranged for problem in problems if (ranged := self.families.without_asking(problem))
+        }
+        for batch in batches(problem for problem in problems if problem not in found):
+            for problem, stored in zip(batch, self._fetch(batch, timeout_s or self._timeout_s), strict=True):
+                found[problem] = stored if isinstance(stored, Record) else self.families.record_for(problem) or stored
+        return [found[problem] for problem in problems]
 
     def _fetch(self, problems: Sequence[Problem], timeout_s: float) -> list[Record | Miss]:
         origin = self._origin
@@ -87,17 +98,22 @@ class PlanSource:
         for problem, key in zip(problems, keys, strict=True):
             shelved.setdefault(shelf_of(problem), []).append(key)
         try:
+            if wanted := _families_of(problems if origin.is_remote else ()):
+                shelved[2] = list(dict.fromkeys([*shelved.get(2, ()), *wanted]))
             stored = origin.read(self._target_id, shelved, timeout_s)
             results = [decode_record(stored[key], self._target_id, key, self._keyring) for key in keys]
+            if not origin.is_remote:
+                pairs = zip(problems, results, strict=True)
+                wanted = _families_of(each for each, found in pairs if isinstance(found, Miss) or found.ranges)
+                stored = origin.read(self._target_id, {2: list(wanted)}, timeout_s) if wanted else {}
+            self._learn(origin, wanted, stored, timeout_s)
         except Exception as error:
             return [self._failed(origin, error)] * len(problems)
         if origin.damage:
             _warn_once(origin.name, "damaged", f"{origin.damage}.")
         for problem, found in zip(problems, results, strict=True):
             if isinstance(found, Miss) and found.reason != "absent":
-                self.count("untrusted" if found.reason == "untrusted" else "damaged")
-                message = f"for {describe_problem(problem)} in {origin.name}, {found.detail}. Using heuristics for it."
-                _warn_once(origin.name, found.reason, message)
+                self._unusable(origin, describe_problem(problem), found)
         if self._target not in origin.targets and (others := near_misses(self._target, origin.targets)):
             message = (
                 f"{origin.name} has nothing for this process's target, {self._target_id}, only for other versions: "
@@ -105,6 +121,23 @@ class PlanSource:
             )
             _warn_once(origin.name, self._target_id, message)
         return results
+
+    def _learn(
+        self, origin: Origin, wanted: Mapping[str, Family], stored: Mapping[str, bytes | None], timeout_s: float
+    ) -> None:
+        for key, family in wanted.items():
+            if not self.families.is_current(family, stored[key]):
+                found = decode_record(stored[key], self._target_id, key, self._keyring)
+                self.families.replace(family, stored[key], found if isinstance(found, Record) else None)
+                if isinstance(found, Record):
+                    with suppress(Unreachable):  # each new size is then looked up
+                        self.families.list_keys(partial(origin.keys, self._target_id, timeout_s))
+                elif found.reason != "absent":
+                    self._unusable(origin, f"the family {key}", found)
+
+    def _unusable(self, origin: Origin, what: str, miss: Miss) -> None:
+        self.count("untrusted" if miss.reason == "untrusted" else "damaged")
+        _warn_once(origin.name, miss.reason, f"for {what} in {origin.name}, {miss.detail}. Using heuristics for it.")
 
     def attachment(self, digest: str) -> bytes | None:
         """None if it is missing, damaged or out of reach: the plan is then built from its own fields."""
@@ -155,7 +188,7 @@ class PlanSource:
     def close(self) -> None:
         """Flush, and miss from now on. The connection is the process's, and stays for other sources."""
         self.flush()
-        self._reporter = None
+        self._reporter, self.families = None, KnownFamilies()
         self._origin = Miss("unreachable", "the source is closed")
 
 
@@ -163,6 +196,11 @@ def reset() -> None:
     """Close the process's connections, and forget its outages and warnings, as between two tests."""
     shut_down()
     _warned.clear()
+
+
+def _families_of(problems: Iterable[Problem]) -> dict[str, Family]:
+    distinct = dict.fromkeys(family for problem in problems for family in families(problem))
+    return {family_key(family): family for family in distinct}
 
 
 def _miss(error: Exception, place: str) -> Miss:

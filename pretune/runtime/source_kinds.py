@@ -35,12 +35,17 @@ class Origin(ABC):
     targets: Sequence[Target] = ()  # those with plans or workers, once something has been read
     damage: str | None = None  # what the last read got around
     round_trips = 0
+    is_remote = False
 
     @abstractmethod
     def read(self, target_id: str, keys: Mapping[Shelf, list[str]], timeout_s: float) -> dict[str, bytes | None]: ...
 
     @abstractmethod
     def read_attachment(self, digest: str, timeout_s: float) -> bytes | None: ...
+
+    @abstractmethod
+    def keys(self, target_id: str, timeout_s: float, most: int) -> set[str] | None:
+        """Those of all the target's records, or None if there are more than `most`."""
 
 
 class _FileOrigin(Origin):
@@ -61,6 +66,11 @@ class _FileOrigin(Origin):
             data = library.read_attachment(digest)
         self.damage = library.damage
         return data
+
+    def keys(self, target_id: str, timeout_s: float, most: int) -> set[str] | None:
+        with self._library() as library:
+            too_many = any(known.id == target_id and known.records > most for known in library.targets())
+            return None if too_many else set(library.keys(target_id))
 
 
 class SnapshotOrigin(_FileOrigin):
@@ -88,6 +98,8 @@ class HomeOrigin(_FileOrigin):
 
 
 class RedisOrigin(Origin):
+    is_remote = True
+
     def __init__(self, link: Link) -> None:
         self.name = f"Redis at {link.address}"
         self._link = link
@@ -107,6 +119,12 @@ class RedisOrigin(Origin):
     def read_attachment(self, digest: str, timeout_s: float) -> bytes | None:
         [data] = self._ask([("GET", names.ATTACHMENT + digest)], timeout_s)
         return data if isinstance(data, bytes) else None
+
+    def keys(self, target_id: str, timeout_s: float, most: int) -> set[str] | None:
+        hashes = [names.plans(target_id, shelf) for shelf in names.SHELVES]
+        if sum(self._ask([("HLEN", name) for name in hashes], timeout_s)) > most:
+            return None
+        return {key.decode("latin-1") for key in chain(*self._ask([("HKEYS", name) for name in hashes], timeout_s))}
 
     def _ask(self, commands: Sequence[Command], timeout_s: float, optional: Sequence[Command] = ()) -> list[Any]:
         replies = self._link.ask([*commands, *optional], timeout_s)

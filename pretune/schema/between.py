@@ -62,11 +62,12 @@ def spans(kind: type[Exact], given: Mapping[str, Any]) -> list[Exact | Span]:
         names = ", ".join(sorted({name for name, _ in varying}))
         raise ProblemError(names, "no family of this problem has these as the sizes that vary; use a sweep")
     choices = (near_ends(*pair, largest.unit(place) if place in varying else 1) for place, pair in ranges.items())
-    return covering([at(sizes) for sizes in product(*choices)], varying)
+    return list(covering([at(sizes) for sizes in product(*choices)], varying))
 
 
-def covering(problems: Iterable[Exact], varying: set[Place] | None = None) -> list[Exact | Span]:
-    """A span from the least to the most that these problems have of each family, or the problem if that is all.
+def covering(problems: Iterable[Exact], varying: set[Place] | None = None) -> dict[Any, list[Exact]]:
+    """A span from the least to the most that these problems have of each family, or the problem if that is all,
+    each with those that it stands for.
 
     With `varying`, only those sizes are spanned, and problems that differ in another are kept apart.
     """
@@ -75,14 +76,14 @@ def covering(problems: Iterable[Exact], varying: set[Place] | None = None) -> li
     for problem, groups in memberships.items():
         for group, sizes in groups:
             members[group][problem] = sizes
-    found: list[Exact | Span] = []
+    found: dict[Exact | Span, list[Exact]] = {}
     left = dict.fromkeys(memberships)
     for (family, _), sizes_of in sorted(members.items(), key=lambda item: -len(item[1])):
         if len(taken := [problem for problem in sizes_of if problem in left]) > 1:
-            found.append(family.over(Box.around(sizes_of[problem] for problem in taken)))
+            found[family.over(Box.around(sizes_of[problem] for problem in taken))] = taken
             for problem in taken:
                 del left[problem]
-    return [*found, *left]
+    return found | {problem: [problem] for problem in left}
 
 
 def _memberships(problem: Exact, varying: set[Place] | None) -> Iterable[tuple[tuple[Family, Shape], Shape]]:

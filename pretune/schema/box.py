@@ -43,7 +43,7 @@ class Box(NamedTuple):
         return Box(tuple(map(max, self.low, other.low)), tuple(map(min, self.high, other.high)))
 
     def without(self, others: Iterable["Box"]) -> list["Box"]:
-        left = [self]
+        left = [self] if self.volume else []
         for other in others:
             left = [part for box in left for part in box._outside(other)]
         return left

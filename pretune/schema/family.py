@@ -37,8 +37,11 @@ class Family(NamedTuple):
         return Span(self.of, self.places, *box)
 
 
-def families(problem: Exact) -> Iterator[Family]:
+def families(problem: "Exact | Span") -> Iterator[Family]:
     """The likeliest first."""
+    if isinstance(problem, Span):
+        yield problem.family
+        return
     for places, changes in problem.stand_ins():
         with suppress(ProblemError):  # no other size fits its fixed strides
             yield Family(msgspec.structs.replace(problem, **changes), places)

@@ -11,7 +11,7 @@ import msgspec
 from pretune.schema import fields
 from pretune.schema.between import is_between, spans
 from pretune.schema.errors import BadInput, ProblemError
-from pretune.schema.family import Exact, Span
+from pretune.schema.family import Exact, Family, Span
 
 Problem = Exact | Span
 
@@ -70,11 +70,14 @@ def problem_fields(problem: Problem) -> dict[str, Any]:
 
 def problem_key(problem: Problem) -> str:
     """32 hex digits of the SHA-256 of the canonical fields, as a msgpack map with sorted keys."""
-    named = (
-        {"op": "family", "of": problem_fields(problem.of), "places": problem.places}
-        if isinstance(problem, Span)
-        else problem_fields(problem)
-    )
+    return family_key(problem.family) if isinstance(problem, Span) else _key(problem_fields(problem))
+
+
+def family_key(family: Family) -> str:
+    return _key({"op": "family", "of": problem_fields(family.of), "places": family.places})
+
+
+def _key(named: dict[str, Any]) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(named, order="sorted")).hexdigest()[:32]
 
 

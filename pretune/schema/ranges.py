@@ -10,6 +10,7 @@ from pretune.schema.family import Span
 from pretune.schema.plan import plan_id
 from pretune.schema.problem import Problem
 from pretune.schema.record import EFFORTS, Effort, Range, Ranked, Record, Sample
+from pretune.schema.serving import serving
 from pretune.schema.tensor import Shape
 
 
@@ -62,6 +63,24 @@ class FamilyRanges:
             held=held,
         )
 
+    def points(self, box: Box) -> list[tuple[RangedRecord, float]]:
+        """The samples of the ranges that reach into the box, each with the number of its sizes that it stands for."""
+        found = []
+        for place, held in enumerate(self.record.ranges):
+            over = (each.box for each in self.record.ranges[:place] if max(each.multiples) == 1)
+            sizes = sum(part.volume for part in held.box.within(box).without(over)) / prod(held.multiples)
+            if sizes and self.is_of_use(held):
+                inside = [sample.sizes for sample in held.samples if box.holds(sample.sizes)]
+                chosen = inside or [held.box.within(box).middle]
+                found += [(self.record_at(held, at, self.family.at(at)), sizes / len(chosen)) for at in chosen]
+        return found
+
+    def speedup(self, box: Box) -> float:
+        """Of the time that one call at each size takes, with what a runtime with default options serves."""
+        served = [(serving(record), sizes) for record, sizes in self.points(box)]
+        total_us = sum(each.time_us * sizes for each, sizes in served)
+        return sum(each.baseline.time_us * sizes for each, sizes in served) / total_us if served else 1.0
+
     def plans(self, held: Range) -> dict[str, Ranked]:
         return {name: self._plans[name] for name in held.plans if name in self._plans}
 
@@ -81,6 +100,14 @@ class FamilyRanges:
 
     def _is_banned(self, held: Range) -> bool:
         return bool(held.plans) and not self._plans.keys() & held.plans
+
+
+def served_speedup(record: Record) -> float:
+    return (
+        FamilyRanges(record).speedup(record.problem.box)
+        if isinstance(record.problem, Span)
+        else serving(record).speedup
+    )
 
 
 def covered_sizes(record: Record) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretune.runtime.executor import Choice, Executor
+from pretune.runtime.choice import Choice
+from pretune.runtime.executor import Executor
 from pretune.schema.aten import Posed
 from pretune.schema.dtypes import itemsize
 from pretune.schema.errors import PlanError

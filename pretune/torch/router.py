@@ -13,6 +13,7 @@ from torch import Tensor
 from pretune.runtime.executor import Executor
 from pretune.runtime.replays import Replays
 from pretune.schema.errors import CacheWarning, PretuneError
+from pretune.schema.family import Span
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 from pretune.settings import Settings
@@ -56,15 +57,19 @@ class Router:
         self._has_warned = False
 
     def route(self, name: str, arguments: Any, named: dict[str, Any], *, pose_now: bool = False) -> Route:
-        """Without waiting, the calling thread only describes the call, unless its problems are wanted now."""
+        """Without waiting, the calling thread only describes the call, unless its problems are wanted now or a
+        range may hold them."""
         devices = {each.device for each in (*arguments, *named.values()) if isinstance(each, Tensor)}
         route = Route(AtenCall(name, arguments, named) if len(devices) == 1 else None, arguments[0].get_device())
         with self._contained():
-            if self.waits or pose_now:
+            executor = self.executors.get(route.index)
+            if self.waits or pose_now or (executor and executor.source.families):
                 route.pose(self._limit)
                 route.check(arguments, named)
             if self.waits:
                 self._resolve(route)
+            elif executor and route.bound and executor.has_ranges_for(each.problem for each in route.bound):
+                route.resolve(executor, self._device)  # a size may come only once
             else:
                 self.resolve_soon(route)
         return route
@@ -152,5 +157,5 @@ class Router:
             self.replays.append(executor.start_replaying(self._find_obstacle))
         self.executors[index] = executor
         executor.fetch(self._prefetch, _BACKGROUND_TIMEOUT_S if not self.waits else None)
-        for problem in self._prefetch:
+        for problem in (problem for problem in self._prefetch if not isinstance(problem, Span)):
             executor.choose_cached(problem, Policy(self._limit))

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Claim, Failure, Spec, lacks_baseline, needs_tuning
 from pretune.schema.errors import DamagedData, NewerVersion
+from pretune.schema.family import Span
 from pretune.schema.problem import describe_problem, problem_key
+from pretune.schema.ranges import served_speedup
 from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, Record, Tuned
 from pretune.schema.serving import serving
 from pretune.schema.wire import unpack
@@ -102,16 +104,18 @@ class Runner:
         seconds = time.monotonic() - started
         self._patiently(lambda: self._jobs.finish(self._name, claim, record, seconds))
         if record is not None:
-            served = serving(record)
-            figures = {"job": claim.key, "target": self._target, "seconds": seconds, "speedup": served.speedup}
-            figures |= {"baseline": served.baseline.source, "served": served.plan is not None}
-            gain = f"{served.speedup:.2f}x over" if served.plan else "no plan beats"
+            served, speedup = serving(record), served_speedup(record)
+            is_served = speedup > 1 if record.ranges else served.plan is not None
+            figures = {"job": claim.key, "target": self._target, "seconds": seconds, "speedup": speedup}
+            figures |= {"baseline": served.baseline.source, "served": is_served}
+            gain = f"{speedup:.2f}x over" if is_served else "no plan beats"
             words = claim.key, seconds, gain, served.baseline.source
             log.info("job %s tuned in %.2f s: %s the baseline (%s)", *words, extra={"fields": figures})
 
     def _tune(self, claim: Claim) -> Record | None:
         """Search and publish. None means that a good enough record is there already."""
         spec = unpack(claim.spec, Spec, "job")
+        spec = replace(spec, problem=claim.widened(spec))
         problem, plans = spec.problem, self._fleet.plans
         if problem_key(problem) != claim.key:
             raise DamagedData("the job is damaged: it is filed under another problem's key")
@@ -132,13 +136,17 @@ class Runner:
         )
         if self._leased.lease.lost:
             raise DeviceBusy("another worker took this GPU's lease during the search")
-        outcome = self._patiently(lambda: plans.publish(tuned, replace="no better"))
+        outcome = self._patiently(lambda: plans.publish(tuned, replace=bool(tuned.record.ranges) or "no better"))
         if outcome == "banned":
             raise Untunable("every plan that was found has been banned")
         return tuned.record if outcome == "stored" else None
 
     def _search_options(self, spec: Spec, claim: Claim) -> SearchOptions | None:
         [stored] = self._fleet.plans.get_many(self._target, [spec.problem])
+        if isinstance(spec.problem, Span):
+            wanted = needs_tuning(stored, claim.effort, spec.problem)
+            earlier = self._fleet.plans.to_extend(self._target, claim.key) if wanted else None
+            return SearchOptions(claim.effort, spec.limit, earlier=earlier) if wanted else None
         # Its code is built anew: whoever can write to Redis may have put it there, and this worker may sign it.
         earlier = Tuned(stored) if isinstance(stored, Record) and lacks_baseline(stored) else None
         if needs_tuning(stored, claim.effort):

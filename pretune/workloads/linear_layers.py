@@ -1,19 +1,12 @@
 """The GEMMs that PyTorch runs for a model's linear layers."""
 
-import re
-import reprlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pretune.schema import fields
 from pretune.schema.calls import Strided, gemm_call
-from pretune.schema.errors import BadInput, ProblemError
+from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
-from pretune.workloads.spellings import spelled
-from pretune.workloads.sweeps import Sweep
 from pretune.workloads.tally import Tally
-
-MAX_TOKEN_COUNTS = 10_000
 
 
 class Linear(NamedTuple):
@@ -25,20 +18,6 @@ class Linear(NamedTuple):
     rows: str = "tokens"  # or "first tokens", read where they lie, or "sequences"
     share: float = 1  # of the GPUs that run it
     quantized: bool = True  # in a quantized model
-
-
-def token_counts(text: str) -> tuple[int, ...]:
-    """The value of --tokens: a number, or a list of numbers and sweeps. A comma parts them, but not in 4,096."""
-    listed = re.sub(r"(?<=\d),(?=0\d\d(?!\d))", "", text).strip().strip("[]")
-    try:
-        sweep = Sweep({"m": spelled("m", f"[{listed}]")})
-        if sweep.size > MAX_TOKEN_COUNTS:
-            raise ProblemError(
-                "m", f"{reprlib.repr(text)} makes {sweep.size:,} sizes; the limit is {MAX_TOKEN_COUNTS:,}"
-            )
-        return tuple(dict.fromkeys(fields.whole("m", entry["m"]) for entry in sweep))
-    except ProblemError as error:
-        raise ProblemError("tokens", error.reason) from error
 
 
 def add_passes(tally: Tally, layers: Iterable[Linear], dtype: str, batch: int, length: int) -> None:

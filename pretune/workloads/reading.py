@@ -4,12 +4,15 @@ import difflib
 import os
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 from pretune.schema.errors import BadInput
 from pretune.workloads.built_in import BUILT_IN
 from pretune.workloads.formats import read_source
 from pretune.workloads.model_config import FILE_NAME
+from pretune.workloads.model_sizes import read_at_sizes
+from pretune.workloads.ranges import one_span_each
 from pretune.workloads.source import open_source
 from pretune.workloads.tally import Tally, printable
 from pretune.workloads.workload import ReadOptions, Workload
@@ -22,11 +25,12 @@ def read_workloads(sources: Sequence[str], options: ReadOptions = _DEFAULTS) -> 
     merged = Tally("the workload", options)
     notes: list[str] = []
     for source in sources:
-        tally = _read(source, options)
+        tally = read_at_sizes(partial(_read, source), options, once=source == "-")
         if not tally.items:
             tally.note("holds no convolution or GEMM, and no pooling")
         notes += tally.notes()
         merged.used |= tally.used
+        merged.recorded |= tally.recorded
         if not merged.items:
             merged.items = tally.items
             continue
@@ -36,7 +40,8 @@ def read_workloads(sources: Sequence[str], options: ReadOptions = _DEFAULTS) -> 
         raise BadInput("\n".join(notes) or "no workload was named")
     notes += merged.notes()
     notes += [f"--{name} had no effect" for name in _unused(options, merged.used)]
-    return Workload(list(merged.items.values()), list(dict.fromkeys(notes)), tuple(map(printable, sources)))
+    items = one_span_each(merged.items.values())
+    return Workload(items, list(dict.fromkeys(notes)), tuple(map(printable, sources)), frozenset(merged.recorded))
 
 
 def _read(source: str, options: ReadOptions) -> Tally:

@@ -92,6 +92,8 @@ _PREFIX = re.compile(r"^(torch|numpy|np|c10|(cublaslt)?epilogue)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,. '_\u2019\xa0\u202f])\d{3}(\1\d{3})*")
 _NUMBER = re.compile(r"[+-]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})(e[+-]?\d{1,3})?", re.IGNORECASE)
 _TOKEN = re.compile(r"[\[\]()]|[^\[\]()\s,;|\u00d7]+")
+_BETWEEN = re.compile(r"(\d{1,15}) ?~ ?(\d{1,15})")
+_BETWEEN_IN_JSON = re.compile(r"""\{ ?["']?between["']? ?: ?\[ ?(\d{1,15}) ?, ?(\d{1,15}) ?\] ?\}""")
 _BY = re.compile(r"(?<=\d)\s*+[xX]\s*(?=\d)")
 
 
@@ -119,7 +121,7 @@ def spelled(field: str, value: Any) -> Any:
     if type(value) is int and field not in FLAGS:
         return value
     if isinstance(value, str):
-        value = _from_text(field, value.strip())
+        value = _from_text(field, _BETWEEN_IN_JSON.sub(r"\1~\2", value.strip()))
     return _respelled(field, value, depth=2)
 
 
@@ -160,7 +162,7 @@ def _from_text(field: str, text: str) -> Any:
 def _nested(field: str, text: str) -> Any:
     """Text such as "[1, (2, 3)]" as nested lists. Text with one item and no brackets is that item."""
     open_lists: list[list[Any]] = [[]]
-    for token in _TOKEN.findall(re.sub(r"\s*(\.\.|[:*])\s*", r"\1", " ".join(text.split()))):
+    for token in _TOKEN.findall(re.sub(r"\s*(\.\.|[:*~])\s*", r"\1", " ".join(text.split()))):
         if token in ("[", "("):
             open_lists[-1].append([])
             open_lists.append(open_lists[-1][-1])
@@ -177,6 +179,8 @@ def _nested(field: str, text: str) -> Any:
 
 
 def _number(text: str) -> Any:
+    if between := _BETWEEN.fullmatch(text):
+        return {"between": [int(between[1]), int(between[2])]}
     if not _NUMBER.fullmatch(text):
         return "all" if text.lower() == "all" else text
     return int(text) if text.lstrip("+-").isdigit() else float(text)

@@ -15,7 +15,7 @@ MAX_SWEPT = 100_000  # problems from all the sweeps of one file
 
 _SWEEPABLE = KNOWN - PER_AXIS - {"op"}
 _RANGE = re.compile(r"(\d{1,15}) ?\.\. ?(\d{1,15})(?: ?([:*]) ?(\d{1,15}))?")
-_FORMS = 'a range is "1..64", "8..64:8" or "1..64*2", or {"from": 8, "to": 64} with "step" or "factor"'
+_FORMS = 'a range is "1..64", "8..64:8" or "1..64*2", {"from": 8, "to": 64} with "step" or "factor", or "1~64" for all'
 
 Place = tuple[str, int | None]  # a field, and for a shape the axis
 
@@ -60,6 +60,8 @@ class Sweep:
 def _range(field: str, value: Any) -> Sequence[int] | None:
     """The values of a range, with both ends included, or None for what is not written as one."""
     if isinstance(value, dict):
+        if "between" in value:  # every size, which is no sweep
+            return None
         if set(value) - {"step"} != {"from", "to"} and set(value) != {"from", "to", "factor"}:
             raise ProblemError(field, f"{_FORMS}; got {reprlib.repr(value)}")
         multiply = "factor" in value

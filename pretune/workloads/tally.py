@@ -36,6 +36,7 @@ class Tally:
         self.label = label
         self.items: dict[Problem, Item] = {}
         self.swept = 0
+        self.recorded: set[Problem] = set()
         self.used: set[str] = set()
         self.assumable = options.assume
         self._options = options

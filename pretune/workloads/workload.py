@@ -6,13 +6,15 @@ from typing import Any
 
 from pretune.schema.problem import Problem, problem_fields
 
+Sizes = tuple[int | range, ...]
+
 
 @dataclass(frozen=True)
 class ReadOptions:
     """What a source leaves open. None stands for the source's own default."""
 
-    batch: int | None = None
-    seq_len: int | None = None
+    batch: int | Sizes | None = None
+    seq_len: int | Sizes | None = None
     dtype: str | None = None
     training: bool = False
     layout: str | None = None
@@ -21,7 +23,7 @@ class ReadOptions:
     dim: Mapping[str, int] = field(default_factory=dict)  # an ONNX model's symbolic sizes
     assume: Mapping[str, Any] = field(default_factory=dict)  # problem fields that a format does not record
     skip_bad: bool = False
-    tokens: tuple[int, ...] | None = None  # one pass of a language model for each
+    tokens: Sizes | None = None  # one pass of a language model for each
     engine: str | None = None
     tensor_parallel: int | None = None
 
@@ -46,6 +48,7 @@ class Workload:
     items: list[Item]  # distinct, in order of first appearance
     notes: list[str] = field(default_factory=list)  # what was assumed or skipped
     sources: tuple[str, ...] = ()
+    recorded: frozenset[Problem] = frozenset()  # seen in a run, which may well pose other sizes next time
 
     @property
     def problems(self) -> list[Problem]:

@@ -10,7 +10,7 @@ import msgspec
 
 from pretune.schema import fields
 from pretune.schema.errors import BadInput, ProblemError
-from pretune.schema.problem import ANNOTATIONS, OPS, parse_problem
+from pretune.schema.problem import ANNOTATIONS, OPS, Problem, parse_problems
 from pretune.workloads.other_columns import in_our_fields
 from pretune.workloads.spellings import bare, field_name, spelled, word
 from pretune.workloads.sweeps import MAX_SWEPT, Sweep
@@ -39,10 +39,11 @@ def add_written(written: Sequence[tuple[str, Any]], tally: Tally, *, complete: b
     if not entry.keys() <= known:
         entry = in_our_fields(op, entry, known, tally)
     entry = {name: value if name == "name" else spelled(name, value) for name, value in entry.items()}
+    recorded = "processes" in entry
     name, calls = _name(entry.pop("name", "")), _calls(entry, tally)
     if tally.assumable and not complete:
-        recorded = {*entry, *ANNOTATIONS, *(field_name(key) for key, _ in written)}
-        if unrecorded := (known & tally.assumable.keys()) - recorded:
+        given = {*entry, *ANNOTATIONS, *(field_name(key) for key, _ in written)}
+        if unrecorded := (known & tally.assumable.keys()) - given:
             entry |= tally.assume("", **dict.fromkeys(unrecorded))
     for open_field in ("dtype", "layout"):
         if open_field in known and open_field not in entry and (value := tally.option(open_field)):
@@ -51,15 +52,23 @@ def add_written(written: Sequence[tuple[str, Any]], tally: Tally, *, complete: b
         raise ProblemError("dtype", "missing; --dtype sets it for every problem that gives none")
     sweep = Sweep(entry)
     if not sweep.swept_fields:
-        tally.add(parse_problem(entry), name, *calls)
+        _add(tally, found := parse_problems(entry), name, calls)
+        tally.recorded.update(found if recorded else ())
         return
     if tally.swept + sweep.size > MAX_SWEPT:
         earlier = f" on top of {tally.swept:,}" if tally.swept else ""
         reason = f"the sweep makes {sweep.size:,} problems{earlier}; the limit is {MAX_SWEPT:,} for a file's sweeps"
         raise ProblemError(", ".join(sweep.swept_fields)[:100], reason)
     tally.swept += sweep.size
-    for problem in [parse_problem(each) for each in sweep]:  # all of the entry, or none of it
-        tally.add(problem, name, *calls)
+    for found in [parse_problems(each) for each in sweep]:  # all of the entry, or none of it
+        _add(tally, found, name, calls)
+
+
+def _add(tally: Tally, problems: Sequence[Problem], name: str, calls: tuple[int, float | None]) -> None:
+    """Where a range takes more than one problem, they share its calls."""
+    count, per_step = calls
+    for problem in problems:
+        tally.add(problem, name, ceil(count / len(problems)), per_step and per_step / len(problems))
 
 
 def _named(written: Sequence[tuple[str, Any]]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ made an argument here, fails to compile.
 
 import re
 import struct
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from pretune.backends.program import Kernel, Scalar
@@ -76,7 +76,10 @@ def for_any_size(kernel: Kernel) -> Kernel:
         values["COUNTERS"] = _COUNTER.sub(sizes.counter, values["COUNTERS"])
     if "PARAMETERS" in values:
         values["PARAMETERS"] = _MATRIX_STRIDES.sub(sizes.matrix, values["PARAMETERS"])
-    header, template = "".join(f"#define {name} {value}\n" for name, value in values.items()), kernel.source[len(header) :]
+    header, template = (
+        "".join(f"#define {name} {value}\n" for name, value in values.items()),
+        kernel.source[len(header) :],
+    )
     return kernel._replace(
         source=_PREAMBLE % len(sizes) + header + _template(kernel.name, template),
         arguments=(Scalar(struct.pack(f"{len(sizes)}q", *sizes)), *kernel.arguments),
@@ -115,7 +118,7 @@ class _Sizes(list[int]):
         return len(self) - len(numbers)
 
 
-@cache
+@lru_cache(maxsize=64)
 def _template(kernel: str, text: str) -> str:
     for pattern, replacement in _KERNELS[kernel].respelled:
         text = re.sub(pattern, replacement, text)

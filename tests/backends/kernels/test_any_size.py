@@ -46,7 +46,9 @@ REWRITTEN = [
 def resized(problem, rng, least=9):
     family = next(families(problem))
     sizes = [rng.randint(2, 5), *(rng.randint(least, 4 * least) for _ in family.places[1:])]
-    return family.at(tuple(1 if name in ("batch", "lda") else n for (name, _), n in zip(family.places, sizes, strict=True)))
+    return family.at(
+        tuple(1 if name in ("batch", "lda") else n for (name, _), n in zip(family.places, sizes, strict=True))
+    )
 
 
 def kernels(problem, maker, chosen):
@@ -67,7 +69,8 @@ def test_a_few_compilations_serve_all_sizes(problem, maker, chosen):
 
     rng = random.Random(0)
     sources = [
-        [for_any_size(kernel).source for kernel in kernels(resized(problem, rng, 100), maker, chosen)] for _ in range(150)
+        [for_any_size(kernel).source for kernel in kernels(resized(problem, rng, 100), maker, chosen)]
+        for _ in range(150)
     ]
     assert len(set().union(*sources)) <= 24
     assert all(compile_source(source, (9, 0)).startswith(b"\x7fELF") for source in sources[0])
@@ -75,7 +78,16 @@ def test_a_few_compilations_serve_all_sizes(problem, maker, chosen):
 
 def test_division_by_multiplying_is_exact():
     rng = random.Random(0)
-    for divisor in [1, 2, 3, 7, 50257, 2**30, 2**31 - 1, *(rng.randrange(1, 2 ** rng.randint(2, 31)) for _ in range(500))]:
+    for divisor in [
+        1,
+        2,
+        3,
+        7,
+        50257,
+        2**30,
+        2**31 - 1,
+        *(rng.randrange(1, 2 ** rng.randint(2, 31)) for _ in range(500)),
+    ]:
         multiplier, shift = division(divisor)
         last = (2**31 - 1) // divisor * divisor
         for number in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1, rng.randrange(2**31)):

@@ -1,0 +1,82 @@
+"""Ranges in place of many sizes: one span for each family, and spans for the sizes that a program was seen to vary."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from math import ceil
+from statistics import median
+
+from pretune.schema.box import Box
+from pretune.schema.errors import ProblemError
+from pretune.schema.family import Family, Span, families
+from pretune.schema.problem import Problem
+from pretune.schema.tensor import Shape
+from pretune.workloads.workload import Item, Workload
+
+SEVERAL = 3
+ROOM = 1.25
+_MOST_CALLS, _MANY_CALLS, _TIMES_THE_MEDIAN = 0.5, 0.05, 4
+
+
+def one_span_each(items: Iterable[Item]) -> list[Item]:
+    """A family has one job and one record, so its spans become the least one that holds them all."""
+    alike: defaultdict[Family | Problem, list[Item]] = defaultdict(list)
+    for item in items:
+        alike[item.problem.family if isinstance(item.problem, Span) else item.problem].append(item)
+
+    def as_one(family: Family | Problem, same: list[Item]) -> Item:
+        if len(same) == 1 or not isinstance(family, Family):
+            return same[0]
+        corners = (corner for item in same if isinstance(item.problem, Span) for corner in item.problem.box)
+        return summed(family.over(Box.around(corners)), same)
+
+    return [as_one(*each) for each in alike.items()]
+
+
+def summed(problem: Problem, items: Sequence[Item]) -> Item:
+    per_steps = [item.per_step for item in items if item.per_step is not None]
+    name = next((item.name for item in items if item.name), "")
+    count = sum(item.count for item in items)
+    return Item(problem, name, count, sum(per_steps) if len(per_steps) == len(items) else None)
+
+
+def to_tune(workload: Workload) -> Workload:
+    """With ranges for the sizes that its recordings vary."""
+    ranged = with_ranges(workload.items, workload.recorded)
+    return replace(workload, items=ranged, recorded=frozenset())
+
+
+def with_ranges(items: Sequence[Item], seen: Collection[Problem]) -> list[Item]:
+    """Where a family was seen at several sizes, its span stands in their place. Those with many calls stay too."""
+    members: defaultdict[Family, dict[Shape, Item]] = defaultdict(dict)
+    for item in items:
+        if item.problem in seen and not isinstance(item.problem, Span):
+            family = next(families(item.problem), None)
+            if family and (sizes := family.sizes_of(item.problem)):
+                members[family][sizes] = item
+    stands_for: dict[Problem, Item] = {}
+    for family, by_size in members.items():
+        found = list(by_size.values())
+        if len(found) >= SEVERAL and not _come_in_every_step(found):
+            counts = [item.count for item in found]
+            many = min(_MOST_CALLS * sum(counts), max(_MANY_CALLS * sum(counts), _TIMES_THE_MEDIAN * median(counts)))
+            light = [item for item in found if item.count < many]
+            with suppress(ProblemError):  # its corner is past the limits of size
+                span = summed(_with_room(family, Box.around(by_size)), light)
+                stands_for |= dict.fromkeys((item.problem for item in light), span)
+    return one_span_each({id(each): each for each in (stands_for.get(item.problem, item) for item in items)}.values())
+
+
+def _come_in_every_step(items: Sequence[Item]) -> bool:
+    """As do the levels of a feature pyramid, which are no sign that other sizes will come."""
+    return all(item.per_step and item.per_step % 1 == 0 and item.count > len(items) * item.per_step for item in items)
+
+
+def _with_room(family: Family, box: Box) -> Span:
+    low = tuple(max(1, int(size / ROOM)) if axis in box.varying else size for axis, size in enumerate(box.low))
+    high = tuple(ceil(size * ROOM) if axis in box.varying else size for axis, size in enumerate(box.high))
+    for wider in (Box(low, high), Box(box.low, high), Box(low, box.high)):
+        with suppress(ProblemError):  # smaller than its filter, say
+            return family.over(wider)
+    return family.over(box)
