@@ -6,7 +6,7 @@ import pytest
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
 from pretune.workloads import ReadOptions, read_workloads
-from pretune.workloads.linear_layers import token_counts
+from pretune.workloads.model_sizes import parse_sizes
 from tests.support.programs import need_module
 from tests.support.workloads import counts, noted, read, run
 
@@ -118,13 +118,13 @@ def test_built_in_language_models_take_the_same_options():
     [("7", (7,)), ("64,128", (64, 128)), ("4,096", (4096,)), ("[1, 2 2]", (1, 2)), ("1..8*2, 48", (1, 2, 4, 8, 48))],
 )
 def test_token_counts(text, sizes):
-    assert token_counts(text) == sizes
+    assert parse_sizes("tokens", text) == sizes
 
 
 @pytest.mark.parametrize("text", ["", "0", "many", "1.5", "8..1", "1..1000000000", "[[1]], [2"])
 def test_bad_token_counts(text):
     with pytest.raises(BadInput, match="tokens"):
-        token_counts(text)
+        parse_sizes("tokens", text)
 
 
 def test_what_is_left_out_is_named():

@@ -41,7 +41,7 @@ RANGE_EFFORTS: dict[Effort, RangeEffort] = {
     "exhaustive": RangeEffort(3, 12, 20.0),
 }
 _NEIGHBOURS = 3  # the searches whose winners are timed in a cell
-_VERIFIED_BETWEEN = 2
+_VERIFIED_BETWEEN, _TURNS = 2, 3
 _KINDS_OF_SIZE = 192
 _COMPILING_S = 300.0
 
@@ -54,14 +54,10 @@ def tune_span(span: Span, profiler: Profiler, options: SearchOptions, watch: Wat
     gaps = FamilyRanges(earlier.record).gaps(span.box, options.effort) if earlier else [span.box]
     boxes = gaps if len(gaps) <= most else [Box.around(corner for gap in gaps for corner in gap)]
     first = [cell for box in boxes for cell in cells(span.family, box, widest, most // len(boxes))]
-    regions = part(
-        list(_searched(sampler, first)), sampler.plans, sampler.time, seconds * len(first) * profiler.time_scale
-    )
-    regions = joined(regions, sampler.plans)
+    regions = _settled(sampler, list(_searched(sampler, first)), seconds * len(first) * profiler.time_scale)
     timed = [sample for region in regions for sample in region.samples]
     if not timed:
         raise Untunable("none of its sizes could be timed")
-    _verify(sampler, regions)
     ranges = [_range(region, options.effort) for region in regions]
     watch(Step(None, _COMPILING_S))
     code = {**sampler.profiler.backend.machine_code(_uses(sampler, regions)), **sampler.code}
@@ -142,8 +138,20 @@ def _searched(sampler: Sampler, first: Sequence[Cell]) -> Iterator[Region]:
         yield Region(cell, list(dict.fromkeys(name for other in nearest[:_NEIGHBOURS] for name in winners[other])))
 
 
-def _verify(sampler: Sampler, regions: Sequence[Region]) -> None:
-    """At both ends and at odd sizes between. A plan that is wrong at any size holds no range."""
+def _settled(sampler: Sampler, regions: list[Region], seconds: float) -> list[Region]:
+    """Parted, joined and verified. Where a winner turns out wrong, the others get another turn."""
+    for turn in range(_TURNS):
+        regions = part(regions, sampler.plans, sampler.time, seconds / 4**turn)
+        settled = joined(regions, sampler.plans)
+        if not (wrong := _verify(sampler, settled)):
+            break
+        for region in regions:
+            region.contenders = [name for name in region.contenders if name not in wrong]
+    return settled
+
+
+def _verify(sampler: Sampler, regions: Sequence[Region]) -> set[str]:
+    """At both ends and at odd sizes between. Returns the plans that were wrong at any size, which hold no range."""
     wrong: set[str] = set()
     for region in regions:
         for sizes in (*region.cell.ends(), *islice(region.cell.between(), _VERIFIED_BETWEEN)):
@@ -162,6 +170,7 @@ def _verify(sampler: Sampler, regions: Sequence[Region]) -> None:
                     sampler.plans[name] = replace(plans[name], deterministic=deterministic, capturable=capturable)
     for region in regions:
         region.contenders = [name for name in region.contenders if name not in wrong]
+    return wrong
 
 
 def _range(region: Region, effort: Effort) -> Range:

@@ -1,0 +1,79 @@
+"""A span really tuned, stored and served."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from pretune import Runtime
+from pretune.backends.numpy.algorithms import ALGORITHMS
+from pretune.schema.plan import NumpyPlan, plan_id
+from pretune.schema.problem import describe_problem
+from pretune.schema.ranges import FamilyRanges
+from pretune.search.ranges.tuning import recheck_ranges
+from tests.support import arrays, oracle, records
+from tests.support.cases import AVERAGE, DEPTHWISE, MATRICES, MAXIMUM, PLAIN, STEM
+from tests.support.ranges import span, tune_favouring
+from tests.support.tuning import keep, profiler_on
+
+IMAGES = (2, 13, 15), (3, 19, 22)
+SPANS = [
+    span(replace(MATRICES, n=301, trans_b=True, epilogue="bias"), 1, 12),
+    span(replace(MATRICES, m=35, trans_a=True), 30, 100),
+    span(replace(MATRICES, trans_b=True), (1, 4, 5), (1, 4, 15)),
+    span(STEM, *IMAGES),
+    span(replace(PLAIN, bias=True, activation="swish"), *IMAGES),
+    span(replace(DEPTHWISE, direction="backward_filter"), *IMAGES),
+    span(MAXIMUM, *IMAGES),
+    span(replace(AVERAGE, direction="backward"), *IMAGES),
+]
+
+
+@pytest.mark.parametrize("device", arrays.DEVICES)
+@pytest.mark.parametrize("wanted", SPANS, ids=describe_problem)
+def test_random_sizes_of_a_tuned_range_hit_and_are_right(device, wanted):
+    tuned = tune_favouring(device, wanted)
+    assert any(held.plans for held in tuned.record.ranges) and not FamilyRanges(tuned.record).gaps(wanted.box)
+    keep(tuned)
+    rt, rng = Runtime(device=device), random.Random(0)
+    for sizes in (*wanted.box, *(tuple(map(rng.randint, *wanted.box)) for _ in range(6))):
+        problem = wanted.family.at(sizes)
+        inputs = oracle.random_inputs(problem)
+        oracle.check(problem, inputs, arrays.call(rt, device, problem, inputs))
+        assert (rt.plan(problem).source, rt.plan(problem).reason) == ("cache", None)
+    assert set(recheck_ranges(tuned, profiler_on(device), lambda step: None).values()) == {None}
+
+
+def is_split(plan, sizes):
+    return plan == NumpyPlan("split_k")
+
+
+def break_at(monkeypatch, is_broken):
+    right = ALGORITHMS["gemm"]["split_k"]
+    monkeypatch.setitem(ALGORITHMS["gemm"], "split_k", lambda gemm, a, b: right(gemm, a, b) + is_broken(gemm.m))
+
+
+@pytest.mark.parametrize(
+    "is_broken", [lambda m: m == 20, lambda m: m == 60, lambda m: m % 2], ids=["low", "high", "odd"]
+)
+def test_a_plan_that_is_wrong_at_an_end_or_at_odd_sizes_holds_no_range(monkeypatch, is_broken):
+    break_at(monkeypatch, is_broken)
+    record = tune_favouring("cpu", span(records.gemm(), 20, 60), is_split, effort="quick").record
+    assert record.plans and NumpyPlan("split_k") not in [ranked.plan for ranked in record.plans]
+    assert record.evidence.rejected["wrong"] == 1
+
+
+def test_verifying_again_finds_a_plan_that_is_now_wrong_between_the_ends(monkeypatch):
+    tuned = tune_favouring("cpu", span(records.gemm(), 20, 60), is_split, effort="quick")
+    break_at(monkeypatch, lambda m: 20 < m < 60)
+    fault = recheck_ranges(tuned, profiler_on("cpu"), lambda step: None)[plan_id(NumpyPlan("split_k"))]
+    assert fault.startswith("for gemm f32 m=") and "wrong" in fault
+
+
+def test_a_wider_span_tunes_only_the_new_sizes_and_a_banned_plan_holds_none():
+    first = tune_favouring("cpu", span(records.gemm(), 20, 60), is_split, effort="quick")
+    barred = {plan_id(NumpyPlan("split_k")): "banned"}
+    wider = tune_favouring("cpu", span(records.gemm(), 20, 99), is_split, effort="quick", earlier=first, barred=barred)
+    *new, old = wider.record.ranges
+    assert (old,) == first.record.ranges and wider.record.problem == span(records.gemm(), 20, 99)
+    assert min(held.low[1] for held in new) == 61 and not any(barred.keys() & held.plans for held in new)
