@@ -169,5 +169,5 @@ class PlanReader(ABC):
         return checked_attachment(self.read_attachment(digest), digest)
 
     def with_attachments(self, record: Record) -> Tuned:
-        digests = set(filter(None, (record.attachment, *(ranked.attachment for ranked in record.plans))))
+        digests = record.attachments
         return Tuned(record, {digest: data for digest in sorted(digests) if (data := self.attachment(digest))})

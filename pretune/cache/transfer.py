@@ -1,7 +1,7 @@
 """Moving plans between snapshots and stores. A record keeps its bytes."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from pretune.cache.reading import Miss, PlanReader, Stored
@@ -12,12 +12,21 @@ from pretune.schema.target import Target
 
 
 def export_snapshot(
-    library: PlanReader, path: Path, target_ids: Collection[str] | None = None, keys: Collection[str] | None = None
+    library: PlanReader,
+    path: Path,
+    target_ids: Collection[str] | None = None,
+    keys: Collection[str] | Mapping[str, Collection[str]] | None = None,
 ) -> tuple[Written, Counter[str]]:
-    """Write some or all of a library. Also returns how many records were left out, by the reason of their Miss."""
+    """Write some or all of a library: `keys` may differ by target.
+
+    Also returns how many records were left out, by the reason of their Miss.
+    """
     left_out: Counter[str] = Counter()
     chosen = [known for known in library.targets() if target_ids is None or known.id in target_ids]
-    parts = [Part(known.info, _usable(library, known.id, keys, left_out), library.bans(known.id)) for known in chosen]
+    wanted = keys if isinstance(keys, Mapping) else dict.fromkeys((known.id for known in chosen), keys)
+    parts = [
+        Part(each.info, _usable(library, each.id, wanted[each.id], left_out), library.bans(each.id)) for each in chosen
+    ]
     return write_snapshot(path, parts, library), left_out
 
 

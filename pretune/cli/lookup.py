@@ -24,8 +24,8 @@ from pretune.cli.common import (
 from pretune.cli.coverage import MinCoverageOption, coverage, parse_coverage, percent, require_coverage
 from pretune.cli.workload_options import takes_workload
 from pretune.report.results import result_of
-from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import describe_problem, problem_fields, problem_key
+from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Record
 from pretune.schema.target import Target
 from pretune.workloads import Item, Workload
@@ -44,7 +44,7 @@ def lookup(
     config, problems, least = settings.load(url), workload.problems, parse_coverage(min_coverage)
     with open_library(config) as library:
         target_id = _target(library, named_target(config, target, pool))
-        results = library.get_many(target_id, problems) if target_id else [ABSENT] * len(problems)
+        results = library.answers(target_id, problems) if target_id else [ABSENT] * len(problems)
     share = coverage(workload, results)
     if json:
         for item, found in zip(workload.items, results, strict=True):
@@ -73,17 +73,18 @@ def _target(library: PlanReader, given: str | None) -> str | None:
 def _row(item: Item, target_id: str | None, found: Record | Miss) -> dict[str, Any]:
     record = found if isinstance(found, Record) else None
     result = result_of(item.problem, found, None)
+    best = next(iter(result.plans), None)
     return {
         "problem": problem_fields(item.problem),
         "name": item.name,
         "key": problem_key(item.problem),
         "target": target_id,
         "hit": record is not None,
-        "best_us": record and record.best.time_us,
-        "heuristic_us": record and record.heuristic_us,
+        "best_us": result.best_us,
+        "heuristic_us": result.heuristic_us,
         "speedup": result.speedup,
-        "plan": record and describe_plan(record.best.plan),
-        "plan_id": record and plan_id(record.best.plan),
+        "plan": best and best.plan,
+        "plan_id": best and best.id,
         "baseline": result.baseline,
         "baseline_us": result.baseline_us,
         "served_us": result.served_us,
@@ -91,6 +92,7 @@ def _row(item: Item, target_id: str | None, found: Record | Miss) -> dict[str, A
         "held_back": result.held_back,
         "effort": record and record.evidence.effort,
         "reason": found.reason if isinstance(found, Miss) else None,
+        "ranges": result.ranges,
     }
 
 
@@ -105,11 +107,15 @@ def _print_table(items: Sequence[Item], results: Sequence[Record | Miss]) -> Non
             table.add_row(label, "", "", "", "not tuned" if found == ABSENT else printable(found.detail), style="dim")
             continue
         result = result_of(item.problem, found, None)
+        if not result.is_tuned:
+            table.add_row(label, "", "", "", result.detail, style="dim")
+            continue
         unmeasured += not result.is_measured
         mark = "*" if not result.is_measured else "wrong: " if found.baseline and found.baseline.wrong else ""
         times = f"{mark}{result.baseline_us:.1f}", f"{result.served_us:.1f}", f"{result.speedup:.2f}x"
         served = result.served
-        table.add_row(label, *times, printable(served.brief) if served else "the baseline", served.id if served else "")
+        within = f" (range {result.ranges[0].sizes})" if isinstance(found, RangedRecord) else ""
+        table.add_row(label, *times, printable(result.what_runs) + within, served.id if served else "")
         if held := result.held_back:
             remarks.append(f"held back: {label}: {held.plan} ({held.plan_id}), {held.speedup:.2f}x with {held.option}")
     if unmeasured:

@@ -30,7 +30,7 @@ def print_table(results: Sequence[TuneResult]) -> None:
     summary = summarize(totals, of_workload=True)
     print(f"Target {totals.target}")
     if totals.problems:
-        out.print(_table([row for row in rows if row.results[0].plans]))
+        out.print(_table([row for row in rows if row.results[0].is_tuned]))
         print(f"{summary.headline}.", *summary.sentences, *summary.caveats, sep="\n")
     for row in rows:
         if held := row.results[0].held_back:
@@ -59,7 +59,7 @@ def _table(rows: Sequence[Row]) -> Table:
         wrong = "wrong: " if result.baseline and result.baseline.wrong else ""
         times = f"{wrong}{result.baseline_us:.1f}", f"{result.served_us:.1f}"
         rate = f"{figure(result.rate or 0)} {result.rate_unit}"
-        plan = [result.served.brief if result.served else "the baseline"] if with_plans else []
+        plan = [result.what_runs] if with_plans else []
         table.add_row(printable(row.label), *times, _speedup(result), rate, *plan)
     return table
 

@@ -25,7 +25,6 @@ from pretune.cli.common import (
 from pretune.cli.coverage import MinCoverageOption, coverage, parse_coverage, require_coverage
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.schema.errors import BadInput, PretuneError
-from pretune.schema.problem import problem_key
 from pretune.schema.record import Record
 from pretune.workloads import Workload
 
@@ -53,7 +52,6 @@ def export(
     json: JsonOption = False,
 ) -> None:
     """Write plans to a file: a workload's, or all of them."""
-    keys = None if workload is None else [problem_key(item.problem) for item in workload.items]
     config, least = settings.load(url), parse_coverage(min_coverage)
     if least is not None and workload is None:
         raise BadInput("--min-coverage needs a workload, whose calls it counts")
@@ -70,11 +68,12 @@ def export(
             target_ids = [choose_target(next(iter(target_ids), None), known)]
         if workload is not None and least is not None:
             for target_id in target_ids or known:
-                require_coverage(coverage(workload, library.get_many(target_id, workload.problems)), least, target_id)
+                require_coverage(coverage(workload, library.answers(target_id, workload.problems)), least, target_id)
+        keys = {each: library.keys_of(each, workload.problems) for each in target_ids or known} if workload else None
         if format == "snapshot":
             summary, line = _write_snapshot(library, output, target_ids or known, keys)
         else:
-            summary, line = _write_tunableop(library, output, target_ids[0], keys)
+            summary, line = _write_tunableop(library, output, target_ids[0], keys[target_ids[0]] if keys else None)
     if json:
         print_json({"file": str(output), **summary})
     else:
@@ -82,7 +81,7 @@ def export(
 
 
 def _write_snapshot(
-    library: PlanReader, path: Path, target_ids: Sequence[str], keys: Sequence[str] | None
+    library: PlanReader, path: Path, target_ids: Sequence[str], keys: Mapping[str, Sequence[str]] | None
 ) -> tuple[dict[str, Any], str]:
     written, left_out = export_snapshot(library, path, target_ids, keys)
     _note_left_out(left_out)

@@ -52,6 +52,10 @@ def ban(
     plan_ids = {_hex("--plan", text, 12) for text in plan or ()}
     with open_library(config) as library:
         target_id = choose_target(named_target(config, target, pool), [known.id for known in library.targets()])
+        if workload is not None:  # a plan that a range serves is its family's
+            named = list(
+                dict.fromkeys([*library.keys_of(target_id, workload.problems), *(named_keys(None, key) or ())])
+            )
         if not plan_ids:
             raise BadInput("name the plan with --plan ID" + _plan_listing(library, target_id, named or ()))
         keys = _keys_to_ban(library, target_id, named, plan_ids)

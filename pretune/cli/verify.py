@@ -88,7 +88,9 @@ def verify_records(
     """Each record's state is passed, failed, unchecked, or why there is none. With `sign`, passed is signed."""
     target_id = leased.facts.target.id
     named = {problem_key(problem): problem for problem in problems or ()}
-    for key, stored in library.stored(target_id, library.keys(target_id) if problems is None else named):
+    for key, stored in library.stored(
+        target_id, library.keys(target_id) if problems is None else library.keys_of(target_id, problems)
+    ):
         problem = named.get(key) if isinstance(stored, Miss) else stored.record.problem
         row: dict[str, Any] = {
             "key": key,
@@ -120,7 +122,7 @@ def _unchecked_part(tuned: Tuned) -> str | None:
     """A signature would vouch for it all the same."""
     if isinstance(tuned.record, LaterRecord):
         return "it has plans of a newer release"
-    if any(ranked.attachment and ranked.attachment not in tuned.attachments for ranked in tuned.record.plans):
+    if tuned.record.attachments - tuned.attachments.keys():
         return "a plan's compiled form is missing; forget the record and tune it again"
     return None
 

@@ -151,6 +151,7 @@ class JobStore:
             bucket = next((edge for edge in SECONDS_BUCKETS if seconds <= edge), "+Inf")
             gain = math.log(served_speedup(record))
             amounts = {"tuned": 1, "seconds": seconds, f"seconds:{bucket}": 1, "log_speedup": gain}
+            amounts |= {"families": 1} if record.ranges else {}
             if record.baseline:  # workers of format 1 add their speedups over the heuristic to `log_speedup`
                 amounts |= {"baselines": 1, "log_served_speedup": gain}
         pairs: list[Any] = [part for pair in amounts.items() for part in pair]

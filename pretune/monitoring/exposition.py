@@ -11,7 +11,7 @@ Sample = tuple[str, str, float]  # what follows the metric's name, its labels af
 Read = Callable[[TargetState], Iterable[Sample]]
 
 # Any runtime may write a count under any name, so only these become labels.
-EVENTS = ("hits", "misses", "fallbacks", "timeouts", "damaged")
+EVENTS = ("hits", "misses", "fallbacks", "timeouts", "damaged", "range_hits")
 
 
 def _one(value: Callable[[TargetState], float | None]) -> Read:
@@ -49,6 +49,7 @@ METRICS: list[tuple[str, str, str, Read]] = [
     ("jobs_running", "gauge", "Jobs that a worker holds.", _one(lambda s: s.jobs.running)),
     ("jobs_failed", "gauge", "Jobs that stand failed.", _each("reason", REASONS, lambda s, r: s.jobs.failed.get(r, 0))),
     ("jobs_tuned_total", "counter", "Searches that stored a record.", _one(lambda s: s.jobs.totals.get("tuned", 0))),
+    ("ranges_tuned_total", "counter", "Of those, a family's.", _one(lambda s: s.jobs.totals.get("families", 0))),
     (
         "job_failures_total",
         "counter",

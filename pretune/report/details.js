@@ -29,7 +29,8 @@ function resultDetails(result) {
   const { tried, seconds, effort } = result.evidence;
   return [
     html("p", {}, prose(`Baseline: ${result.baseline_detail}.`)),
-    planTable(result),
+    rangeList(result),
+    result.plans.length > 0 && planTable(result),
     html("p", {}, `Heuristic: ${result.heuristic}; ${duration(result.heuristic_us)}, or ${duration(result.heuristic_flushed_us)} with L2 flushed.`),
     html("p", {}, `Search: ${whole(tried)} candidates in ${seconds.toFixed(1)} s at ${effort} effort. Rejected: ${result.rejections}.`),
   ];

@@ -10,6 +10,7 @@ from pretune.report.job_states import add_job_states
 from pretune.report.ops import style_of
 from pretune.report.results import Result, result_of, target_info
 from pretune.schema.errors import PlanError
+from pretune.schema.family import Span
 from pretune.schema.fusion import Fusion, can_fuse
 from pretune.schema.plan import Plan, describe_plan
 from pretune.schema.problem import Problem, problem_fields, problem_key
@@ -30,7 +31,7 @@ class Explanation(NamedTuple):
         return {
             **{"problem": problem_fields(item.problem), "key": problem_key(item.problem), "name": item.name},
             **{"count": item.count, "per_step": item.per_step, "target": self.target_id},
-            "hit": bool(self.result.plans),
+            "hit": self.result.is_tuned,
             **msgspec.structs.asdict(self.result),
             "fusion": self.fusion,
             "instant_heuristics": None if self.instant is None else [describe_plan(plan) for plan in self.instant],
@@ -41,14 +42,15 @@ def explanations(
     library: PlanReader, target_id: str, workload: Workload, queue_url: str | None, note: Callable[[str], None]
 ) -> Iterator[Explanation]:
     info, problems = target_info(library, target_id), workload.problems
-    stored = library.get_many(target_id, problems)
+    stored = library.answers(target_id, problems)
     results = [result_of(problem, found, info.ceilings) for problem, found in zip(problems, stored, strict=True)]
     add_job_states(queue_url, target_id, problems, results)
     heuristics = _Heuristics(info, note)
     for item, found, result in zip(workload.items, stored, results, strict=True):
-        record = found if isinstance(found, Record) else None
-        fusion = can_fuse(item.problem, info.target, record) if item.problem.fused else None
-        yield Explanation(item, target_id, result, fusion, heuristics.of(item.problem))
+        problem = item.problem.typical if isinstance(item.problem, Span) else item.problem
+        record = found if isinstance(found, Record) and found.plans and problem is item.problem else None
+        fusion = can_fuse(problem, info.target, record) if problem.fused else None
+        yield Explanation(item, target_id, result, fusion, heuristics.of(problem))
 
 
 class _Heuristics:

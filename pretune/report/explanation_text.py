@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from pretune.report.explanation import Explanation
+from pretune.report.ranges import RangeResult
 from pretune.report.reasons import baseline_name, rejections
 from pretune.report.results import PlanResult, Result
 from pretune.report.units import duration, figure, size
@@ -23,6 +24,8 @@ def explanation_lines(explanation: Explanation) -> Iterator[str]:
     sections = {
         "key": [problem_key(item.problem)],
         "result": _outcome(result),
+        "ranges": [_range(each) for each in result.ranges],
+        "family": [each.family_key for each in result.ranges[:1] if each.family_key != problem_key(item.problem)],
         "baseline": [result.baseline_detail] if result.baseline else [],
         "roofline": _roofline(result),
         "plans": [line for rank, plan in enumerate(result.plans, 1) for line in _plan(rank, plan)],
@@ -52,9 +55,14 @@ def _outcome(result: Result) -> list[str]:
     return lines
 
 
+def _range(held: RangeResult) -> str:
+    plan = f"{held.speedup:.2f}x by {held.plan_id}  {held.plan}" if held.plan_id else "the baseline runs"
+    return f"{held.sizes}: {plan}, timed at {len(held.samples)} sizes"
+
+
 def _roofline(result: Result) -> list[str]:
     if result.roofline is None:
-        return ["no worker has measured this target's ceilings"] if result.plans else []
+        return ["no worker has measured this target's ceilings"] if result.is_tuned else []
     floor = f"the floor is {duration(result.roofline.floor_us)}, bound by {result.roofline.bound}"
     if result.served_us is None:
         return [floor]

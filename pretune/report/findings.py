@@ -11,6 +11,7 @@ from pretune.report.results import result_of, target_info
 from pretune.report.rows import Row, rows_of
 from pretune.report.totals import TargetComparison, Totals, compare_targets, totals_of
 from pretune.workloads import Item, Workload
+from pretune.workloads.ranges import one_span_each
 
 
 class Findings(msgspec.Struct, kw_only=True):
@@ -26,14 +27,15 @@ class Findings(msgspec.Struct, kw_only=True):
 def gather(
     library: PlanReader, target_ids: Sequence[str], workload: Workload | None, queue_url: str | None
 ) -> Findings:
+    find = library.answers if workload else library.get_many
     workload = workload or _everything(library, target_ids, queue_url)
     problems = workload.problems
     rows = rows_of(workload.items)
     totals = []
     for place, target_id in enumerate(target_ids):
         ceilings = target_info(library, target_id).ceilings
-        stored = zip(problems, library.by_key(target_id, (row.key for row in rows)), strict=True)
-        results = [result_of(problem, found, ceilings) for problem, (_, found) in stored]
+        stored = zip(problems, find(target_id, problems), strict=True)
+        results = [result_of(problem, found, ceilings) for problem, found in stored]
         add_job_states(queue_url, target_id, problems, results)
         for row, result in zip(rows, results, strict=True):
             row.results.append(result)
@@ -55,4 +57,4 @@ def _everything(library: PlanReader, target_ids: Sequence[str], queue_url: str |
             kinds = "damaged, untrusted or from a later release"
             notes.append(f"{target_id}: left out {unreadable} records that are {kinds}")
         problems += readable + failed_problems(queue_url, target_id)
-    return Workload([Item(problem) for problem in dict.fromkeys(problems)], notes)
+    return Workload(one_span_each(map(Item, dict.fromkeys(problems))), notes)

@@ -17,7 +17,7 @@ def add_job_states(
     queue_url: str | None, target_id: str, problems: Sequence[Problem], results: Sequence[Result]
 ) -> None:
     """Tell which untuned problems are waiting or have failed. Only a fleet's Redis knows."""
-    untuned = [(problem, result) for problem, result in zip(problems, results, strict=True) if not result.plans]
+    untuned = [(problem, result) for problem, result in zip(problems, results, strict=True) if not result.is_tuned]
     if not queue_url or not untuned:
         return
     from pretune.cache.connection import connect

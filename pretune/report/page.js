@@ -140,6 +140,9 @@ const problems = allProblems();
 // Figures against the heuristic are never mixed with measured ones.
 const [gain, plotted] = totals.measured.problems ? [totals.measured, rows.filter(isMeasured)] : [totals, rows.filter(isTuned)];
 const roofline = plotted.length > 0 && rooflinePlot(plotted, totals.ceilings, problems.open);
+const spans = plotted.filter((row) => row.results[0].ranges[0]?.family_key === row.key);
+const overSize = spans.length > 0 && rangePlots(spans, problems.open);
+show("ranges", overSize ? overSize.nodes : []);
 show("step", gain.problems ? timeBars(gain) : []);
 show("figures", gain.problems ? keyFigures(gain) : []);
 show("speedups", plotted.length ? speedupPlot(plotted, problems.open) : []);
@@ -148,7 +151,7 @@ show("comparison", findings.comparison ? comparison(findings.comparison) : []);
 show("failures", failures());
 show("problems", problems.nodes);
 show("notes", findings.notes.length ? [html("ul", {}, findings.notes.map((note) => html("li", {}, note)))] : []);
-if (roofline) {
-  roofline.redraw();
-  addEventListener("resize", roofline.redraw);
+for (const { redraw } of [roofline, overSize].filter(Boolean)) {
+  redraw();
+  addEventListener("resize", redraw);
 }

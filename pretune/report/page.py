@@ -17,7 +17,7 @@ from pretune.report.rows import Row
 from pretune.report.summary import summarize
 
 MAX_ROWS = 10_000
-_SCRIPTS = ("parts.js", "bars.js", "roofline.js", "details.js", "table.js", "page.js")
+_SCRIPTS = ("parts.js", "bars.js", "roofline.js", "ranges.js", "details.js", "table.js", "page.js")
 _CPU_NOTICE = "These are NumPy times on a CPU, and say nothing about a GPU."
 
 

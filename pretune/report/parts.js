@@ -54,6 +54,7 @@ const saved = (row) => (isTuned(row) ? calls(row) * (row.results[0].baseline_us 
 const title = (row) => (row.name ? `${row.name}: ${row.description}` : row.description);
 const outcome = ({ results: [result] }) => `${duration(result.baseline_us)} → ${duration(result.served_us)} (${times(result.speedup)})`;
 
-function whatRuns({ status, plans, served_plan_id }) {
+function whatRuns({ status, plans, served_plan_id, ranges }) {
+  if (ranges.length > 1) return `${ranges.length} ranges`;
   return status === "tuned" ? (plans.find((plan) => plan.id === served_plan_id)?.brief ?? "the baseline") : status;
 }

@@ -6,9 +6,12 @@ import msgspec
 
 from pretune.cache.library import Miss, PlanReader
 from pretune.report.ops import rate, style_of
+from pretune.report.ranges import RangeResult, overall, range_of, range_results
 from pretune.report.reasons import describe_baseline, limit_option, rejections, verdict
+from pretune.schema.family import Span
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import Problem, moved_bytes
+from pretune.schema.ranges import FamilyRanges, RangedRecord
 from pretune.schema.record import Baseline, Evidence, Record
 from pretune.schema.serving import Serving, is_worth_serving, serving
 from pretune.schema.target import Ceilings, Target, TargetInfo
@@ -67,10 +70,21 @@ class Result(msgspec.Struct):
     rate: float | None = None  # at served_us
     rate_unit: str | None = None
     held_back: HeldBack | None = None
+    ranges: list[RangeResult] = []  # a span's, or the one that stands in for a problem's own record
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.status == "tuned"
 
     @property
     def served(self) -> PlanResult | None:
         return next((plan for plan in self.plans if plan.id == self.served_plan_id), None)
+
+    @property
+    def what_runs(self) -> str:
+        if len(self.ranges) > 1:
+            return f"{len(self.ranges)} ranges: {', '.join(dict.fromkeys(each.plan for each in self.ranges))}"
+        return self.served.brief if self.served else "the baseline"
 
     @property
     def saved_us(self) -> float:
@@ -91,7 +105,10 @@ def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None)
     if isinstance(found, Miss):
         status: Status = found.reason if found.reason in ("damaged", "newer", "untrusted") else "untuned"
         return Result(status, found.detail, roofline=_roofline(problem, ceilings, None))
+    if isinstance(problem, Span):
+        return _of_span(problem, found, ceilings)
     served = serving(found)
+    best_us = found.best.time_us if found.plans else served.time_us
     plans = [
         PlanResult(
             plan_id(ranked.plan),
@@ -108,13 +125,13 @@ def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None)
     ]
     return Result(
         "tuned",
-        best_us=found.best.time_us,
+        best_us=best_us,
         heuristic_us=found.heuristic_us,
         speedup=served.speedup,
-        tflops=problem.flops / found.best.time_us / 1e6,
+        tflops=problem.flops / best_us / 1e6,
         heuristic=describe_plan(found.heuristic),
         heuristic_flushed_us=found.heuristic_flushed_us,
-        roofline=_roofline(problem, ceilings, found.best.time_us),
+        roofline=_roofline(problem, ceilings, best_us),
         plans=plans,
         evidence=found.evidence,
         rejections=rejections(found.evidence.rejected),
@@ -126,7 +143,28 @@ def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None)
         rate=rate(problem, served.time_us),
         rate_unit=style_of(problem.op).rate_unit,
         held_back=_held_back(served),
+        ranges=[range_of(found)] if isinstance(found, RangedRecord) else [],
     )
+
+
+def _of_span(span: Span, family: Record, ceilings: Ceilings | None) -> Result:
+    """The times are those of the size in the middle, at the speedup of all sizes together."""
+    as_one = overall(family, span)
+    if as_one is None:
+        return Result("failed", "untunable: its sizes do not fit in memory, or nothing runs them")
+    result, speedup = result_of(span.typical, as_one, ceilings), FamilyRanges(family).speedup(span.box)
+    result.ranges, result.speedup, result.served_us = (
+        range_results(family, span.box),
+        speedup,
+        as_one.heuristic_us / speedup,
+    )
+    result.rate, result.served_plan_id = rate(span, result.served_us), None
+    for plan in result.plans[::-1]:
+        if sizes := [each.sizes for each in result.ranges if each.plan_id == plan.id]:
+            plan.verdict, result.served_plan_id = f"served for {'; '.join(sizes)}", plan.id
+        elif not (result.held_back and result.held_back.plan_id == plan.id):
+            plan.verdict = "not served by default: it is kept for other limits and demands"
+    return result
 
 
 def _held_back(served: Serving) -> HeldBack | None:

@@ -14,6 +14,7 @@ COLUMNS = (
     *("tflops", "roofline_fraction", "workspace_bytes", "plan", "plan_id", "key", "detail"),
     *("per_step", "baseline", "baseline_version", "baseline_wrong", "baseline_us", "served_us", "saved_us"),
     *("served_plan", "served_plan_id", "rate", "rate_unit", "held_back_plan", "held_back_us", "held_back_limit"),
+    "ranges",
 )
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
@@ -36,6 +37,8 @@ def _values(target: str, row: Row, result: Result) -> dict[str, object]:
         return values
     if served := result.served:
         values |= {"served_plan": served.plan, "served_plan_id": served.id}
+    if best := next(iter(result.plans), None):
+        values |= {"workspace_bytes": best.workspace_bytes, "plan": best.plan, "plan_id": best.id}
     if held := result.held_back:
         values |= {"held_back_plan": held.plan, "held_back_us": held.time_us}
         values |= {"held_back_limit": limit_for(held.workspace_bytes)}
@@ -45,9 +48,7 @@ def _values(target: str, row: Row, result: Result) -> dict[str, object]:
         "saved_us": row.count * result.saved_us,
         "saved_us_per_step": None if row.per_step is None else row.per_step * result.saved_us,
         "roofline_fraction": result.roofline and result.roofline.fraction,
-        "workspace_bytes": result.plans[0].workspace_bytes,
-        "plan": result.plans[0].plan,
-        "plan_id": result.plans[0].id,
+        "ranges": "; ".join(f"{each.sizes}: {each.plan}" for each in result.ranges),
         "baseline": result.baseline.source,
         "baseline_version": result.baseline.version,
         "baseline_wrong": result.baseline.wrong,

@@ -70,7 +70,7 @@ class TargetComparison(msgspec.Struct):
 
 def totals_of(target_id: str, ceilings: Ceilings | None, rows: Sequence[Row], place: int = 0) -> Totals:
     """`place` is the target's among the rows' results."""
-    tuned_rows = [row for row in rows if row.results[place].plans]
+    tuned_rows = [row for row in rows if row.results[place].is_tuned]
     tuned = [(row.calls, row.results[place]) for row in tuned_rows]
     baselines = [result.baseline for _, result in tuned if result.baseline]
     return Totals(

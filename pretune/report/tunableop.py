@@ -63,6 +63,8 @@ def write_tunableop(records: Iterable[Record], path: Path) -> list[str]:
 def _inexpressible(record: Record) -> str | None:
     """TunableOp looks up by type, sizes and leading dimensions alone, so only the plainest call may hold a line."""
     problem = record.problem
+    if record.ranges:
+        return "ranges, since TunableOp takes exact sizes"
     if not isinstance(problem, Gemm):
         return style_of(problem.op).plural
     if problem.dtype not in _TYPES or problem.out_dtype:

@@ -45,8 +45,8 @@ def json_line(tuned: TuneResult) -> dict[str, Any]:
     if isinstance(outcome, Failure):
         return line | {"state": "failed", "reason": outcome.reason, "detail": outcome.detail}
     result = result_of(item.problem, outcome, None)
-    best = result.plans[0]
+    best = next(iter(result.plans), None)
     line |= {"state": "cached" if cached else "tuned"} | {name: getattr(result, name) for name in _FIGURES}
-    line |= {"best_flushed_us": best.flushed_us, "plan": best.plan, "plan_id": best.id}
-    line |= {"workspace_bytes": best.workspace_bytes}
+    line |= {"best_flushed_us": best and best.flushed_us, "plan": best and best.plan, "plan_id": best and best.id}
+    line |= {"workspace_bytes": best and best.workspace_bytes} | ({"ranges": result.ranges} if result.ranges else {})
     return line | {name: getattr(outcome.evidence, name) for name in ("effort", "seconds", "tried", "rejected")}

@@ -76,6 +76,8 @@ class Executor:
                     self._ranges.prepare(family)
             known[problem] = self._lookups.add(problem, found)
             self.source.count("hits" if isinstance(found, Record) else "misses")
+            if isinstance(found, RangedRecord):
+                self.source.count("range_hits")
         return [known[problem] for problem in wanted]
 
     def has_ranges_for(self, problems: Iterable[Problem]) -> bool:

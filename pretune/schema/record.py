@@ -125,6 +125,10 @@ class Record(msgspec.Struct, frozen=True):
             raise ValueError("its ranges are not its family's")
 
     @property
+    def attachments(self) -> set[str]:
+        return set(filter(None, (self.attachment, *(ranked.attachment for ranked in self.plans))))
+
+    @property
     def best(self) -> Ranked:
         return self.plans[0]
 

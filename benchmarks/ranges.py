@@ -1,0 +1,167 @@
+"""Ranges against PyTorch, and against tuning each size. Each action tunes into a home of its own.
+
+    python -m benchmarks.ranges kernels linear    # Llama-8B's linear layers and GPT-2's head, for 1 to 8,192 tokens
+    python -m benchmarks.ranges kernels convs     # ResNet's stem, a depthwise convolution and a 1-D one
+    python -m benchmarks.ranges train             # GPT-2 on random lengths, after a recording of 10 steps
+    python -m benchmarks.ranges serve             # ResNet-50 on random batch sizes
+
+`kernels` draws sizes evenly from the ranges, and times them as benchmarks/kernels.py does: `enabled` is PyTorch's call
+with pretune enabled, and `pretune` is a `Runtime`'s. A result that differs from PyTorch's ends it.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import geometric_mean
+
+from pretune.schema.problem import describe_problem, parse_problem, workload_line
+from pretune.workloads import ReadOptions, read_workloads
+
+LENGTHS, RECORDED_STEPS, BATCH = (512, 1024), 10, 16
+_CONV = {"op": "conv", "dtype": "bf16", "layout": "channels_last"}
+
+
+def between(low, high):
+    return {"between": [low, high]}
+
+
+def spans_of(case):
+    if case == "linear":
+        head = {"op": "gemm", "dtype": "bf16", "m": between(1, 8192), "n": 50257, "k": 768, "trans_b": True}
+        return [*read_workloads(["llama-8b"], ReadOptions(tokens=(range(1, 8193),))).problems, parse_problem(head)]
+    images, maps = [between(160, 512)] * 2, [between(28, 112)] * 2
+    entries = [
+        _CONV | {"input": [between(1, 128), 3, *images], "weight": [64, 3, 7, 7], "stride": 2, "padding": 3},
+        _CONV | {"input": [between(1, 128), 96, *maps], "weight": [96, 1, 7, 7], "groups": 96, "padding": 3},
+        {"op": "conv", "dtype": "bf16", "input": [8, 1, between(16000, 480000)], "weight": [512, 1, 10], "stride": 5},
+    ]
+    return list(map(parse_problem, entries))
+
+
+def pretune_command(*arguments):
+    return subprocess.run([sys.executable, "-m", "pretune", *map(str, arguments)], check=True, stdout=subprocess.PIPE)
+
+
+def tune(home, *workload):
+    """Into that home, which this process and its children then read. Returns the seconds on the GPU."""
+    os.environ["PRETUNE_HOME"] = str(home)
+    lines = pretune_command("tune", "--json", *workload).stdout.splitlines()
+    return round(sum(json.loads(line)["seconds"] for line in lines), 1)
+
+
+def written(path, problems):
+    path.write_bytes(b"".join(workload_line(problem, 1) for problem in problems))
+    return path
+
+
+def timed(problems):
+    """With the plans of PRETUNE_HOME: each problem's source, and its warm times."""
+    import cupy
+    import torch
+
+    import pretune.torch
+    from benchmarks.kernels import measure
+    from pretune.search.measure.devices import open_profiler
+    from pretune.torch import control
+
+    profiler, runtime, stream = open_profiler(0), pretune.Runtime(), cupy.cuda.Stream(non_blocking=True)
+    profiler.stream = stream.ptr
+    pretune.torch.enable(hand_back=False)
+    control.current.switch(on=False)
+    rows = []
+    with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        for problem in problems:
+            us = {name: warm for name, (warm, _) in measure(profiler, runtime, problem, None, False, False).items()}
+            rows.append(us | {"hit": runtime.plan(problem).source == "cache"})
+            print(f"{us['default'] / us['enabled']:6.3f} {describe_problem(problem)}", file=sys.stderr)
+    pretune.torch.disable()
+    torch.cuda.empty_cache()
+    return rows
+
+
+def kernels(folder, case, sizes, exact):
+    spans, rng = spans_of(case), random.Random(0)
+    turns = (spans[turn % len(spans)] for turn in range(sizes))
+    problems = [span.family.at(tuple(map(rng.randint, *span.box))) for span in turns]
+    figures = {"case": case, "tuning_s": tune(folder / "ranges", written(folder / "ranges.jsonl", spans))}
+    rows = timed(problems)
+    figures |= {"sizes": len(rows), "hit": sum(row["hit"] for row in rows)}
+    for name in ("enabled", "pretune", "again"):
+        speedups = [row["default"] / row[name] for row in rows]
+        least, below = round(min(speedups), 3), sum(each < 0.97 for each in speedups)
+        figures[name] = {"mean": round(geometric_mean(speedups), 3), "least": least, "below_0.97": below}
+    print(json.dumps(figures), flush=True)
+    if exact:
+        seconds = tune(folder / "exact", written(folder / "exact.jsonl", problems[:exact]))
+        ranged, tuned = (
+            sum(row["default"] - row["enabled"] for row in some) for some in (rows[:exact], timed(problems[:exact]))
+        )
+        saved = {"ranges_saved_us": round(ranged), "exact_saved_us": round(tuned), "kept": round(ranged / tuned, 3)}
+        print(json.dumps({"case": case, "sample": exact, "exact_tuning_s": seconds} | saved))
+
+
+def gpt2_steps(lengths, with_pretune):
+    """Prints each step's milliseconds and the counts of calls. The first three steps, of other lengths, warm it up."""
+    import torch
+
+    import pretune.torch
+    from benchmarks import architectures
+
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    model, tokens = architectures.build(f"gpt2-batch-{BATCH}")
+    optimizer, times = torch.optim.SGD(model.parameters(), lr=1e-6), []
+    if with_pretune:
+        pretune.torch.enable()
+    for length in lengths:
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        architectures.forward_and_backward(model, tokens[:, :length].contiguous())
+        optimizer.step()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e3)
+    print(json.dumps({"ms": times[3:], "calls": pretune.torch.stats() if with_pretune else None}))
+
+
+def train(folder, steps):
+    lengths = random.Random(0).sample(range(LENGTHS[0], LENGTHS[1] + 1), RECORDED_STEPS + 3 + steps)
+    program = [sys.executable, "-m", "benchmarks.ranges", "steps"]
+    pretune_command("run", "--record", folder / "gpt2.jsonl", "--", *program, *lengths[:RECORDED_STEPS])
+    figures = {"tuning_s": tune(folder / "home", folder / "gpt2.jsonl")}
+    fresh = list(map(str, lengths[RECORDED_STEPS:]))
+    default, ours = (json.loads(subprocess.check_output([*program, *fresh, *more])) for more in ([], ["--pretune"]))
+    calls = ours["calls"]
+    hit = 1 - calls["missed"] / (calls["served"] + calls["passed"] + calls["missed"])
+    speedup = sum(default["ms"]) / sum(ours["ms"])
+    print(json.dumps(figures | {"steps": steps, "hit": round(hit, 4), "speedup": round(speedup, 3), "calls": calls}))
+
+
+def serve(folder):
+    from benchmarks import models
+
+    print(json.dumps({"tuning_s": tune(folder, "resnet50", "--batch", "1~128")}), flush=True)
+    models.serve(largest=128)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("action", choices=["kernels", "train", "serve", "steps"])
+    parser.add_argument("cases", nargs="*", help="linear or convs; for `steps`, which `train` runs, the lengths")
+    parser.add_argument("--sizes", type=int, default=200, help="random sizes to time")
+    parser.add_argument("--exact", type=int, default=30, help="of them, those that are also tuned one by one")
+    parser.add_argument("--steps", type=int, default=60, help="of `train`, each at a new length")
+    parser.add_argument("--pretune", action="store_true", help="for `steps`")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.action == "steps":
+            gpt2_steps(map(int, arguments.cases), arguments.pretune)
+        elif arguments.action == "kernels":
+            for name in arguments.cases:
+                kernels(Path(tempfile.mkdtemp(dir=scratch)), name, arguments.sizes, arguments.exact)
+        else:
+            train(Path(scratch), arguments.steps) if arguments.action == "train" else serve(Path(scratch))
