@@ -74,7 +74,7 @@ def overall(family: Record, span: Span) -> RangedRecord | None:
 
 def _range_result(family: Family, records: Sequence[RangedRecord], box: Box) -> RangeResult:
     held, served = records[0].held, [serving(record) for record in records]
-    plans = [each.plan and each.plan.plan for each in served]
+    plans = [each.plan.plan if each.plan else None for each in served]
     plan, axes = max(plans, key=plans.count), box.varying or range(len(box.low))
     samples = []
     for record, each in zip(records, served, strict=True):
@@ -85,7 +85,7 @@ def _range_result(family: Family, records: Sequence[RangedRecord], box: Box) -> 
         _words(family, held.box.within(box), axes) + _multiples(family, held),
         problem_key(records[0].family.problem),
         [_name(family, axis) for axis in axes],
-        plan and plan_id(plan),
+        plan_id(plan) if plan else None,
         describe_plan(plan, brief=True) if plan else "the baseline",
         sum(each.baseline.time_us for each in served) / sum(each.time_us for each in served),
         sorted(samples, key=lambda sample: sample.work),
