@@ -39,6 +39,7 @@ from pretune.schema.errors import BadInput
 from pretune.schema.problem import describe_problem
 from pretune.worker.logs import start_logging
 from pretune.workloads import Workload
+from pretune.workloads.ranges import to_tune
 
 FOLLOW_EVERY_S = 2
 FOLLOW_MOST = 100  # misses looked at in a round: few are queued at a time, so a new favourite does not wait long
@@ -109,7 +110,7 @@ def submit(
         wait_for_target=wait_for_target,
         budget=parse_budget(budget),
     )
-    destinations = Destinations.named(target, pool)
+    destinations, workload = Destinations.named(target, pool), workload and to_tune(workload)
     budgeted = with_budget(make_order(options), FOLLOW_GPU_HOURS if gpu_hours is None else gpu_hours)
     options["dry_run"] = dry_run
 

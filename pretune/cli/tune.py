@@ -30,15 +30,17 @@ from pretune.cli.progress import wait_visibly
 from pretune.cli.results import print_json_lines, print_table
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import Fleet, open_fleet
-from pretune.jobs.job import Failure
+from pretune.jobs.job import Failure, needs_tuning
 from pretune.producer.api import Producer, SubmitOptions, incomplete, make_order
 from pretune.producer.batch import Batch
 from pretune.producer.budget import schedule
 from pretune.report.tuning import TuneResult
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import problem_key
+from pretune.schema.record import Record
 from pretune.worker.device.process import DeviceName
 from pretune.workloads import Item, Workload
+from pretune.workloads.ranges import to_tune
 
 
 @takes_optional_workload
@@ -59,7 +61,7 @@ def tune(
         raise BadInput("give either a WORKLOAD or --complete")
     options = SubmitOptions(effort=effort, workspace_limit=parse_limit(workspace_limit), retry_failed=retry_failed)
     options |= {"budget": parse_budget(budget), "dry_run": dry_run}
-    config = settings.load(url)
+    config, workload = settings.load(url), workload and to_tune(workload)
     devices = _devices(device, workload)
     config = for_tuning(config)
     interrupt_on_sigterm()
@@ -155,7 +157,8 @@ def _results(fleet: Fleet, batch: Batch, workload: Workload | None) -> list[list
                 else stored
             )
             item = items.get(key) or Item(submission.problems[key])
-            cached = submission.outcomes[key] in ("tuned", "over_budget") and not isinstance(stored, Miss)
+            whole = isinstance(stored, Record) and not needs_tuning(stored, "quick", item.problem)
+            cached = submission.outcomes[key] in ("tuned", "over_budget") and whole
             left = submission.outcomes[key] == "over_budget" and not cached
             outcome = None if left else progress.failures.get(key, found)
             results.append(TuneResult(item, submission.target_id, outcome, cached))

@@ -20,10 +20,11 @@ from pretune.producer.destinations import Destinations
 from pretune.producer.submit import Order, Submission, retry_failed
 from pretune.schema.errors import BadInput
 from pretune.schema.fields import choice, whole
-from pretune.schema.problem import Problem, as_problem
+from pretune.schema.problem import Problem, as_problem, parse_problems
 from pretune.schema.record import EFFORTS, Effort
 from pretune.schema.target import Target
 from pretune.workloads import Workload, read_workloads
+from pretune.workloads.ranges import to_tune
 
 Submittable = Problem | Mapping[str, Any] | Workload | str | os.PathLike[str]
 
@@ -150,10 +151,13 @@ def gather(given: Submittable | Iterable[Submittable]) -> tuple[Calls, list[str]
             each = read_workloads([os.fspath(each)])
             notes += each.notes
         if isinstance(each, Workload):
-            for problem, count in each.calls.items():
+            for problem, count in to_tune(each).calls.items():
                 calls[problem] += count
+        elif isinstance(each, Mapping):
+            for problem in parse_problems(each):
+                calls[problem] += _calls(each.get("count", 1))
         else:
-            calls[as_problem(each)] += _calls(each.get("count", 1)) if isinstance(each, Mapping) else 1
+            calls[as_problem(each)] += 1
     return calls, notes
 
 

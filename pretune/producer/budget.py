@@ -14,6 +14,8 @@ from pretune.producer.estimate import Estimate, Estimator
 from pretune.producer.inbox import post
 from pretune.producer.submit import Order, Submission, submit
 from pretune.schema.problem import Problem, problem_key
+from pretune.workloads import Item
+from pretune.workloads.ranges import one_span_each
 
 K = TypeVar("K")
 Calls = Mapping[Problem, float]
@@ -36,13 +38,15 @@ def fitting(estimates: Iterable[tuple[K, Estimate]], budget_s: float) -> list[K]
 
 def schedule(plans: PlanReader, jobs: JobStore | None, target_id: str, calls: Calls, order: Order) -> Submission:
     """What a submit would do. It writes nothing. With `jobs`, those that stand failed are left out."""
+    items = one_span_each(Item(problem, per_step=count) for problem, count in calls.items())
+    calls = {item.problem: item.per_step or 0 for item in items}
     keyed = {problem_key(problem): problem for problem in calls}
     submission = Submission(target_id, order.effort, dict.fromkeys(keyed, "tuned"), keyed, order=order)
     estimator = Estimator.of(plans, target_id)
     estimates = {
         key: estimator.estimate(keyed[key], calls[keyed[key]], order.effort, stored)
         for key, stored in plans.by_key(target_id, keyed)
-        if order.wants(stored)
+        if order.wants(keyed[key], stored)
     }
     if jobs and not order.retry_failed:
         for keys in batches(list(estimates)):

@@ -45,7 +45,7 @@ class Estimator:
         ratios: defaultdict[tuple[Effort, str | None], list[float]] = defaultdict(list)
         for record in history:
             problem, effort = record.problem, record.evidence.effort
-            if record.evidence.seconds:
+            if record.evidence.seconds and not record.ranges:  # a family's are those of its latest sizes only
                 ratio = record.evidence.seconds / self._built_in_s(problem, effort)
                 ratios[effort, problem.op].append(ratio)
                 ratios[effort, None].append(ratio)
@@ -58,10 +58,11 @@ class Estimator:
 
     def estimate(self, problem: Problem, calls: float, effort: Effort, stored: Record | Miss) -> Estimate:
         """Of the job that a submit at this effort makes, given what is stored."""
-        effort = effort if needs_tuning(stored, effort) else "quick"  # it only lacks a baseline
+        effort = effort if needs_tuning(stored, effort, problem) else "quick"  # it only lacks a baseline
         floor_us = _floor_us(self._ceilings, problem)
         distance_us = self._likely_us(problem) - floor_us
-        if isinstance(stored, Record):  # a measured distance may be out of any plan's reach, so it is half the say
+        if isinstance(stored, Record) and not stored.ranges:
+            # a measured distance may be out of any plan's reach, so it is half the say
             distance_us = sqrt(distance_us * max(serving(stored).time_us - floor_us, 0))
         pace = self._pace.get((effort, problem.op)) or self._pace.get((effort, None), 1)
         tuning_s = float(f"{pace * self._built_in_s(problem, effort):.2g}")  # so that like problems keep their order

@@ -59,9 +59,10 @@ class Progress:
             self.failures |= {key: state for key, state in states.items() if isinstance(state, Failure)}
             over = [key for key, state in states.items() if state is None]
             for key, stored in self._fleet.plans.by_key(self.submission.target_id, over):
-                if self.out_of_time and self.submission.order.wants(stored):
+                problem = self.submission.problems.get(key)
+                if self.out_of_time and problem and self.submission.order.wants(problem, stored):
                     self._leave(key)
-                elif needs_tuning(stored, self.submission.effort):
+                elif needs_tuning(stored, self.submission.effort, problem):
                     untrusted = isinstance(stored, Miss) and stored.reason == "untrusted" and stored.detail
                     self.failures[key] = Failure("lost", untrusted) if untrusted else VANISHED
         self.pending = pending
@@ -99,7 +100,7 @@ class Progress:
         seen = (key for key, outcome in submission.outcomes.items() if outcome not in _NO_JOB and key not in unsettled)
         gone, self.incomplete = [], 0
         for key, stored in self._fleet.plans.by_key(submission.target_id, seen):
-            if needs_tuning(stored, submission.effort):
+            if needs_tuning(stored, submission.effort, submission.problems.get(key)):
                 gone.append(key)
             elif key in self._followed and lacks_baseline(stored):
                 self.incomplete += 1

@@ -16,7 +16,7 @@ from pretune.jobs.pools import check_pool_name, pool_targets
 from pretune.producer.destinations import Destinations
 from pretune.producer.submit import Order, Submission, submit
 from pretune.schema.errors import BadInput
-from pretune.schema.problem import Problem, parse_problem, problem_fields, problem_key
+from pretune.schema.problem import Problem, parse_problems, problem_fields, problem_key
 from pretune.schema.record import Effort
 from pretune.schema.target import Target
 
@@ -34,7 +34,7 @@ class InboxMessage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Asked(NamedTuple):
-    problem: Problem
+    problems: list[Problem]  # a range may take more than one
     destinations: Destinations
     order: Order
 
@@ -45,7 +45,7 @@ def read_message(letter: Letter) -> Asked:
         raise BadInput(f"a message has {letter} bytes; the limit is {MAX_MESSAGE_BYTES}")
     try:
         message = msgspec.msgpack.decode(letter, type=InboxMessage)
-        problem = parse_problem(message.problem)
+        problems = parse_problems(message.problem)
         targets = () if message.target is None else (Target.parse(message.target).id,)
         pools = () if message.pool is None else (check_pool_name(message.pool),)
     except Exception as error:  # of any kind, or this message would stand before the others for ever
@@ -53,7 +53,7 @@ def read_message(letter: Letter) -> Asked:
         raise BadInput(f"{error!s:.300}{hint}, in {reprlib.repr(letter)}") from error
     effort, priority = message.effort or "standard", message.priority or "normal"
     order = Order(effort, message.workspace_limit, priority, bool(message.retry_failed), trusted=False)
-    return Asked(problem, Destinations(targets, pools), order)
+    return Asked(problems, Destinations(targets, pools), order)
 
 
 def take_in(fleet: Fleet) -> int:
@@ -67,12 +67,12 @@ def _deal_with(fleet: Fleet, letters: list[Letter]) -> list[Reception]:
 
     def judge(letter: Letter) -> Reception:
         try:
-            problem, destinations, order = read_message(letter)
+            problems, destinations, order = read_message(letter)
         except BadInput as error:
             return Reception("refused", str(error))
         target_ids, missing = find(destinations)
         for target_id in target_ids:
-            wanted[target_id, order].append(problem)
+            wanted[target_id, order] += problems
         if missing is None:
             return Reception("queued")
         if not destinations.pools or len(parked.union(destinations.pools)) > MAX_PARKED_POOLS:
@@ -106,7 +106,7 @@ def post(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Order
     options = target_id, None, order.effort, order.priority, order.workspace_limit, order.retry_failed
     for batch in batches(problems):
         keyed = {problem_key(problem): problem for problem in batch}
-        wanted = [key for key, stored in fleet.plans.by_key(target_id, keyed) if order.wants(stored)]
+        wanted = [key for key, stored in fleet.plans.by_key(target_id, keyed) if order.wants(keyed[key], stored)]
         submission.problems |= keyed
         submission.outcomes |= dict.fromkeys(keyed, "tuned")
         for key, state in zip(wanted, jobs.states(wanted), strict=True):

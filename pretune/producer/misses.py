@@ -1,16 +1,21 @@
 """Queueing the problems that runtimes missed."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from pretune.cache import misses
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import DailyBudget
+from pretune.jobs.job import DailyBudget, Failure
 from pretune.producer.budget import submit_best_first
 from pretune.producer.submit import Order, Submission
 from pretune.schema.errors import BadInput
-from pretune.schema.problem import problem_key
-from pretune.schema.record import Effort
+from pretune.schema.family import Span, families
+from pretune.schema.problem import Problem, problem_key
+from pretune.schema.ranges import RangedRecord
+from pretune.schema.record import Effort, Record
+from pretune.workloads import Item
+from pretune.workloads.ranges import with_ranges
 
 ESTIMATE_S: dict[Effort, float] = {"quick": 2, "standard": 5, "exhaustive": 60}
 
@@ -28,9 +33,32 @@ def submit_misses(
 ) -> Submission:
     """A miss stays noted until it is tuned or has failed, so one whose job is lost is queued again next time."""
     calls = dict(misses.most_called(fleet.cache, target_id, most, min_calls))
+    answers = fleet.plans.answers(target_id, list(calls))
+    left = {
+        problem: calls[problem]
+        for problem, found in zip(calls, answers, strict=True)
+        if not isinstance(found, RangedRecord)
+    }
+    jobs = _with_ranges(fleet, target_id, left)
     # A worker of format 1 completes no record, so the miss would stay and be queued for ever.
-    submission = submit_best_first(fleet, target_id, calls, replace(order, complete=False))
-    settled = (problem for problem in calls if submission.outcomes[problem_key(problem)] in ("tuned", "failed"))
+    submission = submit_best_first(fleet, target_id, jobs, replace(order, complete=False))
+    settled = (
+        problem
+        for problem in calls
+        if problem not in left or submission.outcomes.get(problem_key(problem)) in ("tuned", "failed")
+    )
     if not order.dry_run:
         misses.remove(fleet.cache, target_id, settled)
     return submission
+
+
+def _with_ranges(fleet: Fleet, target_id: str, calls: Mapping[Problem, int]) -> Mapping[Problem, int]:
+    """Each size stays a job where no worker could tune its range, or one has tried and it still misses."""
+    items, jobs = [Item(problem, count=count) for problem, count in calls.items()], fleet.jobs(target_id)
+    spans = [item.problem for item in with_ranges(items, calls) if isinstance(item.problem, Span)]
+    if not spans or jobs.counts().only_earlier:
+        return calls
+    states = zip(spans, jobs.states(list(map(problem_key, spans))), fleet.plans.answers(target_id, spans), strict=True)
+    tried = {span.family for span, state, found in states if isinstance(state, Failure) or isinstance(found, Record)}
+    seen = {problem for problem in calls if next(families(problem), None) not in tried}
+    return {item.problem: item.count for item in with_ranges(items, seen)}

@@ -13,6 +13,8 @@ from pretune.producer.estimate import Estimate
 from pretune.schema.problem import Problem, problem_key
 from pretune.schema.record import Effort, Record
 from pretune.schema.target import Target, TargetInfo
+from pretune.workloads import Item
+from pretune.workloads.ranges import one_span_each
 
 Outcome = Literal["tuned", "planned"] | Enqueued  # only a dry run leaves a job planned
 
@@ -31,8 +33,8 @@ class Order:
     budget_s: float | None = None  # the GPU time that each target may spend on it
     dry_run: bool = False
 
-    def wants(self, stored: Record | Miss) -> bool:
-        return needs_tuning(stored, self.effort) or (self.complete and lacks_baseline(stored))
+    def wants(self, problem: Problem, stored: Record | Miss) -> bool:
+        return needs_tuning(stored, self.effort, problem) or (self.complete and lacks_baseline(stored))
 
     def spec(self, problem: Problem, stored: Record | Miss) -> Spec:
         limit = self.workspace_limit
@@ -63,10 +65,10 @@ def submit(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Ord
     submission, jobs = Submission(target_id, order.effort), fleet.jobs(target_id)
     woken: set[int] = set()
     fleet.plans.add_target(TargetInfo(Target.parse(target_id)))
-    for batch in batches(problems):
+    for batch in batches(item.problem for item in one_span_each(map(Item, problems))):
         keyed = {problem_key(problem): problem for problem in batch}
         stored = fleet.plans.by_key(target_id, keyed)
-        specs = {key: order.spec(keyed[key], it) for key, it in stored if order.wants(it)}
+        specs = {key: order.spec(keyed[key], it) for key, it in stored if order.wants(keyed[key], it)}
         submission.problems |= keyed
         submission.outcomes |= dict.fromkeys(keyed, "tuned")
         if specs:

@@ -106,9 +106,9 @@ class Span(Operation, frozen=True, tag="family"):
 
     @property
     def difficulty(self) -> Difficulty:
-        """About one search for each doubling of a size."""
+        """About one search's time for each doubling of a size, until the searches reach their limit."""
         typical, doublings = self.typical.difficulty, sum(log2(high / low) for low, high in zip(*self.box, strict=True))
-        return typical._replace(search=typical.search * (1 + doublings))
+        return typical._replace(search=typical.search * (2 + min(doublings, 16)))
 
     def operands(self) -> tuple[Operand, ...]:
         return self.typical.operands()
