@@ -121,7 +121,10 @@ def key_of(data: bytes, target_id: str) -> str | None:
             return problem_key(known.problem) if known.target == target_id else None
         other = wire.unpack(data, _Unknown, "record")
         if other.target == target_id:
-            return hashlib.sha256(msgpack.encode(other.problem, order="sorted")).hexdigest()[:32]
+            named = other.problem
+            if named.get("op") == "family":
+                named = {name: value for name, value in named.items() if name not in ("low", "high")}
+            return hashlib.sha256(msgpack.encode(named, order="sorted")).hexdigest()[:32]
     return None
 
 

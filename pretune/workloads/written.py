@@ -17,6 +17,7 @@ from pretune.workloads.sweeps import MAX_SWEPT, Sweep
 from pretune.workloads.tally import MAX_COUNT, Tally
 
 MAX_NAME = 500
+_SIZES_IN_A_RANGE = 8  # at which it is read
 _KNOWN = {op: frozenset(("op", *ANNOTATIONS, *kind.__struct_fields__)) for op, kind in OPS.items()}
 _REQUIRED = {
     op: {field.name for field in msgspec.structs.fields(kind) if field.required} - {"dtype"} for op, kind in OPS.items()
@@ -55,12 +56,17 @@ def add_written(written: Sequence[tuple[str, Any]], tally: Tally, *, complete: b
         _add(tally, found := parse_problems(entry), name, calls)
         tally.recorded.update(found if recorded else ())
         return
+    ranges = str(entry).count("'between'")
+    if ranges and sweep.size * _SIZES_IN_A_RANGE ** min(ranges, 4) > MAX_SWEPT:
+        each = f"{_SIZES_IN_A_RANGE} times over for each range in it"
+        reason = f"the sweep's {sweep.size:,} problems count {each}; the limit is {MAX_SWEPT:,}"
+        raise ProblemError(", ".join(sweep.swept_fields)[:100], reason)
     if tally.swept + sweep.size > MAX_SWEPT:
         earlier = f" on top of {tally.swept:,}" if tally.swept else ""
         reason = f"the sweep makes {sweep.size:,} problems{earlier}; the limit is {MAX_SWEPT:,} for a file's sweeps"
         raise ProblemError(", ".join(sweep.swept_fields)[:100], reason)
     tally.swept += sweep.size
-    for found in [parse_problems(each) for each in sweep]:  # all of the entry, or none of it
+    for found in list(map(parse_problems, sweep)):  # all of the entry, or none of it
         _add(tally, found, name, calls)
 
 

@@ -21,8 +21,10 @@ from pretune.schema.target import Ceilings
 from tests.support.faults.sitecustomize import RAISES, SEGFAULTS
 from tests.support.fleet import write_workload
 from tests.support.programs import need_module, need_program
+from tests.support.ranges import made_up
 from tests.support.records import H200, H200_UPGRADED, gemm
 from tests.support.reports import CASES, ENTRIES, HOSTILE, UNFUSED, publish, publish_cases, write_entries
+from tests.support.tuning import keep
 
 TIMES = "\u00d7"
 FRAME_WIDTH = "document.querySelector('.frame').clientWidth"
@@ -277,3 +279,20 @@ def test_a_real_fleets_failures_and_two_targets(redis_url, lab, visit, tmp_path,
     page.fill("#comparison input", f"m={SEGFAULTS}")
     page.click("#comparison .row")
     assert page.inner_text("#comparison .details").count("1 crashed the device process") == 2
+
+
+def test_ranges_show_as_speedup_over_size(visit, tmp_path):
+    keep(ranges := made_up((2, 99, "split_k"), (100, 4000), target=H200))
+    page = visit(write_workload(tmp_path / "w", [ranges.record.problem, gemm(7)]))
+    assert page.locator("#ranges .range").count() == 1
+    dots = [(dot.bounding_box(), dot.text_content()) for dot in page.locator("#ranges circle").all()]
+    assert [words for _, words in dots][1:3] == [
+        f"m=99: 2.00{TIMES}, NumPy split_k",
+        f"m=100: 1.00{TIMES}, the baseline",
+    ]
+    assert dots[0][0]["x"] < dots[1][0]["x"] < dots[3][0]["x"] and dots[0][0]["y"] == dots[1][0]["y"] < dots[3][0]["y"]
+    page.click("#ranges button")
+    assert "m=100~4000: the baseline" in page.inner_text(".details:visible")
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.wait_for_function("document.querySelector('#ranges svg').clientWidth < 360")
+    assert page.evaluate(UNREADABLE) == []
