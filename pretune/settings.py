@@ -24,6 +24,7 @@ class Settings:
     run_options: Path | None = None  # where `pretune run` left its options for the processes under it
     signing_key: Path | None = None
     trusted_keys: Path | None = None
+    bf16_products: bool = False  # PyTorch's f32 GEMMs may run as products of bf16 pieces
 
     def checked_baseline(self) -> str:
         if (word := self.baseline.strip().lower()) not in ("auto", "library"):
@@ -48,6 +49,7 @@ def load(url: str | None = None) -> Settings:
         run_options=Path(env["PRETUNE_RUN"]) if "PRETUNE_RUN" in env else None,
         signing_key=_path(env["PRETUNE_SIGNING_KEY_FILE"]) if "PRETUNE_SIGNING_KEY_FILE" in env else None,
         trusted_keys=_path(env["PRETUNE_TRUSTED_KEYS_FILE"]) if "PRETUNE_TRUSTED_KEYS_FILE" in env else None,
+        bf16_products=env.get("PRETUNE_BF16_PRODUCTS", "").strip() == "1",
     )
 
 

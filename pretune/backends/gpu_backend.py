@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _KINDS_OF_PLAN: dict[str, tuple[type, ...]] = {
     "conv": (CudnnPlan, KernelPlan),
-    "gemm": (CublasLtPlan,),
+    "gemm": (CublasLtPlan, KernelPlan),
     "pool": (KernelPlan, CudnnPoolPlan),
 }
 _SPARE_BYTES = 512 << 20  # graphs take memory outside the program's allocator, and must not take its last

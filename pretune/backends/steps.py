@@ -103,7 +103,7 @@ class Finish(NamedTuple):
     source: Operand
     target: Operand
     alignment: int
-    scale_a: Operand | None = None
+    scale_a: Operand | None = None  # one value each, or spread over the target's shape as the bias is
     scale_b: Operand | None = None
     before: Operand | None = None
     bias: Operand | None = None  # with a stride of 0 along the axes that it is shared over
@@ -132,6 +132,27 @@ class Sum(NamedTuple):
         return (self.source.name, self.target.name)
 
 
+PIECES = ("high", "finite", "middle", "low")
+
+
+class Pieces(NamedTuple):
+    """target[batch, block, line, i] = the bf16 piece `blocks[block]` of source[batch, line, i], or 0 past its end.
+
+    An f32 value is high + middle + low, where high is its upper half. Finite is high too. Of an infinity or NaN, all
+    but high are 0.
+    """
+
+    source: Operand
+    start: int  # in elements from its buffer's start
+    target: Operand
+    blocks: tuple[str, ...]
+    alignment: int
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return (self.source.name, self.target.name)
+
+
 class Call(NamedTuple):
     """An inner problem, with a buffer and a byte offset for each of its operands."""
 
@@ -140,7 +161,7 @@ class Call(NamedTuple):
     offsets: tuple[int, ...]
 
 
-KernelStep = Copy | Finish | Sum
+KernelStep = Copy | Finish | Sum | Pieces
 
 
 class Recipe(NamedTuple):

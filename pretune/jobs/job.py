@@ -8,7 +8,7 @@ from pretune.cache.reading import Miss
 from pretune.cache.stored import LaterRecord
 from pretune.schema.box import Box
 from pretune.schema.family import Span
-from pretune.schema.problem import OPS, Problem
+from pretune.schema.problem import Problem
 from pretune.schema.ranges import FamilyRanges
 from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, EFFORTS, Effort, Record
 
@@ -19,7 +19,7 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # first served first
 Reason = Literal["untunable", "error", "crashed", "lost", "damaged", "newer"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
-FORMAT = max(op.since_format for op in OPS.values())  # the latest whose jobs this release can run
+FORMAT = 2  # the latest whose jobs this release can run
 MAX_WORKSPACE_LIMIT = 1 << 40
 MAX_DETAIL_CHARACTERS = 4000
 SECONDS_BUCKETS = (0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256)

@@ -69,6 +69,8 @@ def _inexpressible(record: Record) -> str | None:
         return style_of(problem.op).plural
     if problem.dtype not in _TYPES or problem.out_dtype:
         return "FP8 or mixed types, for which TunableOp loads no cuBLASLt algorithm"
+    if problem.bf16_products:
+        return "f32 as bf16 products, which TunableOp does not tell from plain f32"
     if problem.epilogue not in (("none", "bias") if problem.batch == 1 else ("none",)):
         return "epilogues other than a bias"
     strided = (problem.stride_a, problem.stride_b, problem.stride_d) != (None, None, None)

@@ -129,16 +129,20 @@ class Runtime:
         out_dtype: Any = None,
         scale_a: Any = None,
         scale_b: Any = None,
+        fast_accum: bool = False,
         tf32: bool = False,
+        bf16_products: bool = False,
         sm_count: int | None = None,
     ) -> Any:
         """d = epilogue(a @ b) for matrices or batches of them. Strides tell transposes and leading dimensions.
 
-        An epilogue with a second output gives (d, aux) or (d, bias_grad). FP8 takes f32 scales of one element.
+        An epilogue with a second output gives (d, aux) or (d, bias_grad). FP8 takes f32 scales: one value each, or
+        one for each row of a and each column of b.
         """
         arrays = {"a": a, "b": b, "d": out, "bias": bias, "aux": aux, "scale_a": scale_a, "scale_b": scale_b}
         options = {"epilogue": epilogue, "accumulate": accumulate, "out_dtype": out_dtype, "tf32": tf32}
-        outputs = self._call(bind_gemm, arrays, options | {"sm_count": sm_count})
+        options |= {"sm_count": sm_count, "fast_accum": fast_accum, "bf16_products": bf16_products}
+        outputs = self._call(bind_gemm, arrays, options)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def pool(self, x: Any, *, out: Any = None, return_indices: bool = False, **options: Any) -> Any:

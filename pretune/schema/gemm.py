@@ -40,6 +40,9 @@ EPILOGUES = {
     "bgradb": Epilogue(gradient_of="b"),
 }
 MASK_ROW_BITS = 128  # cuBLASLt pads each row of a ReLU mask to a multiple of this
+DECODE_TOKENS = {"f16": 64, "bf16": 64, "e4m3": 256, "e5m2": 256}  # up to here, reading the weights takes the longest
+_LEAST_STREAMED_BYTES = 1 << 20
+_FLAGS = {"row_scales": FP8, "fast_accum": FP8, "bf16_products": ("f32",)}  # with their dtypes; format 1 has none
 
 
 class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
@@ -71,6 +74,9 @@ class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
     accumulate: bool = False
     alignment: int = 16
     sm_count: int | None = None
+    row_scales: bool = False  # FP8: scale_a has a value for each row of A, and scale_b for each column of B
+    fast_accum: bool = False  # FP8: the whole sum may stay in the tensor cores, which keep fewer bits
+    bf16_products: bool = False  # f32: plans may add up products of bf16 pieces, which rounds differently
 
     def __post_init__(self) -> None:
         self._settle_dtypes()
@@ -93,6 +99,9 @@ class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
     def _settle_dtypes(self) -> None:
         force_setattr(self, "dtype", fields.choice("dtype", self.dtype, FLOATS + FP8))
         fp8 = self.dtype in FP8
+        for name, dtypes in _FLAGS.items():
+            if fields.flag(name, getattr(self, name)) and self.dtype not in dtypes:
+                raise ProblemError(name, f"applies to {' and '.join(dtypes)} only, and the dtype is {self.dtype}")
         if self.b_dtype is not None:
             b_dtype = fields.choice("b_dtype", self.b_dtype, FP8 if fp8 else (self.dtype,))
             force_setattr(self, "b_dtype", None if b_dtype == self.dtype else b_dtype)
@@ -117,6 +126,15 @@ class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
         force_setattr(self, f"ld{name}", None if ld == length else ld)
         force_setattr(self, f"stride_{name}", None if self.batch == 1 or stride == lines * ld else stride)
         return transposed
+
+    @property
+    def since_format(self) -> int:  # type: ignore[override]
+        return 2 if any(getattr(self, name) for name in _FLAGS) else 1
+
+    @property
+    def streamed(self) -> str | None:
+        is_decode = self.batch == 1 and self.m <= DECODE_TOKENS.get(self.dtype, 0)
+        return "b" if is_decode and self.sources[1].nbytes >= _LEAST_STREAMED_BYTES else None
 
     @property
     def result_dtype(self) -> str:
@@ -190,7 +208,8 @@ class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
             length = self.m if epilogue.gradient_of == "a" else self.n
             operands.append(Operand("bias_grad", out, (self.batch, length), (length, 1), "out"))
         if self.dtype in FP8:
-            operands += [Operand("scale_a", "f32", (1,), (1,)), Operand("scale_b", "f32", (1,), (1,))]
+            rows, columns = (self.m, self.n) if self.row_scales else (1, 1)
+            operands += [Operand("scale_a", "f32", (rows,), (1,)), Operand("scale_b", "f32", (columns,), (1,))]
         return tuple(operands)
 
     def _matrix(self, name: str, dtype: str, rows: int, columns: int, transposed: bool) -> Operand:

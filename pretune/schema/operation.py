@@ -81,6 +81,11 @@ class Operation(
         return False
 
     @property
+    def streamed(self) -> str | None:
+        """The operand that a model reads once a step, so that a call finds it in memory and not in a cache."""
+        return None
+
+    @property
     def sources(self) -> tuple[Operand, ...]:
         """What the result is computed from, before any epilogue."""
         return tuple(takewhile(lambda operand: operand.role == "in", self.operands()))

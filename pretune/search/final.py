@@ -14,6 +14,7 @@ _MOST_REPEATS = 12  # more would outlast the launch queue for plans of many kern
 def race(screen: Screen, runners: Sequence[Candidate], rounds: int, *, flushed: bool) -> dict[Plan, Rounds]:
     """The rounds of those that finish. One that fails to launch is rejected."""
     profiler = screen.arena.profiler
+    flushed = flushed and not screen.arena.streams  # those come from memory as it is
     times: dict[Plan, tuple[list[float], list[float]]] = {runner.plan: ([], []) for runner in runners}
     for turn in range(rounds):
         start = turn * 3 % len(runners)  # a plan's time depends a little on which ran before it
@@ -24,7 +25,7 @@ def race(screen: Screen, runners: Sequence[Candidate], rounds: int, *, flushed: 
                 continue
             repeats = max(1, min(_MOST_REPEATS, round(_RUN_US / runner.time_us)))
             with screen.attempt(runner.plan, launches=3 * repeats + 3):
-                launch = screen.arena.launcher(runner.executable)
+                launch = screen.arena.timed_launcher(runner.executable)
                 warm = profiler.time_us(launch, 2, repeats)[-1]  # the first run brings the data into L2
                 cold = median(profiler.time_us(launch, min(3, repeats), flush=True)) if flushed else warm
                 times[runner.plan][0].append(warm)

@@ -185,7 +185,7 @@ class Screen:
                 self.last_gain = (time.monotonic(), len(self.timed))
 
     def _median_us(self, executable: Executable, best_us: float) -> float:
-        profiler, launch = self.arena.profiler, self.arena.launcher(executable)
+        profiler, launch = self.arena.profiler, self.arena.timed_launcher(executable)
         began = time.perf_counter()
         launch()  # loads the code, which must not happen behind the blocking kernel
         profiler.synchronize()

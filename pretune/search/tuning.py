@@ -28,6 +28,7 @@ from pretune.search.baseline import BaselineRunner, library_runner, pytorch_runn
 from pretune.search.contract import SearchOptions, Untunable, Watch
 from pretune.search.explore import explore, queue_starts
 from pretune.search.final import race, rounds_within
+from pretune.search.in_parts import screen_leader_in_parts
 from pretune.search.measure.arena import Arena
 from pretune.search.measure.profiler import Profiler
 from pretune.search.screen import Candidate, Screen
@@ -155,6 +156,7 @@ def screen_candidates(
     explore(
         screen, space, earlier + required, options.effort, started, excused_s, baseline.time_us / 1e6 if baseline else 0
     )
+    screen_leader_in_parts(screen, _default_limit(heuristic, pytorch))
     return heuristic, pytorch
 
 
@@ -223,13 +225,17 @@ def _verify_finalists(
     slowest_us = max(_SLOWEST_KEPT * next(iter(verified.values())).time_us, heuristic.time_us if heuristic else 0)
     if heuristic:
         verify(heuristic)
-    baseline_bytes = pytorch.memory_bytes if pytorch else heuristic.executable.workspace_bytes if heuristic else 0
-    for policy in _policies(max(DEFAULT_WORKSPACE_LIMIT, baseline_bytes)):
+    for policy in _policies(_default_limit(heuristic, pytorch)):
         fitting = (c for c in leaders if c.time_us < slowest_us and planner.meets(c.executable, policy))
         for candidate in islice(fitting, _TRIES_PER_POLICY):
             if (entry := verify(candidate)) and policy.admits(entry):
                 break
     return verified
+
+
+def _default_limit(heuristic: Candidate | None, pytorch: BaselineRunner | None) -> int:
+    baseline_bytes = pytorch.memory_bytes if pytorch else heuristic.executable.workspace_bytes if heuristic else 0
+    return max(DEFAULT_WORKSPACE_LIMIT, baseline_bytes)
 
 
 def _policies(default_limit: int) -> Iterator[Policy]:

@@ -77,6 +77,8 @@ def _tf32_guard() -> Callable[[], bool]:
 
 def described(argument: Any) -> Any:
     """An operator's argument as the ATen table takes it."""
+    if isinstance(argument, list) and len(argument) == 1 and isinstance(argument[0], torch.Tensor):
+        argument = argument[0]
     if isinstance(argument, torch.Tensor):
         return TensorMeta(tuple(argument.shape), argument.stride(), DTYPES.get(argument.dtype, "other"))
     return DTYPES.get(argument, "other") if isinstance(argument, torch.dtype) else argument

@@ -38,9 +38,9 @@ _REASONS = {  # the first pattern that is found gives the reason; None is for wh
 class Arguments(msgspec.Struct):
     """One entry per argument in each list. Older releases record no strides, and the oldest no scalars."""
 
-    dims: list[list[int]] = msgspec.field(name="Input Dims")
+    dims: list[list[int | list[int]]] = msgspec.field(name="Input Dims")
     types: list[str] = msgspec.field(name="Input type")
-    strides: list[list[int]] | None = msgspec.field(name="Input Strides", default=None)
+    strides: list[list[int | list[int]]] | None = msgspec.field(name="Input Strides", default=None)
     scalars: list[str] | None = msgspec.field(name="Concrete Inputs", default=None)
 
 
@@ -125,13 +125,22 @@ def _values(arguments: Arguments) -> list[Any]:
 
 
 def _tensor(place: int, arguments: Arguments) -> TensorMeta:
-    shape, kind = tuple(arguments.dims[place]), arguments.types[place]
-    strides = packed_strides(shape) if arguments.strides is None else tuple(arguments.strides[place])
+    kind, shape = arguments.types[place], _sizes(arguments.dims[place])
+    if kind == "TensorList":  # of scales, whose type is not recorded
+        if len(arguments.dims[place]) != 1:
+            raise NotServed(gemm.OTHER_SCALES)
+        kind = "float"
+    strides = packed_strides(shape) if arguments.strides is None else _sizes(arguments.strides[place])
     if not strides and shape:
         raise Unsupported("calls on sparse or nested tensors")
     if len(strides) != len(shape):
         raise BadInput(f"argument {place} has {len(shape)} sizes and {len(strides)} strides")
     return TensorMeta(shape, strides, "i64" if kind in ("long int", "long", "__int64") else word("dtype", kind))
+
+
+def _sizes(recorded: list[Any]) -> tuple[int, ...]:
+    """A tensor's sizes or strides, or those of the first in a list."""
+    return tuple(map(int, recorded[0] if recorded and isinstance(recorded[0], list) else recorded))
 
 
 def _scalar(place: int, text: str) -> Any:

@@ -87,8 +87,6 @@ def _epilogue(kind: str, details: dict[str, str], tally: Tally) -> dict[str, Any
 
 
 def _scaled(types: str, sizes: re.Match[str]) -> dict[str, Any]:
-    if sizes["rowwise"] == "1":
-        raise Unsupported("FP8 calls whose scales are not per tensor")
     dtypes = [float_type(name) for name in _FP8_NAME.findall(types)]
     if len(dtypes) != 3:
         raise BadInput(f"expected the types of A, B and the output, got {reprlib.repr(types)}")
@@ -100,4 +98,5 @@ def _scaled(types: str, sizes: re.Match[str]) -> dict[str, Any]:
         "b_dtype": dtypes[1],
         "out_dtype": dtypes[2].replace("tf32", "f32"),
         "epilogue": epilogue,
+        "row_scales": sizes["rowwise"] == "1",
     }

@@ -99,5 +99,6 @@ def call(runtime, device, problem, inputs):
             runtime.conv_backward_filter(x, y, problem.weight, out=w, **options)
         return read_outputs(placed)
     extras = {name: given[name] for name in ("bias", "aux", "scale_a", "scale_b") if name in given}
+    options |= {"fast_accum": problem.fast_accum, "bf16_products": problem.bf16_products}
     results = runtime.matmul(given["a"], given["b"], epilogue=problem.epilogue, out=given["d"], **extras, **options)
     return read_outputs(placed) | ({"bias_grad": to_host(results[1])} if "bias_grad" in given else {})

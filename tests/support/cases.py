@@ -70,10 +70,14 @@ GEMMS = [
     replace(MATRICES, m=33, n=301, k=64, trans_b=True, epilogue="bias"),
     replace(MATRICES, m=7, n=35, k=19, epilogue="relu_aux_bias"),
     replace(MATRICES, m=1, dtype="f32"),
+    replace(MATRICES, dtype="f32", epilogue="bias", bf16_products=True),
     replace(MATRICES, dtype="f64", epilogue="dgelu_bgrad"),
     replace(MATRICES, dtype="e4m3", trans_b=True, epilogue="bias"),
     replace(MATRICES, dtype="e5m2", b_dtype="e4m3", trans_b=True, out_dtype="f32"),
     replace(MATRICES, dtype="e5m2"),
+    replace(MATRICES, dtype="e4m3", trans_b=True, epilogue="bias", row_scales=True),
+    replace(MATRICES, dtype="e4m3", trans_b=True, n=301, row_scales=True, fast_accum=True),
+    replace(MATRICES, dtype="e4m3", batch=2, stride_b=0, row_scales=True),
     replace(MATRICES, dtype="e4m3", n=35, k=50, trans_a=True, out_dtype="f16", accumulate=True),
 ]
 MAXIMUM = Pool(dtype="bf16", mode="max", input=(2, 16, 12, 16), window=3, stride=2, padding=1, layout="channels_last")

@@ -131,7 +131,11 @@ def _gelu(x):
 
 def _gemm(problem, given):
     a, b = (np.broadcast_to(given[name], (problem.batch, *given[name].shape[1:])) for name in "ab")
-    value = a @ b * given.get("scale_a", 1) * given.get("scale_b", 1) + given.get("d", 0) + given.get("bias", 0)
+    value = (
+        a @ b * np.reshape(given.get("scale_a", 1), (-1, 1)) * given.get("scale_b", 1)
+        + given.get("d", 0)
+        + given.get("bias", 0)
+    )
     words, outputs = problem.epilogue.split("_"), {}
     if "aux" in words:
         outputs["aux"] = value

@@ -129,13 +129,16 @@ def test_gelu_and_fp8(device):
         pytest.skip("the CPU's GELU is the erf form, and its FP8 product has other rules")
     a, b, bias = (normal(device, *shape, dtype=torch.bfloat16) for shape in ((32, 64), (48, 64), (48,)))
     scales = torch.tensor(0.5, device=device), torch.tensor([[0.25]], device=device)
-    narrow = b.to(torch.float8_e4m3fn).t()
+    narrow, by_rows = b.to(torch.float8_e4m3fn).t(), functional.ScalingType.RowWise
+    rows, columns = normal(device, 32, 1), normal(device, 1, 48)
 
     def products():
         return [
             torch._addmm_activation(bias, a, b.t(), use_gelu=True),
             torch._scaled_mm(a.to(torch.float8_e4m3fn), narrow, *scales, bias=bias, out_dtype=torch.bfloat16),
             torch._scaled_mm(a.to(torch.float8_e5m2), narrow, *scales, out_dtype=torch.float32),
+            torch._scaled_mm(a.to(torch.float8_e4m3fn), narrow, rows, columns, out_dtype=a.dtype, use_fast_accum=True),
+            functional.scaled_mm(a.to(torch.float8_e4m3fn), narrow, rows, by_rows, columns, by_rows, bias=bias),
         ]
 
     check_served(device, products, 1e-2)

@@ -112,22 +112,37 @@ def test_tensors_that_the_model_makes_or_keeps_may_name_any_device():
     assert not hasattr(model.layers[0], "cached")
 
 
-def scaled(a, scale_a=(), scale_b=(), **options):
+def scaled(a, scale_a=(), scale_b=(), out_dtype=BF16, **options):
     a = a.to(torch.float8_e4m3fn)
-    return torch._scaled_mm(a, a.t(), torch.ones(scale_a), torch.ones(scale_b), out_dtype=BF16, **options)
+    return torch._scaled_mm(a, a.t(), torch.ones(scale_a), torch.ones(scale_b), out_dtype=out_dtype, **options)
 
 
-def scaled_by_recipe(a):
-    a, recipe = a.to(torch.float8_e4m3fn), functional.ScalingType.TensorWise
-    return functional.scaled_mm(a, a.t(), torch.ones(()), recipe, torch.ones(()), recipe)
+def scaled_by_recipe(a, recipe, scale_a=(), scale_b=(), **options):
+    a, recipe = a.to(torch.float8_e4m3fn), getattr(functional.ScalingType, recipe)
+    return functional.scaled_mm(a, a.t(), torch.ones(scale_a), recipe, torch.ones(scale_b), recipe, **options)
+
+
+@pytest.mark.parametrize(
+    ("function", "fields"),
+    [
+        (lambda a: scaled(a, (32, 1), (1, 32)), {"row_scales": True}),
+        (lambda a: scaled(a, use_fast_accum=True), {"fast_accum": True}),
+        (lambda a: scaled_by_recipe(a, "TensorWise"), {}),
+        (
+            lambda a: scaled_by_recipe(a, "RowWise", (32, 1), (1, 32), bias=a[0]),
+            {"row_scales": True, "epilogue": "bias"},
+        ),
+    ],
+)
+def test_fp8s_ways_of_scaling(function, fields):
+    found = pretune.torch.problems(Calling(function), torch.empty(32, 32, dtype=BF16))
+    assert found == {Gemm(dtype="e4m3", m=32, n=32, k=32, trans_b=True, **fields): 1}
 
 
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda a: scaled(a, (32, 1), (1, 32)), "not per tensor"),
-        (lambda a: scaled(a, use_fast_accum=True), "fast accumulation"),
-        (scaled_by_recipe, "_scaled_mm_v2"),
+        (lambda a: scaled(a, (32, 1), (1, 32), out_dtype=torch.float32), "scales per row"),
         (lambda a: torch._grouped_mm(a.expand(2, 32, 32).contiguous(), a.expand(2, 32, 32).contiguous().mT), "grouped"),
         (lambda a: torch.addmm(a, a, a, alpha=2), "alpha or beta"),
         (lambda a: torch.mm(a, a, torch.float32), "aten::mm.dtype"),
@@ -224,3 +239,10 @@ def test_a_training_step_has_the_keys_that_the_gpu_is_asked(build, shape, autoca
 def test_a_language_model_has_the_keys_that_the_gpu_is_asked(shape):
     model, tokens = llama("cuda").eval(), torch.zeros(shape, dtype=torch.long, device="cuda")
     assert pretune.torch.problems(model, tokens) == recorded("cuda", torch.no_grad()(lambda: model(tokens)))[1]
+
+
+@pytest.mark.parametrize("setting", ["", "0", "1"])
+def test_f32_products_may_use_bf16_pieces_only_on_request(setting, monkeypatch):
+    monkeypatch.setenv("PRETUNE_BF16_PRODUCTS", setting)
+    found = pretune.torch.problems(Calling(lambda a: (a @ a, a.half() @ a.half())), torch.empty(8, 8))
+    assert {(each.dtype, each.bf16_products) for each in found} == {("f32", setting == "1"), ("f16", False)}

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
@@ -34,6 +35,16 @@ def op(name, *arguments, dtype="c10::Half", ts=None, dur=5, tid=1, **more):
 def scaled(scale=([], []), fast="False"):
     event = op("_scaled_mm", ([6, 32], [32, 1]), ([32, 16], [1, 32]), scale, scale, None, None, "5", fast)
     event["args"]["Input type"][:4] = ["c10::Float8_e4m3fn"] * 2 + ["float"] * 2
+    return event
+
+
+def scaled_by_recipe(recipe):
+    rows, columns = ([[6, 1]], [[1, 1]]), ([[1, 16]], [[16, 1]])
+    factors = ([6, 32], [32, 1]), ([32, 16], [1, 32])
+    event = op("_scaled_mm_v2", *factors, rows, recipe, "[]", columns, recipe, "[]", None, "15", "[]", "False")
+    types = event["args"]["Input type"]
+    types[0] = types[1] = "c10::Float8_e4m3fn"
+    types[2] = types[5] = "TensorList"
     return event
 
 
@@ -72,6 +83,8 @@ def trace(*events, without=()):
             [Gemm(dtype="f16", batch=3, lda=42, stride_a=14, stride_b=0, **LINEAR)],
         ),
         (scaled(), [FP8_LINEAR]),
+        (scaled(fast="True"), [replace(FP8_LINEAR, fast_accum=True)]),
+        (scaled_by_recipe("[1]"), [replace(FP8_LINEAR, row_scales=True, out_dtype="bf16")]),
         (op("max_pool2d_with_indices", X, "[3, 3]", "[2, 2]", "[1, 1]", "[1, 1]", "False"), [Pool(mode="max", **POOL)]),
         (
             op("avg_pool2d", X, "[3, 3]", "[2, 2]", "[1, 1]", "False", "True", None),
@@ -165,8 +178,8 @@ def test_the_oldest_traces_have_no_scalars_either():
 @pytest.mark.parametrize(
     ("event", "reason"),
     [
-        (scaled(fast="True"), "fast accumulation"),
-        (scaled(scale=([6, 1], [1, 1])), "not per tensor"),
+        (scaled(scale=([6, 1], [1, 1])), "neither per tensor nor per row"),
+        (scaled_by_recipe("[2]"), "neither per tensor nor per row"),
         (op("mm", A, B, "6"), "overload"),
         (op("addmm", BIAS, A, B, "6", "1", "1"), "overload"),
         (op("mm", A, B, ([6, 10], [1, 6])), "out= tensor is transposed"),

@@ -207,6 +207,8 @@ def _accepts(problem: Problem) -> TypeGuard[Gemm]:
     epilogue = EPILOGUES[problem.epilogue]
     if problem.dtype == "f64" and epilogue.activation.endswith("gelu"):
         return False  # its GELU has f32 constants, and is off by 1e-9
+    if problem.row_scales and (problem.batch > 1 or problem.alignment < 16):
+        return False
     # cuBLASLt documents these outputs only for aligned operands of 16 bits or more, and gradients for one matrix.
     if epilogue.aux or epilogue.gradient_of:
         return problem.alignment == 16 and problem.dtype not in FP8 and not (epilogue.gradient_of and problem.batch > 1)

@@ -60,6 +60,10 @@ class Matmul:
         )
         if problem.sm_count:
             self._set(Desc.SM_COUNT_TARGET, ctypes.c_int32(problem.sm_count))
+        if problem.fast_accum:
+            self._set(Desc.FAST_ACCUM, ctypes.c_int8(1))
+        for mode in (Desc.A_SCALE_MODE, Desc.B_SCALE_MODE) if problem.row_scales else ():
+            self._set(mode, ctypes.c_int32(lt.MatmulMatrixScale.OUTER_VEC_32F))
         for operand in others:
             if operand.name == "aux":
                 unit = 8 if operand.dtype == "u8" else 1  # a mask is measured in bits

@@ -20,6 +20,7 @@ class _Loosening(NamedTuple):
 
 
 _IMAGE = "HEIGHT WIDTH OUT_HEIGHT OUT_WIDTH"
+_PLANES = "SOURCE_HEIGHT SOURCE_WIDTH TARGET_HEIGHT TARGET_WIDTH TILES_DOWN TILES_ACROSS"
 _POOL = "THREADS D_AXIS:2 H_AXIS:2 W_AXIS:2"
 _KERNELS = {
     "pretune_copy": _Loosening(
@@ -40,6 +41,8 @@ _KERNELS = {
     "pretune_depthwise_filter": _Loosening(
         f"BATCH PARTS {_IMAGE}", respelled=(("constexpr position_t", "const position_t"),)
     ),
+    "pretune_depthwise_rows": _Loosening(f"THREADS {_PLANES}"),
+    "pretune_depthwise_rows_filter": _Loosening(f"TILES TILES_PER_PART PARTS {_PLANES}"),
     "pretune_pool": _Loosening(
         _POOL,
         "Row row chosen",
@@ -62,6 +65,8 @@ inline unsigned long long quotient(unsigned long long n, const long long* by) { 
 
 
 def for_any_size(kernel: Kernel) -> Kernel:
+    if any(isinstance(argument, Scalar) for argument in kernel.arguments):
+        return kernel  # it takes its sizes as it is
     if kernel.name not in _KERNELS:
         raise PlanError(f"the kernel {kernel.name} is compiled for one size")
     header = kernel.source[: kernel.source.index("\n//") + 1]  # the prelude begins with a comment

@@ -6,6 +6,8 @@ from pretune.backends.steps import Finish, Sum
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import Operand
 
+_ROW_SCALED = {"source": "product", "scale_a": "row_scales", "scale_b": "column_scales"}
+
 
 def real_type(dtype: str) -> str:
     return "double" if dtype == "f64" else "float"
@@ -17,14 +19,16 @@ def finish_kernel(step: Finish) -> Kernel:
     span = 8 if has_mask else widest(16 // itemsize(step.target.dtype), columns)  # a mask's byte is one thread's
 
     def parameter(role: str, operand: Operand) -> str:
-        strides = (0, 0, 0) if role.startswith("scale") else operand.strides
+        strides = operand.strides if len(operand.shape) == 3 else (0, 0, 0)
         steps = (stride for stride, extent in zip(strides[:2], (batch, rows), strict=True) if extent > 1)
         width = widest(step.alignment // itemsize(operand.dtype), span, columns, *steps) if strides[2] == 1 else 1
         return f"Matrix<{operand.dtype}, {', '.join(map(str, strides))}, {width}> {role}"
 
+    by_rows = step.scale_a is not None and len(step.scale_a.shape) == 3
+    operands = {_ROW_SCALED.get(role, role) if by_rows else role: each for role, each in step.operands.items()}
     threads = batch * rows * blocks_for(columns, span)
-    definitions: dict[str, object] = {f"HAS_{role.upper()}": 1 for role in step.operands} | {
-        "PARAMETERS": ", ".join(parameter(role, operand) for role, operand in step.operands.items()),
+    definitions: dict[str, object] = {f"HAS_{role.upper()}": 1 for role in operands} | {
+        "PARAMETERS": ", ".join(parameter(role, operand) for role, operand in operands.items()),
         "REAL": real_type(step.target.dtype),
         "ROWS": rows,
         "COLUMNS": columns,
@@ -36,7 +40,9 @@ def finish_kernel(step: Finish) -> Kernel:
     if step.aux:
         definitions[f"{'READS' if step.activation.startswith('d') else 'WRITES'}_{'MASK' if has_mask else 'AUX'}"] = 1
     source = assemble(
-        "finish", definitions, largest=max(threads, *(operand.span for operand in step.operands.values()))
+        "finish_rows finish" if by_rows else "finish",
+        definitions,
+        largest=max(threads, *(operand.span for operand in step.operands.values())),
     )
     return Kernel(source, "pretune_finish", pointers(len(step.buffers)), blocks_for(threads))
 

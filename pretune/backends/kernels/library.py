@@ -6,7 +6,16 @@ from types import ModuleType
 
 from pretune.backends.cuda.compiler import Compiler
 from pretune.backends.interface import Code, Compiling, Executable, Library
-from pretune.backends.kernels import depthwise, depthwise_filter, pool, pool_loop
+from pretune.backends.kernels import (
+    decode_direct,
+    decode_staged,
+    depthwise,
+    depthwise_filter,
+    depthwise_rows,
+    depthwise_rows_filter,
+    pool,
+    pool_loop,
+)
 from pretune.backends.program import ProgramSource, program_key
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import KernelPlan, Plan, options
@@ -16,7 +25,13 @@ from pretune.schema.record import Policy
 # Each has variants(problem), the options that it takes with the likeliest first, and source(problem, **options).
 # One that sets IS_DEFAULT also runs untimed, on a miss.
 KERNELS: dict[str, dict[str, ModuleType]] = {
-    "conv": {"depthwise": depthwise, "depthwise_filter": depthwise_filter},
+    "conv": {
+        "depthwise": depthwise,
+        "depthwise_filter": depthwise_filter,
+        "depthwise_rows": depthwise_rows,
+        "depthwise_rows_filter": depthwise_rows_filter,
+    },
+    "gemm": {"decode_direct": decode_direct, "decode_staged": decode_staged},
     "pool": {"pool": pool, "pool_loop": pool_loop},
 }
 _LISTED = 6

@@ -1,4 +1,4 @@
-"""Join a kernel's template with the constants of one problem."""
+"""Join a kernel's templates with the constants of one problem."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -8,15 +8,14 @@ from pretune.backends.program import THREADS
 from pretune.backends.steps import Index
 
 
-def assemble(template: str, definitions: Mapping[str, object], *, largest: int, package: str | None = None) -> str:
+def assemble(templates: str, definitions: Mapping[str, object], *, largest: int, package: str | None = None) -> str:
     """`largest` is the greatest index or offset that can arise: 32-bit arithmetic is much cheaper where it will do."""
     index = "int" if largest < 2**31 - 2**20 else "long long"
     lines = (
         f"#define {name} {int(value) if isinstance(value, bool) else value}" for name, value in definitions.items()
     )
-    return "\n".join(
-        (f"#define INDEX {index}", *lines, _read(__package__, "prelude"), _read(package or __package__, template))
-    )
+    parts = (_read(package or __package__, name) for name in templates.split())
+    return "\n".join((f"#define INDEX {index}", *lines, _read(__package__, "prelude"), *parts))
 
 
 def counting(extents: Sequence[int], flat: str, first: int = 0) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from pretune.backends.interface import Backend, Code, Executable, Library
 from pretune.backends.numpy import steps as numpy_steps
 from pretune.backends.numpy.algorithms import ALGORITHMS
-from pretune.backends.steps import Copy, Finish, KernelStep
+from pretune.backends.steps import Copy, Finish, KernelStep, Pieces
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import NumpyPlan, Plan
@@ -64,6 +64,8 @@ class NumpyBackend(Backend):
             return _HostFunction(partial(numpy_steps.copy, step))
         if isinstance(step, Finish):
             return _HostFunction(partial(numpy_steps.finish, step))
+        if isinstance(step, Pieces):
+            return _HostFunction(partial(numpy_steps.pieces, step))
         return _HostFunction(partial(numpy_steps.sum_rows, step))
 
 

@@ -5,6 +5,7 @@ Each is a module with
 - `variants(problem)`: the options that may pay, of which the valid ones are tried;
 - `recipe(problem, **options)`: its steps;
 - optionally `rescues(problem)`: those of the variants that may serve untimed when the library has no plan;
+- optionally `in_parts(problem, need)`: options under which a plan that takes `need` bytes would fit the default limit;
 - optionally `NESTING`: which rewrites may pay inside it.
 
 Stored plans name a rewrite and its options, so what a released pair computes must not change.
@@ -40,6 +41,10 @@ def rescues(problem: Problem, inside: str | None = None) -> list[tuple[str, Opti
     return sorted(offered, key=lambda rescue: rescue[0] == "split_batch")
 
 
+def in_parts(problem: Problem, need: int) -> Iterator[tuple[str, Options]]:
+    return _offered("in_parts", problem, (), need)
+
+
 def is_valid(name: str, chosen: Options, problem: Problem) -> bool:
     module = _BY_NAME.get(problem.op, {}).get(name)
     try:
@@ -56,9 +61,9 @@ def recipe(name: str, chosen: Options, problem: Problem) -> Recipe:
     return steps
 
 
-def _offered(kind: str, problem: Problem, without: Collection[str]) -> Iterator[tuple[str, Options]]:
+def _offered(kind: str, problem: Problem, without: Collection[str], *more: int) -> Iterator[tuple[str, Options]]:
     for name, module in _BY_NAME.get(problem.op, {}).items():
         if name not in without and hasattr(module, kind):
-            for chosen in getattr(module, kind)(problem):
+            for chosen in getattr(module, kind)(problem, *more):
                 if module.is_valid(problem, **chosen):
                     yield name, options(**chosen)

@@ -11,6 +11,8 @@ from pretune.schema.dtypes import FP8
 from pretune.schema.errors import BadInput
 from pretune.schema.tensor import packed_strides
 
+OTHER_SCALES = "FP8 calls whose scales are neither per tensor nor per row"
+
 
 def product(axes: int, tf32: bool, a: TensorMeta, b: TensorMeta, out: TensorMeta | None = None) -> list[Posed]:
     return _posed(axes, a, b, out, {"a": 0, "b": 1}, dtype=float_dtype(tf32, a, b))
@@ -69,10 +71,12 @@ def scaled_mm(
     use_fast_accum: bool = False,
     out: TensorMeta | None = None,
 ) -> list[Posed]:
-    if any(prod(scale.shape) != 1 or scale.dtype != "f32" for scale in (scale_a, scale_b)):
-        raise NotServed("FP8 calls whose scales are not per tensor")
-    if use_fast_accum:
-        raise NotServed("FP8 calls with fast accumulation")
+    by_rows = any(prod(scale.shape) != 1 for scale in (scale_a, scale_b))
+    as_rows = (*scale_a.shape, *scale_b.shape) == (*a.shape[:1], 1, 1, *b.shape[1:]) and len(scale_a.shape) == 2
+    if by_rows > as_rows or {scale_a.dtype, scale_b.dtype} != {"f32"}:
+        raise NotServed(OTHER_SCALES)
+    if by_rows and (out_dtype != "bf16" or b.dtype != "e4m3"):
+        raise NotServed("FP8 calls with scales per row, other than of e4m3 weights and a bf16 result")
     if scale_result or out_dtype not in ("f16", "bf16", "f32") or not {a.dtype, b.dtype} <= set(FP8):
         raise NotServed("calls with an unsupported dtype")
     k_major = len(a.shape) == len(b.shape) == 2 and a.strides[1] == b.strides[0] == 1
@@ -81,7 +85,37 @@ def scaled_mm(
         raise NotServed("FP8 calls that PyTorch refuses")
     places = {"a": 0, "b": 1, "scale_a": 2, "scale_b": 3} | ({"bias": 4} if bias else {})
     types = {"dtype": a.dtype, "b_dtype": b.dtype, "out_dtype": out_dtype}
-    return _posed(2, a, b, out, places, epilogue="bias" if bias else "none", **types)
+    modes = {"row_scales": by_rows, "fast_accum": bool(use_fast_accum)}
+    (posed,) = _posed(2, a, b, out, places, epilogue="bias" if bias else "none", **types, **modes)
+    return [posed._replace(reads=posed.reads | {"scale_a": (2, (1, 1)), "scale_b": (3, (1, 1))})]
+
+
+def scaled_mm_v2(
+    tf32: bool,
+    a: TensorMeta,
+    b: TensorMeta,
+    scale_a: Any,
+    recipe_a: Any,
+    swizzle_a: Any,
+    scale_b: Any,
+    recipe_b: Any,
+    swizzle_b: Any,
+    bias: TensorMeta | None = None,
+    out_dtype: str | None = None,
+    contraction_dim: Any = (),
+    use_fast_accum: bool = False,
+    out: TensorMeta | None = None,
+) -> list[Posed]:
+    """F.scaled_mm. Its scales come in lists, and a list of one tensor is described as that tensor."""
+    if not (isinstance(scale_a, TensorMeta) and isinstance(scale_b, TensorMeta)) or contraction_dim:
+        raise NotServed(OTHER_SCALES)
+    (posed,) = scaled_mm(tf32, a, b, scale_a, scale_b, bias, None, out_dtype, use_fast_accum, out)
+    recipe = int(prod(scale_b.shape) > 1)  # PyTorch's ScalingType
+    if [*recipe_a, *recipe_b] != [recipe, recipe] or any([*swizzle_a, *swizzle_b]):
+        raise NotServed(OTHER_SCALES)
+    moved = {"scale_b": 5, "bias": 8}
+    reads = {name: (moved.get(name, place), strides) for name, (place, strides) in posed.reads.items()}
+    return [posed._replace(reads=reads)]
 
 
 def _posed(
@@ -108,6 +142,7 @@ _WITH_OUT_FORMS: dict[str, Callable[..., list[Posed]]] = {
     "baddbmm": partial(sum_of_product, 3),
     "_addmm_activation": addmm_activation,
     "_scaled_mm": scaled_mm,
+    "_scaled_mm_v2": scaled_mm_v2,
 }
 OPERATORS = {name + form: pose for name, pose in _WITH_OUT_FORMS.items() for form in ("", ".out")}
 OPERATORS["addmm_"] = addmm_in_place

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from pretune.search.measure.references.reference import Reference
 
 GUARD_BYTES = 64 << 10
 _SPARES = 3  # copies of the outputs: the one being judged, and two witnesses
+_CACHES_STREAMED = 3  # between two reads of a streamed operand's copy, this many caches' worth of others go by
 
 
 class Block(NamedTuple):
@@ -35,6 +37,9 @@ class Arena(ExitStack):
         self.operands = {operand.name: operand for operand in problem.operands()}
         self.outputs = [operand for operand in self.operands.values() if operand.role != "in"]
         need = sum(operand.nbytes for operand in (*self.operands.values(), *self.outputs * _SPARES))
+        streamed = self.operands.get(problem.streamed or "")
+        copies = -(-_CACHES_STREAMED * profiler.cache_bytes // streamed.nbytes) if streamed else 0
+        need += copies * streamed.nbytes if streamed else 0
         profiler.require_memory(need)
         self.reference = REFERENCES[problem.op](profiler, problem)
         drawn = (
@@ -49,10 +54,12 @@ class Arena(ExitStack):
             self.spares = [
                 {output.name: self._block(output.nbytes).start for output in self.outputs} for _ in range(_SPARES)
             ]
+            self.lay_out(strict=False)
+            self.streams = self._stream(streamed, copies) if streamed and copies else []
         except MemoryError:
             self.close()
             raise Untunable(f"does not fit in memory: tuning needs {need >> 20} MiB") from None
-        self.lay_out(strict=False)
+        self._turns = cycle(self.streams)
 
     def lay_out(self, *, strict: bool) -> None:
         """Fill the tensors afresh. Strict pointers have the promised alignment and no more; the others are as an
@@ -83,6 +90,13 @@ class Arena(ExitStack):
         pointers, stream = list(self.pointers.values()), self.profiler.stream
         return lambda: executable.launch(pointers, self._workspace.start + GUARD_BYTES, stream)
 
+    def timed_launcher(self, executable: Executable) -> Launch:
+        """The same, but each launch takes the next copy of a streamed operand."""
+        launch, stream = self.launcher(executable), self.profiler.stream
+        if not self.streams:
+            return launch
+        return lambda: executable.launch(next(self._turns), self._workspace.start + GUARD_BYTES, stream)
+
     def guard_workspace(self, executable: Executable) -> Callable[[], bool]:
         """Poison the workspace. The function returned tells whether the bands round the plan's share are intact."""
         start, end = (
@@ -92,6 +106,14 @@ class Arena(ExitStack):
         self.profiler.poison(start, end - start + GUARD_BYTES)
         intact = self.profiler.digest(start, GUARD_BYTES)
         return lambda: all(self.profiler.digest(band, GUARD_BYTES) == intact for band in (start, end))
+
+    def _stream(self, operand: Operand, copies: int) -> list[tuple[int, ...]]:
+        """The problem's pointers, once with each copy."""
+        own, step = self.pointers[operand.name], round_up(operand.nbytes, 256)
+        first = self._block(copies * step).start + GUARD_BYTES + own % 256
+        for copy in range(copies):
+            self.profiler.copy(first + copy * step, own, operand.nbytes)
+        return [tuple((self.pointers | {operand.name: first + copy * step}).values()) for copy in range(copies)]
 
     def _block(self, nbytes: int) -> Block:
         size = round_up(nbytes + 16, 256) + 2 * GUARD_BYTES

@@ -46,7 +46,8 @@ class GpuProfiler(Profiler):
             for name, count in _ARGUMENTS.items()
         }
         self._input, self._output = self.allocate(8 * _STAGED_ELEMENTS), self.allocate(16 * _STAGED_ELEMENTS)
-        self._flush_bytes = 2 * driver.attribute(backend.index, "L2_CACHE_SIZE")
+        self.cache_bytes = driver.attribute(backend.index, "L2_CACHE_SIZE")
+        self._flush_bytes = 2 * self.cache_bytes
         self._flushed = self.allocate(self._flush_bytes)
         flag = int(call(cu.cuMemHostAlloc(8, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
         self._released, self._released_on_device = (

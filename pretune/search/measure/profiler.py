@@ -29,6 +29,7 @@ class Profiler(ABC):
     stream: int = 0
     pytorch: str | None = None  # its version, if its calls are the baseline
     pytorch_device = "cpu"
+    cache_bytes = 0  # of the last level, where timing reckons with it
     time_scale: float  # the share of an effort's time that a search on this device takes
     reference_terms: int  # how many products a sampled reference may cost
 

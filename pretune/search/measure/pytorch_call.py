@@ -1,6 +1,6 @@
 """PyTorch's own call on an arena's tensors, made so that it can be timed beside the plans."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,11 +18,14 @@ from pretune.search.measure.pytorch import CALLS
 class PyTorchCall(Executable):
     """It runs on the pointers that the arena had when it was made, and takes its memory from PyTorch's allocator."""
 
-    def __init__(self, call: Callable[[], Any], result: Tensor) -> None:
-        self._call, self._result = call, result
+    def __init__(
+        self, call: Callable[[], Any], result: Tensor, streams: Mapping[tuple[int, ...], Callable[[], Any]]
+    ) -> None:
+        """`streams` has the same call for each of the arena's other sets of pointers."""
+        self._call, self._result, self._streams = call, result, streams
 
     def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        self._run()
+        self._run(self._streams.get(tuple(pointers)))
 
     def launch_into_arena(self) -> None:
         self._result.copy_(self._run()[0].reshape(self._result.shape))
@@ -37,9 +40,9 @@ class PyTorchCall(Executable):
         del outputs
         return taken
 
-    def _run(self) -> tuple[Tensor, ...]:
+    def _run(self, call: Callable[[], Any] | None = None) -> tuple[Tensor, ...]:
         try:
-            outputs = self._call()
+            outputs = (call or self._call)()
         except (RuntimeError, ValueError) as error:
             raise PlanError(f"PyTorch: {str(error)[:300]}") from None
         return outputs if isinstance(outputs, tuple) else (outputs,)
@@ -56,9 +59,17 @@ def pytorch_calls(arena: Arena) -> Iterator[list[PyTorchCall]]:
         if device.type == "cuda":
             stack.callback(torch.cuda.empty_cache)
             stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(arena.profiler.stream, device)))
-        tensors = {name: _tensor(arena.pointers[name], operand, device) for name, operand in arena.operands.items()}
-        calls = [] if problem.sm_count else CALLS[problem.op](problem, tensors)
-        yield [PyTorchCall(call, tensors[problem.result.name]) for call in calls]
+
+        def calls_on(pointers: Iterable[int]) -> list[Callable[[], Any]]:
+            placed = zip(arena.operands.values(), pointers, strict=True)
+            return CALLS[problem.op](problem, {each.name: _tensor(at, each, device) for each, at in placed})
+
+        calls = [] if problem.sm_count else calls_on(arena.pointers.values())
+        streams = {pointers: calls_on(pointers) for pointers in arena.streams}
+        result = _tensor(arena.pointers[problem.result.name], problem.result, device)
+        yield [
+            PyTorchCall(call, result, {at: ways[way] for at, ways in streams.items()}) for way, call in enumerate(calls)
+        ]
 
 
 def _tensor(pointer: int, operand: Operand, device: torch.device) -> Tensor:

@@ -23,4 +23,5 @@ class AtenCall:
         """Raises NotServed, or another BadInput for a call that PyTorch will refuse in its own words."""
         if not self.switches.honoured:
             raise NotServed("calls under a setting that no plan honours")
-        return ATEN[self.name](self.switches.tf32, *self.arguments, **self._named)
+        posed = ATEN[self.name](self.switches.tf32, *self.arguments, **self._named)
+        return [each._replace(problem=ADAPTERS[self.name].as_permitted(each.problem)) for each in posed]

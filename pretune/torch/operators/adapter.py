@@ -31,3 +31,4 @@ class Adapter(NamedTuple):
     # Whether PyTorch gives the call to the library, so that a record of the library's time says what a plan gains.
     uses_library: Callable[..., bool] = lambda *arguments, **named: True
     unfused_us: Callable[[Any], float] = lambda problem: 0.0  # what PyTorch then adds to the library's time, at least
+    as_permitted: Callable[[Any], Any] = lambda problem: problem  # with what pretune's own settings allow

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
 from torch import Tensor
 
+from pretune import settings
+from pretune.schema.gemm import Gemm
 from pretune.torch.binding import BoundProblem
 from pretune.torch.internals import gemm_switches
 from pretune.torch.operators.adapter import Adapter, PyTorchKernel, facts
@@ -28,6 +31,22 @@ def _scaled_signature(a: Tensor, b: Tensor, *rest: Any, out: Tensor | None = Non
     return _signature(a, b, out), *(facts(each) if isinstance(each, Tensor) else each for each in rest)
 
 
+def _listed_signature(a: Tensor, b: Tensor, *rest: Any, out: Tensor | None = None) -> Any:
+    lists = (each if isinstance(each, list) else [each] for each in rest)
+    return _scaled_signature(a, b, *(item for each in lists for item in (len(each), *each)), out=out)
+
+
+def _serve_listed(
+    bound: list[BoundProblem], pytorchs: PyTorchKernel, arguments: Sequence[Any], named: dict[str, Any]
+) -> Any:
+    a, b, (scale_a,), recipe_a, swizzle_a, (scale_b,), *rest = arguments
+    return bound[0].run((a, b, scale_a, recipe_a, swizzle_a, scale_b, *rest), named.get("out"))
+
+
+def _is_on_gpu(a: Tensor, *_: Any, **named: Any) -> bool:
+    return bool(a.is_cuda)
+
+
 def _serve_sum(
     bound: list[BoundProblem], pytorchs: PyTorchKernel, arguments: Sequence[Any], named: dict[str, Any]
 ) -> Any:
@@ -47,14 +66,20 @@ def _gelu_is_the_tanh_form(c: Tensor, *_: Tensor, use_gelu: bool = False, **name
     return c.is_cuda or not use_gelu
 
 
-_PRODUCT, _SUM = Adapter(_signature, gemm_switches), Adapter(_sum_signature, gemm_switches, _serve_sum)
+def _as_permitted(problem: Gemm) -> Gemm:
+    return replace(problem, bf16_products=True) if problem.dtype == "f32" and settings.load().bf16_products else problem
+
+
+_PRODUCT = Adapter(_signature, gemm_switches, as_permitted=_as_permitted)
+_SUM = _PRODUCT._replace(signature=_sum_signature, serve=_serve_sum)
 _WITH_OUT_FORMS = {
     "mm": _PRODUCT,
     "bmm": _PRODUCT,
     "addmm": _SUM,
     "baddbmm": _SUM,
     "_addmm_activation": _SUM._replace(matches_pytorch=_gelu_is_the_tanh_form),
-    "_scaled_mm": Adapter(_scaled_signature, gemm_switches, matches_pytorch=lambda a, *_, **named: a.is_cuda),
+    "_scaled_mm": Adapter(_scaled_signature, gemm_switches, matches_pytorch=_is_on_gpu),
+    "_scaled_mm_v2": Adapter(_listed_signature, gemm_switches, _serve_listed, _is_on_gpu),
 }
 ADAPTERS = {name + form: adapter for name, adapter in _WITH_OUT_FORMS.items() for form in ("", ".out")}
 ADAPTERS["addmm_"] = _SUM._replace(serve=_serve_in_place)

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.backends import planner, rewrites
-from pretune.backends.kernels import depthwise, depthwise_filter, pool, pool_loop
+from pretune.backends.kernels import depthwise, depthwise_filter, depthwise_rows, depthwise_rows_filter, pool, pool_loop
 from pretune.backends.kernels.any_size import division, for_any_size
 from pretune.backends.kernels.steps import kernel_for
 from pretune.backends.moving import moved
@@ -22,10 +22,18 @@ from tests.support.tuning import profiler_on
 
 TILE = {"lanes": 2, "tile_h": 2, "tile_w": 2}
 FUSED = replace(PLAIN, layout="channels_first", bias=True, activation="swish", residual="after_activation")
+PLANES = replace(DEPTHWISE, layout="channels_first")
 OWN = [
     (replace(DEPTHWISE, bias=True, residual="before_activation"), depthwise, TILE),
     (replace(DEPTHWISE, layout="channels_first", stride=2), depthwise, TILE | {"lanes": 1}),
     (replace(DEPTHWISE, direction="backward_filter"), depthwise_filter, TILE | {"blocks": 256}),
+    (replace(PLANES, bias=True), depthwise_rows, {"tile_h": 1, "tile_w": 8, "shifted": 1}),
+    (replace(PLANES, direction="backward_data", stride=2), depthwise_rows, {"tile_h": 4, "tile_w": 4, "shifted": 0}),
+    (
+        replace(PLANES, direction="backward_filter"),
+        depthwise_rows_filter,
+        {"tile_h": 2, "tile_w": 8, "shifted": 1, "warps": 16384},
+    ),
     (MAXIMUM, pool, TILE),
     (replace(MAXIMUM, direction="backward", layout="channels_first"), pool, TILE | {"lanes": 1}),
     (replace(AVERAGE, direction="backward", count_padding=False), pool, TILE),
@@ -38,6 +46,8 @@ REWRITTEN = [
     (replace(STEM, direction="backward_data"), "space_to_depth", {"fold": 1, "unroll": 0, "vectors": 1}),
     (FUSED, "unfuse", {}),
     (replace(MATRICES, epilogue="dgelu_bgrad"), "unfuse", {"widen": 0}),
+    (replace(MATRICES, dtype="e4m3", row_scales=True), "unfuse", {"widen": 1}),
+    (replace(MATRICES, dtype="f32", bf16_products=True), "bf16_products", {"size": 64}),
     (replace(MATRICES, n=301, trans_b=True), "ragged", {}),
     (replace(MATRICES, n=35, k=99), "pad", {"row_bytes": 128}),
 ]

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from pretune.backends.rewrites.staging import Nesting, Variants
+from pretune.backends.rewrites.staging import MOST_SCRATCH, Nesting, Variants
 from pretune.backends.steps import Call, Recipe
 from pretune.schema.calls import pointer_alignment
 from pretune.schema.conv import Conv
@@ -32,6 +32,12 @@ def rescues(problem: Conv) -> Variants:
     while samples > 1 and samples * _MOST_PARTS > problem.input[0]:
         samples = -(-samples // 4)
         yield {"samples": samples}
+
+
+def in_parts(problem: Conv, need: int) -> Variants:
+    batch = problem.input[0]
+    if most := batch * MOST_SCRATCH // need:
+        yield {"samples": -(-batch // -(-batch // most))}
 
 
 def recipe(problem: Conv, samples: int) -> Recipe:

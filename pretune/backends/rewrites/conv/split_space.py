@@ -17,14 +17,14 @@ def is_valid(problem: Conv, axis: int, size: int) -> bool:
 
 
 def variants(problem: Conv) -> Variants:
-    if problem.layout == "channels_last" or _bytes(problem) <= MOST_SCRATCH:
-        return
-    axis = max(range(len(problem.stride) - 1), key=lambda axis: _strides_along(problem, axis), default=0)
-    whole = _strides_along(problem, axis)
-    for size in (-(-whole // parts) for parts in range(2, MOST_PARTS + 1)):
-        if _bytes(_slab(problem, axis, size)) <= MOST_SCRATCH:
-            yield {"axis": axis, "size": size}
-            return
+    if problem.layout == "channels_first" and _bytes(problem) > MOST_SCRATCH:
+        yield from _fewest_slabs(problem, 0)
+
+
+def in_parts(problem: Conv, need: int) -> Variants:
+    """Where not even one sample fits. A plan moves to a slab only if that has its layout."""
+    if problem.layout == "channels_last" and need > problem.input[0] * MOST_SCRATCH:
+        yield from _fewest_slabs(problem, need)
 
 
 def recipe(problem: Conv, axis: int, size: int) -> Recipe:
@@ -36,6 +36,16 @@ def recipe(problem: Conv, axis: int, size: int) -> Recipe:
         tuple({tensor.name: tensor for tensor in by_size}.values()),
         full_precision=not sums_parts or itemsize(problem.dtype) > 2,  # each part's share is rounded before it is added
     )
+
+
+def _fewest_slabs(problem: Conv, need: int) -> Variants:
+    """Along the longest axis but the last, so that rows stay whole. Each has room for its share of `need` bytes."""
+    axis = max(range(len(problem.stride) - 1), key=lambda axis: _strides_along(problem, axis), default=0)
+    whole = _strides_along(problem, axis)
+    for size in (-(-whole // parts) for parts in range(2, MOST_PARTS + 1)):
+        if _bytes(_slab(problem, axis, size)) * (1 + need / _bytes(problem)) <= MOST_SCRATCH:
+            yield {"axis": axis, "size": size}
+            return
 
 
 def _part(problem: Conv, axis: int, start: int, size: int) -> Recipe:

@@ -2,6 +2,6 @@
 
 from types import ModuleType
 
-from pretune.backends.rewrites.gemm import fold_batch, pad, ragged, split_matrix, transpose, unfuse
+from pretune.backends.rewrites.gemm import bf16_products, fold_batch, pad, ragged, split_matrix, transpose, unfuse
 
-REWRITES: list[ModuleType] = [fold_batch, split_matrix, transpose, pad, unfuse, ragged]
+REWRITES: list[ModuleType] = [fold_batch, bf16_products, split_matrix, transpose, pad, unfuse, ragged]

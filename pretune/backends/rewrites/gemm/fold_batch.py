@@ -39,9 +39,9 @@ def recipe(problem: Gemm, columns: int) -> Recipe:
     shared = outers["ba"[columns]]
     extents = (1, *shared.shape[1:])
     links[shared.name] = IndexMap(extents, at(shared, *counters(extents)), at(inners[shared.name], *counters(extents)))
-    if columns and "bias" in outers:
-        batch, column = counters(extents := (problem.batch, length))
-        links["bias"] = IndexMap(extents, at(outers["bias"], column), at(inners["bias"], batch * length + column))
+    for name in ["bias"] * (columns and "bias" in outers) + [f"scale_{factor}"] * problem.row_scales:
+        batch, index = counters(extents := (problem.batch, length))
+        links[name] = IndexMap(extents, at(outers[name], index), at(inners[name], batch * length + index))
     return staged(problem, inner, links)
 
 

@@ -31,6 +31,7 @@ def recipe(problem: Gemm) -> Recipe:
     buffers = tuple(wide.name if operand is d else operand.name for operand in operands)
     even = problem.n - problem.n % per_vector(problem.dtype)
     column_bytes = {"b": b.strides[2] * itemsize(b.dtype), "d": itemsize(d.dtype), "bias": itemsize(d.dtype)}
+    column_bytes["scale_b"] = itemsize("f32") * problem.row_scales
     calls = [
         Call(
             replace(problem, n=stop - start, ldb=b.strides[2], ldd=shape[2]),

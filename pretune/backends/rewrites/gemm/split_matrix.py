@@ -35,6 +35,8 @@ def variants(problem: Gemm) -> Variants:
 
 def recipe(problem: Gemm, columns: int, size: int) -> Recipe:
     operands, axes, whole = problem.operands(), _AXES[columns], problem.n if columns else problem.m
+    if problem.row_scales:
+        axes = axes | {f"scale_{'ab'[columns]}": 0}
     steps = [each.strides[axes[each.name]] * itemsize(each.dtype) if each.name in axes else 0 for each in operands]
     names = tuple(operand.name for operand in operands)
     return Recipe(

@@ -9,6 +9,7 @@ from pretune.schema.gemm import EPILOGUES, Gemm
 from pretune.schema.tensor import Operand
 
 NESTING = Nesting(at_once=True)
+_SCALE_STRIDES = {"scale_a": (0, 1, 0), "scale_b": (0, 0, 1)}
 
 
 def is_valid(problem: Gemm, widen: int = 0) -> bool:
@@ -39,7 +40,9 @@ def recipe(problem: Gemm, widen: int = 0) -> Recipe:
     steps: list[KernelStep | Call] = []
     factors = [outer["a"], outer["b"]]
     if widen:
-        inner = replace(inner, dtype="bf16", b_dtype=None, out_dtype="f32", alignment=16)
+        inner = replace(
+            inner, dtype="bf16", b_dtype=None, out_dtype="f32", alignment=16, row_scales=False, fast_accum=False
+        )
         stored = [_as_stored(factor) for factor in factors]
         factors = [factor._replace(name=f"wide {factor.name}", dtype="bf16") for factor in stored]
         steps += [Finish(narrow, wide, problem.alignment) for narrow, wide in zip(stored, factors, strict=True)]
@@ -51,13 +54,18 @@ def recipe(problem: Gemm, widen: int = 0) -> Recipe:
         *(scale.name for scale in inner.operands() if scale.name.startswith("scale_")),
     )
     steps.append(Call(inner, names, (0,) * len(names)))
+    scales = {name: outer[name] for name in _SCALE_STRIDES} if widen else {}
+    if problem.row_scales:
+        scales = {
+            name: each._replace(shape=product.shape, strides=_SCALE_STRIDES[name]) for name, each in scales.items()
+        }
     steps.append(
         Finish(
             product,
             outer["d"],
             problem.alignment,
-            scale_a=outer["scale_a"] if widen else None,
-            scale_b=outer["scale_b"] if widen else None,
+            scale_a=scales.get("scale_a"),
+            scale_b=scales.get("scale_b"),
             before=outer["d"] if problem.accumulate else None,
             bias=outer["bias"]._replace(shape=product.shape, strides=(0, 0, 1)) if epilogue.bias else None,
             aux=outer.get("aux"),

@@ -19,8 +19,10 @@ def calls(problem: Gemm, tensors: dict[str, Tensor]) -> list[Callable[[], Any]]:
     if epilogue.aux or epilogue.gradient_of or (batched and problem.fused) or (epilogue.bias and problem.accumulate):
         return []
     if problem.dtype in FP8:
-        scales = tensors["scale_a"], tensors["scale_b"]
-        scaled = partial(torch._scaled_mm, a, b, *scales, bias, out_dtype=d.dtype, out=d)
+        scales = tensors["scale_a"][:, None], tensors["scale_b"][None]
+        scaled = partial(
+            torch._scaled_mm, a, b, *scales, bias, out_dtype=d.dtype, use_fast_accum=problem.fast_accum, out=d
+        )
         return [] if activated or batched or problem.accumulate or not a.is_cuda else [scaled]
     addend = d if problem.accumulate else bias
     if problem.out_dtype or (activated and addend is None) or (epilogue.activation == "gelu" and not a.is_cuda):

@@ -22,14 +22,19 @@ class GemmReference(ProductReference[Gemm]):
         if operand.dtype == "u8":
             return np.arange(256)
         if operand.name.startswith("scale_"):
-            return np.array([rng.uniform(0.7, 1.4) * self.cost**-0.25])
+            return rng.uniform(0.7, 1.4, min(operand.size, 256)) * float(self.cost**-0.25)
         return super().random_values(operand, rng)
+
+    def summing_error(self, terms: int) -> float:
+        """FP8's tensor cores drop a sum's low bits at each step, always towards zero."""
+        return super().summing_error(terms) + self.problem.fast_accum * terms * 2.0**-18
 
     def expected(self, pointers: Pointers, points: Array) -> dict[str, Expected]:
         epilogue, index = EPILOGUES[self.problem.epilogue], np.unravel_index(points, self.problem.result.shape)
-        scales = [self.read(pointers, name, (np.zeros(1, int),)) for name in self.operands if name.startswith("scale_")]
+        places = zip(("scale_a", "scale_b"), (each * self.problem.row_scales for each in index[1:]), strict=True)
+        scales = [self.read(pointers, name, (place,)) for name, place in places if name in self.operands]
         addends = [self.read(pointers, "bias", index[2:])] if epilogue.bias else []
-        argument = self.argument(pointers, points, addends, float(np.prod(scales)))
+        argument = self.argument(pointers, points, addends, np.prod(scales, axis=0))
         value, error = self.activated(argument, epilogue.activation)
         if epilogue.activation.startswith("d"):
             aux = self.read(pointers, "aux", index)

@@ -1,0 +1,132 @@
+"""PyTorch's GEMMs with and without pretune, as decoding runs them: in a CUDA graph, each on weights that are not in L2.
+
+    pretune tune benchmarks/suites/decode.jsonl
+    python -m benchmarks.streamed benchmarks/suites/decode.jsonl [--compile]
+    PRETUNE_BF16_PRODUCTS=1 python -m benchmarks.streamed benchmarks/suites/bf16_products.jsonl
+
+`alone` is a call's time in a row of such calls. `spaced` has a small kernel before each call, as a model has, and
+includes its time. The last line is all the linear layers of a 1.5B model at batch 16, if the suite has them.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import torch
+
+import pretune
+import pretune.torch
+from pretune.schema.plan import describe_plan
+from pretune.schema.problem import describe_problem
+from pretune.search.measure.pytorch.gemm import calls
+from pretune.torch import control
+from pretune.torch.internals import TORCH_DTYPES
+from pretune.workloads import read_workloads
+
+ROUNDS = 11
+STREAMED_BYTES = 256 << 20
+LAYERS, LAYER = 28, ((2048, 1536), (1536, 1536), (17920, 1536), (1536, 8960))
+
+
+def random_tensor(operand):
+    values = torch.randn(operand.span, device="cuda").to(TORCH_DTYPES[operand.dtype])
+    return values.as_strided(operand.shape, operand.strides)
+
+
+def on_copies(problem, copies):
+    """The problem's tensors, once for each copy of its weights."""
+    tensors = {operand.name: random_tensor(operand) for operand in problem.operands()}
+    return [tensors | {"b": tensors["b"].clone()} for _ in range(copies)]
+
+
+def compiled(problem, copies):
+    torch.compiler.reset()
+    linear = torch.compile(torch.nn.functional.linear, mode="max-autotune-no-cudagraphs", dynamic=False)
+    return [partial(linear, each["a"][0], each["b"][0].t(), each.get("bias")) for each in copies]
+
+
+def graph_of(launches, between=None, *, enabled=False):
+    graph = torch.cuda.CUDAGraph()
+    control.current.switch(on=enabled)
+    for launch in launches[: len(LAYER)]:
+        launch()
+    graph.capture_begin()
+    for launch in launches:
+        if between is not None:
+            between.add_(1)
+        launch()
+    graph.capture_end()
+    control.current.switch(on=False)
+    return graph
+
+
+def times_us(graphs):
+    """Of each graph, in turn."""
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    times = {name: [] for name in graphs}
+    for turn in range(ROUNDS):
+        for name in list(graphs)[:: -1 if turn % 2 else 1]:
+            graphs[name].replay()
+            start.record()
+            graphs[name].replay()
+            stop.record()
+            stop.synchronize()
+            times[name].append(start.elapsed_time(stop) * 1e3)
+    return {name: median(taken) for name, taken in times.items()}
+
+
+def contest(launches, others=None):
+    """Microseconds, by contender and by how the calls are spaced."""
+    graphs, small = {}, torch.zeros(8192, device="cuda")
+    for way, between in (("alone", None), ("spaced", small)):
+        graphs["pytorch", way] = graph_of(launches, between)
+        graphs["pretune", way] = graph_of(launches, between, enabled=True)
+        graphs |= {("compile", way): graph_of(others, between)} if others else {}
+    return times_us(graphs)
+
+
+def measure(problem, with_compile):
+    copies = on_copies(problem, max(2, min(64, STREAMED_BYTES // problem.sources[1].nbytes)))
+    launches = [calls(problem, tensors)[0] for tensors in copies]
+    right = launches[0]().float().clone()
+    times = contest(launches, compiled(problem, copies) if with_compile and problem.dtype == "bf16" else None)
+    graph_of(launches[:1], enabled=True).replay()
+    error = ((copies[0]["d"].float() - right).norm() / right.norm()).item()
+    assert error < 2e-2, f"the result differs from PyTorch's by {error}"
+    return {name: us / len(copies) for name, us in times.items()}
+
+
+def speedups(rows):
+    names = [name for name in rows[0] if name[0] != "pytorch"]
+    means = (geometric_mean(row["pytorch", way] / row[who, way] for row in rows) for who, way in names)
+    return ", ".join(f"{who} {way} {mean:.3f}" for (who, way), mean in zip(names, means, strict=True))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="+")
+    parser.add_argument("--compile", action="store_true", help="add torch.compile's max-autotune, which takes minutes")
+    arguments, runtime = parser.parse_args(), pretune.Runtime()
+    torch.cuda.set_stream(torch.cuda.Stream())
+    pretune.torch.enable(hand_back=False)
+    control.current.switch(on=False)
+    print(f"{runtime.target.id}, PyTorch {torch.__version__}")
+    for suite in arguments.suites:
+        problems, rows = read_workloads([suite]).problems, []
+        for problem in problems:
+            rows.append(row := measure(problem, arguments.compile))
+            choice, us = runtime.plan(problem), f"{row['pytorch', 'alone']:.2f} -> {row['pretune', 'alone']:.2f} us"
+            print(
+                f"  {describe_problem(problem)}: {us}; {speedups([row])}; {choice.source} {describe_plan(choice.plan)}"
+            )
+        print(f"{Path(suite).stem}: geometric mean of PyTorch's time over each contender's: {speedups(rows)}")
+        layer = [each for each in problems if each.m == 16 and (each.n, each.k) in LAYER]
+        if len(layer) == len(LAYER):
+            layers = zip(*([calls(each, t)[0] for t in on_copies(each, LAYERS)] for each in layer), strict=True)
+            times = contest([launch for launches in layers for launch in launches])
+            print(f"{LAYERS} layers at batch 16: {times['pytorch', 'alone']:.0f} us; {speedups([times])}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""The kernels for a few tokens times a weight matrix."""
+
+import pytest
+from msgspec.structs import replace
+
+from pretune.backends import planner
+from pretune.backends.kernels.library import KERNELS
+from pretune.schema.gemm import Gemm
+from pretune.schema.plan import KernelPlan, options
+from pretune.schema.problem import describe_problem
+from tests.support import arrays, oracle
+from tests.support.programs import need_module
+from tests.support.tuning import profiler_on
+
+LINEAR = Gemm(dtype="bf16", m=13, n=301, k=2096, trans_b=True)
+KINDS = [
+    replace(LINEAR, m=1, epilogue="bias"),
+    replace(LINEAR, dtype="f16", epilogue="gelu_bias", accumulate=True, lda=4192, ldb=2104, ldd=333),
+    replace(LINEAR, m=61, k=8, out_dtype="f32"),
+    replace(LINEAR, dtype="e4m3", b_dtype="e5m2", epilogue="relu_bias"),
+    replace(LINEAR, dtype="e4m3", m=200, row_scales=True),
+    replace(LINEAR, dtype="e4m3", m=30, row_scales=True, fast_accum=True),
+]
+
+
+def plans(problem):
+    kernels = KERNELS["gemm"].items()
+    return [KernelPlan(name, options(**chosen)) for name, module in kernels for chosen in module.variants(problem)]
+
+
+def source(problem, plan):
+    return KERNELS["gemm"][plan.name].source(problem, **dict(plan.options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("problem", KINDS, ids=describe_problem)
+def test_they_are_right_and_repeat_bit_for_bit(problem):
+    backend, inputs, offered = profiler_on(0).backend, oracle.random_inputs(problem), plans(problem)
+    if backend.target.compute_capability != (9, 0):
+        pytest.skip("most of them need Hopper")
+    for plan in offered[:: len(offered) // 8 + 1]:
+        executable = planner.build(backend, problem, plan)
+        first, second = (arrays.launch(0, problem, executable, inputs) for _ in range(2))
+        oracle.check(problem, inputs, first)
+        assert first["d"].tobytes() == second["d"].tobytes()
+
+
+@pytest.mark.parametrize("problem", KINDS[1::3], ids=describe_problem)
+def test_they_compile(problem):
+    need_module("cuda.bindings")
+    from pretune.backends.cuda.compiler import compile_source
+
+    for plan in {plan.name: plan for plan in plans(problem)}.values():
+        assert compile_source(source(problem, plan).kernels[0].source, (9, 0)).startswith(b"\x7fELF")
+
+
+def test_one_compilation_serves_every_size():
+    others = [replace(LINEAR, m=1), replace(LINEAR, m=64, lda=8384), replace(LINEAR, n=4096, k=4096)]
+    for plan in plans(LINEAR):
+        assert len({source(problem, plan).kernels[0].source for problem in (LINEAR, *others)}) == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"m": 65},
+        {"k": 2097},
+        {"ldb": 2100},
+        {"lda": 1 << 21},
+        {"trans_a": True},
+        {"trans_b": False},
+        {"batch": 2},
+        {"dtype": "f32"},
+        {"alignment": 8},
+        {"epilogue": "gelu_aux"},
+        {"sm_count": 32},
+    ],
+    ids=str,
+)
+def test_what_they_decline(fields):
+    assert plans(LINEAR) and not plans(replace(LINEAR, **fields))
+
+
+def test_the_first_release_declines_these_kernels_and_so_runs_a_records_next_plan(release):
+    need_module("cuda.bindings")
+    names = [*KERNELS["gemm"], "depthwise_rows", "depthwise_rows_filter"]
+    program = f"""
+import pretune
+from pretune.backends.gpu.own_kernels import KernelPlan, OwnKernels, PlanError
+for name in {names}:
+    try:
+        OwnKernels(None).build(pretune.Gemm(dtype="bf16", m=1, n=64, k=64, trans_b=True), KernelPlan(name), {{}})
+    except PlanError:
+        print(name)
+"""
+    assert release.python("-c", program).split() == names
