@@ -9,6 +9,7 @@ from typing import Any
 __version__ = "0.2.0"
 
 _EXPORTS = {
+    "Attention": "pretune.schema.attention",
     "BadInput": "pretune.schema.errors",
     "CacheWarning": "pretune.schema.errors",
     "Conv": "pretune.schema.conv",

@@ -15,12 +15,22 @@ from pretune.backends.cuda.driver import call, cu
 from pretune.backends.cuda.graphs import GraphRecording
 from pretune.backends.cudnn.pool import CudnnPooling
 from pretune.backends.interface import Backend, Code, Compiling, Executable, Library, NoGpu, Recording
+from pretune.backends.kernels.attention_loop import AttentionLoop
 from pretune.backends.kernels.library import OwnKernels
 from pretune.backends.kernels.steps import kernel_for
 from pretune.backends.program import ProgramSource, program_key
+from pretune.backends.pytorch.library import PyTorchAttention
 from pretune.backends.steps import KernelStep
 from pretune.schema.errors import CacheWarning, PlanError
-from pretune.schema.plan import CublasLtPlan, CudnnPlan, CudnnPoolPlan, KernelPlan
+from pretune.schema.plan import (
+    AttentionLoopPlan,
+    CublasLtPlan,
+    CudnnAttentionPlan,
+    CudnnPlan,
+    CudnnPoolPlan,
+    KernelPlan,
+    PyTorchPlan,
+)
 from pretune.schema.problem import Problem
 from pretune.schema.target import Target, model_slug
 
@@ -31,6 +41,7 @@ _KINDS_OF_PLAN: dict[str, tuple[type, ...]] = {
     "conv": (CudnnPlan, KernelPlan),
     "gemm": (CublasLtPlan, KernelPlan),
     "pool": (KernelPlan, CudnnPoolPlan),
+    "attention": (CudnnAttentionPlan, PyTorchPlan, AttentionLoopPlan),
 }
 _SPARE_BYTES = 512 << 20  # graphs take memory outside the program's allocator, and must not take its last
 
@@ -161,6 +172,13 @@ def _cudnn(backend: GpuBackend) -> Library:
     return Cudnn(backend.index, backend.target)
 
 
+def _cudnn_attention(backend: GpuBackend) -> Library:
+    convolutions = cast("Cudnn", backend.library(CudnnPlan))
+    from pretune.backends.cudnn.attention import CudnnAttention
+
+    return CudnnAttention(convolutions, backend.compiler, backend.target)
+
+
 def _cublaslt(backend: GpuBackend) -> Library:
     from pretune.backends.cublaslt.library import CublasLt
 
@@ -171,6 +189,9 @@ def _cublaslt(backend: GpuBackend) -> Library:
 _LIBRARIES: dict[type, Callable[[GpuBackend], Library]] = {
     CudnnPlan: _cudnn,
     CublasLtPlan: _cublaslt,
+    CudnnAttentionPlan: _cudnn_attention,
+    PyTorchPlan: lambda backend: PyTorchAttention(backend.index),
+    AttentionLoopPlan: lambda backend: AttentionLoop(backend.compiler),
     CudnnPoolPlan: lambda backend: CudnnPooling(),
     KernelPlan: lambda backend: OwnKernels(backend.compiler),
 }

@@ -39,6 +39,10 @@ class Executable(ABC):
     def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
         """Queue the work, or raise PlanError. `workspace` is aligned to 256 bytes."""
 
+    def launch_as_served(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
+        """What is timed. It differs for a plan that brings its own outputs, which `launch` has to copy."""
+        self.launch(pointers, workspace, stream)
+
     def traits(self) -> Traits:
         return Traits()
 

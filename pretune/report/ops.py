@@ -15,6 +15,7 @@ _STYLES = {
     "conv": OpStyle("convolutions", instant_heuristics=True),
     "gemm": OpStyle("GEMMs"),
     "pool": OpStyle("pooling", "GB/s"),
+    "attention": OpStyle("attention"),
 }
 
 

@@ -26,6 +26,7 @@ class Binding(NamedTuple):
     operands: tuple[Operand, ...]
     mislaid: frozenset[str]
     unwanted: frozenset[str]  # optional outputs, which get a null pointer
+    only_pass: tuple[int, ...] = ()  # its number, if the call is one of the problem's passes
 
 
 def strided(array: Any) -> Strided:
@@ -95,7 +96,7 @@ def launch(executor: Executor, policy: Policy, binding: Binding, arrays: Arrays,
     alignment = pointer_alignment(*pointers)
     problem = binding.problem if alignment == 16 else replace(binding.problem, alignment=alignment)
     policy = replace(policy, capturable=True) if memory.capturing else policy
-    executor.run(problem, policy, pointers, memory.workspace, memory.stream)
+    executor.run(problem, policy, [*pointers, *binding.only_pass], memory.workspace, memory.stream)
     for array, used in copies_back:
         memory.copy(array, used)
     return outputs

@@ -10,6 +10,7 @@ from pretune.runtime.binding import Arrays, Binding, launch
 from pretune.runtime.choice import Choice
 from pretune.runtime.executor import MOST_BUILT, Executor
 from pretune.runtime.memory import device_of, memory_on
+from pretune.runtime.ops.attention import bind_attention, held_mask
 from pretune.runtime.ops.conv import bind_conv
 from pretune.runtime.ops.gemm import bind_gemm
 from pretune.runtime.ops.pool import bind_pool
@@ -43,7 +44,9 @@ class Runtime:
         if workspace_limit is not None and (type(workspace_limit) is not int or workspace_limit < 0):
             raise BadInput(f"workspace_limit must be a whole number of bytes, 0 or more; got {workspace_limit!r}")
         self._settings = settings.load(url)
-        self._policy = Policy(workspace_limit, bool(deterministic), full_precision=bool(full_precision))
+        self._policy = Policy(
+            workspace_limit, bool(deterministic), full_precision=bool(full_precision), standalone=True
+        )
         self._device = device
         self._executors: dict[Device, Executor] = {}
         self._choices: dict[tuple[Problem, Policy], Choice] = {}  # those of the default device
@@ -161,6 +164,26 @@ class Runtime:
         """The gradient of x, with the options that `pool` had. A maximum's needs its `indices`."""
         arrays = {"y": dy, "indices": indices, "x": out}
         return self._call(bind_pool, arrays, options | {"direction": "backward", "input": input_shape}, needed=1)[0]
+
+    def attention(
+        self, q: Any, k: Any, v: Any, *, mask: Any = None, seed: Any = None, out: Any = None, **options: Any
+    ) -> Any:
+        """y = softmax(q k^T * scale + mask) v, for arrays of [batch, heads, length, size]. Strides tell the layout.
+
+        `options` are a problem's causal, scale, dropout and training. A `mask` of booleans shows the keys that are
+        true. With training or dropout it gives (y, stats), which `attention_backward` takes. Dropout needs a `seed`,
+        an int64 array of one element.
+        """
+        arrays = {"q": q, "k": k, "v": v, "mask": held_mask(mask), "seed": seed, "y": out}
+        outputs = self._call(bind_attention, arrays, options, needed=3)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def attention_backward(
+        self, dy: Any, q: Any, k: Any, v: Any, y: Any, stats: Any, *, mask: Any = None, seed: Any = None, **options: Any
+    ) -> Any:
+        """(dq, dk, dv), with the mask, seed and options that `attention` had."""
+        arrays = {"dy": dy, "q": q, "k": k, "v": v, "y": y, "stats": stats, "mask": held_mask(mask), "seed": seed}
+        return tuple(self._call(bind_attention, arrays, options | {"training": True}, needed=6))
 
     def _call(
         self, binder: Callable[..., Binding], arrays: Arrays, options: dict[str, Any], needed: int = 2

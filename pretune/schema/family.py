@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from pretune.schema import fields
+from pretune.schema.attention import Attention
 from pretune.schema.box import Box
 from pretune.schema.conv import Conv
 from pretune.schema.errors import ProblemError
@@ -16,7 +17,7 @@ from pretune.schema.operation import Difficulty, Operation, Places
 from pretune.schema.pool import Pool
 from pretune.schema.tensor import Operand, Shape
 
-Exact = Conv | Gemm | Pool  # the table of ops
+Exact = Conv | Gemm | Pool | Attention  # the table of ops
 
 
 class Family(NamedTuple):

@@ -40,6 +40,10 @@ class Operation(
         """The pointers in launch order: the sources, the result, then any others."""
         raise NotImplementedError
 
+    def passes(self) -> tuple[tuple[Operand, ...], ...]:
+        """The parts that can be launched apart, each with its sources and then its outputs."""
+        return (self.operands(),)
+
     def words(self, fields: dict[str, Any]) -> list[str]:
         """Take out of the canonical fields those that have a shorter spelling than name=value, and give that."""
         raise NotImplementedError

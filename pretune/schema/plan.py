@@ -23,6 +23,29 @@ class CudnnPoolPlan(_Plan, frozen=True, tag="cudnn_pool"):
     """cuDNN's pooling, which has no choices."""
 
 
+class CudnnAttentionPlan(_Plan, frozen=True, tag="cudnn_attention"):
+    """For each pass, a place among the engines that cuDNN proposes."""
+
+    forward: int = 0
+    backward: int = 0
+    deterministic: bool = False
+    capacity: tuple[int, int, int] | None = None  # then one compiled plan runs any batch and lengths up to these
+
+    @property
+    def name(self) -> str:
+        return "exact" if self.capacity is None else "ragged"
+
+
+class AttentionLoopPlan(_Plan, frozen=True, tag="attention_loop"):
+    """Our own kernel, which is slow and runs any attention."""
+
+
+class PyTorchPlan(_Plan, frozen=True, tag="pytorch"):
+    """A back end of PyTorch's, chosen in place of its default. Only a PyTorch program can be served with it."""
+
+    name: str
+
+
 class CublasLtPlan(_Plan, frozen=True, tag="cublaslt"):
     """The nine configuration attributes of a cuBLASLt algorithm."""
 
@@ -62,7 +85,17 @@ class Composite(_Plan, frozen=True, tag="composite"):
     inner: tuple[Inner, ...]
 
 
-Plan = CudnnPlan | CudnnPoolPlan | CublasLtPlan | KernelPlan | NumpyPlan | Composite
+Plan = (
+    CudnnPlan
+    | CudnnPoolPlan
+    | CudnnAttentionPlan
+    | AttentionLoopPlan
+    | PyTorchPlan
+    | CublasLtPlan
+    | KernelPlan
+    | NumpyPlan
+    | Composite
+)
 
 
 def options(**values: int) -> Options:
@@ -90,6 +123,14 @@ def describe_plan(plan: Plan, *, brief: bool = False) -> str:
             return f"cuDNN engine {plan.engine}{listed(plan.knobs)}"
         case CudnnPoolPlan():
             return "cuDNN pooling"
+        case CudnnAttentionPlan():
+            most = " up to batch {}, lengths {} and {}".format(*plan.capacity) if plan.capacity else ""
+            chosen = tuple((name, int(getattr(plan, name))) for name in ("forward", "backward", "deterministic"))
+            return f"cuDNN attention{most}{listed(tuple(item for item in chosen if item[1]))}"
+        case AttentionLoopPlan():
+            return "attention_loop kernel"
+        case PyTorchPlan():
+            return f"PyTorch's {plan.name} attention"
         case CublasLtPlan():
             attributes = tuple(item for item in msgspec.structs.asdict(plan).items() if item[1])
             return f"cuBLASLt algorithm {plan.algorithm}{listed(tuple(a for a in attributes if a[0] != 'algorithm'))}"

@@ -52,7 +52,7 @@ def as_problem(problem: Problem | Mapping[str, Any]) -> Problem:
         return problem
     if isinstance(problem, Mapping):
         return parse_problem(problem)
-    raise BadInput(f"a problem is a Conv, a Gemm, a Pool or a dict of its fields, not {type(problem).__name__}")
+    raise BadInput(f"a problem is a Conv, Gemm, Pool or Attention, or a dict, not {type(problem).__name__}")
 
 
 def workload_line(problem: Problem, count: int) -> bytes:

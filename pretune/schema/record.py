@@ -7,7 +7,7 @@ import msgspec
 
 from pretune.schema.box import Box
 from pretune.schema.family import Span
-from pretune.schema.plan import Plan
+from pretune.schema.plan import Plan, PyTorchPlan
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import Shape
 
@@ -36,6 +36,10 @@ class Ranked(msgspec.Struct, frozen=True):
     full_precision: bool  # partial sums are never rounded to the output's type
     compiled: bool = False  # building it compiles code, unless its attachment is at hand
     attachment: str | None = None  # the digest of its compiled form, which is stored apart
+
+    @property
+    def standalone(self) -> bool:
+        return not isinstance(self.plan, PyTorchPlan)
 
 
 class Evidence(msgspec.Struct, frozen=True):
@@ -147,6 +151,7 @@ class Policy(msgspec.Struct, frozen=True, cache_hash=True):
     deterministic: bool = False
     capturable: bool = False
     full_precision: bool = False
+    standalone: bool = False  # it runs with no PyTorch
 
     def within(self, baseline: Baseline) -> "Policy":
         """With a limit, which by default allows what the baseline takes."""
@@ -166,4 +171,5 @@ class Policy(msgspec.Struct, frozen=True, cache_hash=True):
             and ranked.deterministic >= self.deterministic
             and ranked.capturable >= self.capturable
             and ranked.full_precision >= self.full_precision
+            and ranked.standalone >= self.standalone
         )

@@ -47,7 +47,9 @@ def rank(finalists: Sequence[tuple[Ranked, Rounds]], heuristic: Ranked | None) -
 
     front: list[Ranked] = []
     for ranked, _ in sorted(finalists, key=standing):
-        strictest = Policy(ranked.workspace_bytes, ranked.deterministic, ranked.capturable, ranked.full_precision)
+        strictest = Policy(
+            ranked.workspace_bytes, ranked.deterministic, ranked.capturable, ranked.full_precision, ranked.standalone
+        )
         if ranked is heuristic or not any(strictest.admits(earlier) for earlier in front):
             front.append(ranked)
     return tuple(front)

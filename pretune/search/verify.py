@@ -54,7 +54,8 @@ class Verifier:
             if other != engine and other not in self._asked:
                 self._asked.add(other)
                 try:
-                    self._check(executable, self._arena.launcher(executable))
+                    self._study(launch := self._arena.launcher(executable))
+                    self._check(executable, launch)
                 except Rejected:
                     continue
                 self._keep(other)
@@ -63,6 +64,7 @@ class Verifier:
     def verify(self, engine: Hashable, executable: Executable) -> Verified:
         """Raises Rejected. Call `witness_for` first."""
         launch = self._arena.launcher(executable)
+        self._study(launch)
         witness = next((output for other, output in self._witnesses.items() if other != engine), None)
         first = self._check(executable, launch, witness)
         second = self._check(executable, launch, witness, known=first)
@@ -84,6 +86,16 @@ class Verifier:
         )
         self._arena.reset_outputs()
         return bool(self._expected[self._result.name].admits(found, _BASELINE_SLACK).all())
+
+    def _study(self, launch: Launch) -> None:
+        overwritten = True
+        try:
+            overwritten = self._reference.study(self._arena.pointers, launch)
+        except PlanError as error:
+            raise Rejected("launch_failed", str(error)) from None
+        finally:
+            if overwritten:
+                self._arena.lay_out(strict=True)
 
     def _check(
         self, executable: Executable, launch: Launch, witness: Outputs | None = None, known: list[int] | None = None
@@ -114,9 +126,13 @@ class Verifier:
 
     def _judge(self, outputs: Outputs, witness: Outputs | None) -> None:
         arena, profiler = self._arena, self._profiler
-        for output in arena.outputs:
+        for output in (each for each in arena.outputs if each.name not in self._reference.unbounded):
             if len(profiler.suspects(outputs[output.name], outputs[output.name], output, 0, 0)):
                 raise Rejected("unwritten", f"{output.name} still holds poison, or is not finite")
+        if (findings := self._reference.examine(arena.pointers | outputs, witness)) is not None:
+            for what, expected, found in findings:
+                _require(expected, found, what)
+            return
         self._judge_points(outputs, self._points, self._expected)
         if witness:
             disputed = [self._disputed(arena.operands[name], outputs, witness) for name in self._expected]

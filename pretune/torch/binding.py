@@ -81,12 +81,28 @@ class BoundProblem:
         except (torch.OutOfMemoryError, MemoryError):
             self._short_until = time.monotonic() + SHORT_OF_MEMORY_S
         except PlanError:
-            self._executor.give_up(choice)
-            self._choose()
+            self.give_up(choice)
         finally:
             if workspace:
                 self._return(workspace)
         return None
+
+    def launch(self, choice: Choice, pointers: Sequence[int]) -> bool:
+        """For a caller that has its own pointers. Returns False, having done nothing, if the plan may not run here."""
+        stream = C._cuda_getCurrentRawStream(self._index) if self._on_gpu else 0
+        capturing = stream != 0 and C._cuda_isCurrentStreamCapturing()
+        if not self._executor.backend.has_whole_device(0 if capturing else stream):
+            return False
+        workspace = self._borrow(choice.workspace_bytes, stream) if choice.workspace_bytes else 0
+        try:
+            return self._executor.launch(choice, pointers, workspace, stream, capturing=capturing)
+        finally:
+            if workspace:
+                self._return(workspace)
+
+    def give_up(self, choice: Choice) -> None:
+        self._executor.give_up(choice)
+        self._choose()
 
     def laid_out(self, place: int, tensor: Any) -> Any:
         """The argument at this place, or a copy with the strides that the problem has."""

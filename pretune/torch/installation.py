@@ -12,6 +12,8 @@ from functools import partial
 from multiprocessing import util
 from typing import Any
 
+from pretune.schema.aten import attention
+from pretune.torch.attention.override import AttentionOverride
 from pretune.torch.call_counts import CallCounts
 from pretune.torch.internals import hidden_from_dynamo
 from pretune.torch.operators import ADAPTERS
@@ -25,6 +27,7 @@ from pretune.torch.threads import has_one_caller
 TICK_S = 1.0
 RETRY_TICKS = 10
 FIRST_REST_S, _LONGEST_REST_S = 30.0, 600.0
+_OVERRIDES = {attention.NAME: AttentionOverride}
 
 _errands: deque[Callable[[], None]] = deque()
 
@@ -52,7 +55,7 @@ class Installation:
     ) -> None:
         self.router, self.recorder, self.hands_back, self._list_plans = router, recorder, hands_back, list_plans
         self.counts, self.samples = CallCounts(), SharedSamples(router.replay_counts)
-        self.overrides = [Override(name, device, self) for name in ADAPTERS]
+        self.overrides = [_OVERRIDES.get(name, Override)(name, device, self) for name in ADAPTERS]
         router.on_late_plan = self._take_back_for
         self._retired: deque[Route] = deque(maxlen=MOST_ROUTES)
         self._resting: dict[Override, tuple[float, str]] = {}  # handed back: until when, and why

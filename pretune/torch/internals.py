@@ -20,7 +20,7 @@ _PRECISIONS = ("none", "ieee", "tf32")
 _TF32_EXISTS = not settings.load().no_tf32
 
 C: Any = torch._C
-DTYPES = {getattr(torch, long): name for name, long in (LONG_NAMES | INTEGERS).items()}
+DTYPES = {getattr(torch, long): name for name, long in (LONG_NAMES | INTEGERS | {"bool": "bool"}).items()}
 TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 
 

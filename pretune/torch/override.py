@@ -24,7 +24,7 @@ _CALLS_BETWEEN_WINDOWS = 4096  # once judged, since watching a call costs host t
 _MOST_UNSETTLED_WINDOWS = 8
 _NOT_TUNED, _NO_GAIN, _HOST_BOUND = "not tuned", "no plan beats PyTorch", "the program waits for the host"
 # A subclass may redefine `shape`, or anything else that a signature reads.
-_are_plain = {torch.Tensor, torch.nn.Parameter, list, int, bool, float, type(None), torch.dtype}.issuperset
+are_plain = {torch.Tensor, torch.nn.Parameter, list, int, bool, float, type(None), torch.dtype}.issuperset
 
 
 class Owner(Protocol):
@@ -64,10 +64,13 @@ class Override:
         self._window: Window | None = None
         self._settled, self._unsettled_windows, self._new_routes = True, 0, 0
 
+    def give_back(self, reason: str) -> None:
+        self._owner.hand_back(self, reason)
+
     @hidden_from_dynamo
     def kernel(self, *arguments: Any, **named: Any) -> Any:
         if not (
-            self._active and _are_plain(map(type, arguments)) and (not named or _are_plain(map(type, named.values())))
+            self._active and are_plain(map(type, arguments)) and (not named or are_plain(map(type, named.values())))
         ):
             return self._pytorchs(*arguments, **named)
         self._until_sample -= 1
@@ -92,13 +95,16 @@ class Override:
         return self._pytorchs(*arguments, **named)
 
     def _add_route(self, signature: Any, arguments: Any, named: dict[str, Any]) -> Route:
+        return self._keep_route(signature, self._owner.learn(self.name, arguments, named))
+
+    def _keep_route(self, signature: Any, route: Route) -> Route:
         note_caller()
         self._settled = False
-        route = self.routes.add(signature, self._owner.learn(self.name, arguments, named))
+        route = self.routes.add(signature, route)
         self._new_routes += 1
         fruitless = self._new_routes == FRUITLESS_ROUTES and not self._owner.router.waits
         if fruitless and not any(each.serving or each.wants_check for each in self.routes.values()):
-            self._owner.hand_back(self, _NOT_TUNED)
+            self.give_back(_NOT_TUNED)
         return route
 
     def _sample(self, arguments: Any, named: dict[str, Any]) -> Any:
@@ -130,4 +136,4 @@ class Override:
         saved_us = sum(served * route.saved_us for route, _, served in routes)
         if not any(route.must_stay for route, _, _ in routes) and not window.paid(saved_us, served, calls - served):
             untuned = any(route.missed for route, called, _ in routes if called)
-            self._owner.hand_back(self, _HOST_BOUND if served else _NOT_TUNED if untuned else _NO_GAIN)
+            self.give_back(_HOST_BOUND if served else _NOT_TUNED if untuned else _NO_GAIN)

@@ -23,6 +23,7 @@ class Route:
         self.bound: list[BoundProblem] = []
         self.serving = self.pending = self.wants_check = False
         self.on_call: Callable[[], None] | None = None  # a recording's counter
+        self.course: Any = None  # the override's own
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self._reported = self._windowed = (0, 0)
         self._posed = self._checked = self._uses_library = False

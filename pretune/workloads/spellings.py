@@ -5,6 +5,7 @@ import reprlib
 from functools import lru_cache
 from typing import Any
 
+from pretune.schema.attention import HEADS_FIRST, MASK_AXES, MASKS
 from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, RESIDUALS
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import ProblemError
@@ -45,6 +46,14 @@ _FIELDS = _table(
     out_dtype="output_dtype",
     mode="pool_mode pooling_mode pool_type pooling_type",
     window="window_size window_shape kernel_size kernel_shape ksize pool_size",
+    heads="num_heads n_heads nheads num_attention_heads q_heads num_q_heads",
+    kv_heads="num_kv_heads n_kv_heads nheads_k num_key_value_heads",
+    q_len="seq_len seq_len_q q_seq_len",
+    kv_len="seq_len_k seq_len_kv kv_seq_len",
+    head_dim="head_size",
+    value_dim="v_head_dim",
+    causal="is_causal",
+    dropout="dropout_p",
     ceil="ceil_mode",
     count_padding="count_include_pad count_include_padding include_padding",
 )
@@ -61,9 +70,16 @@ _DTYPES = _table(
 )
 WORDS = {
     "op": _table(
-        OPS, conv="convolution conv1d conv2d conv3d", gemm="matmul mm bmm", pool="pooling pool1d pool2d pool3d"
+        OPS,
+        conv="convolution conv1d conv2d conv3d",
+        gemm="matmul mm bmm",
+        pool="pooling pool1d pool2d pool3d",
+        attention="sdpa scaled_dot_product_attention",
     ),
     "mode": _table(MODES, max="maximum", average="avg ave mean"),
+    "mask": _table(MASKS, none="false no", bool="boolean", additive="float bias"),
+    "mask_axes": _table(MASK_AXES),
+    "heads_first": _table(HEADS_FIRST, none="false no", qkv="true yes all"),
     "dtype": _DTYPES,
     "b_dtype": _DTYPES,
     "out_dtype": _DTYPES,
@@ -83,8 +99,10 @@ WORDS = {
     "residual": _table(RESIDUALS, none="false no", before_activation="before", after_activation="after"),
     "epilogue": _table(EPILOGUES, none="default", relu_bias="bias_relu", gelu_bias="bias_gelu"),
 }
-FLAGS = frozenset({"accumulate", "bias", "ceil", "count_padding", "trans_a", "trans_b"})
-PER_AXIS = frozenset({"input", "weight", "window", "stride", "dilation", "padding"})
+FLAGS = frozenset({"accumulate", "bias", "causal", "ceil", "count_padding", "training", "trans_a", "trans_b"})
+PER_AXIS = frozenset(
+    {"input", "weight", "window", "stride", "dilation", "padding", "q_strides", "k_strides", "v_strides"}
+)
 
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
@@ -142,7 +160,7 @@ def _respelled(field: str, value: Any, depth: int) -> Any:
 def _from_text(field: str, text: str) -> Any:
     if field in WORDS and word(field, text) in WORDS[field].values():
         return text
-    if field == "negative_slope":
+    if field in ("negative_slope", "scale", "dropout"):
         text = text.replace(",", ".") if text.startswith("0,") else text
     elif field == "per_step" and ("." in text or not _GROUPED.fullmatch(text)):
         text = text.replace(",", ".")

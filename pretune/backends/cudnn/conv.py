@@ -1,8 +1,6 @@
 """List, build and launch cuDNN's convolution plans."""
 
-import atexit
 import ctypes
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -14,6 +12,7 @@ from pretune.backends.cuda.code_store import CodeStore
 from pretune.backends.cudnn import conv_graph
 from pretune.backends.cudnn.conv_graph import ERRORS, Graph, bindings, refusals
 from pretune.backends.cudnn.digest import code_digest
+from pretune.backends.cudnn.release import release_at_exit
 from pretune.backends.interface import Code, Compiling, Executable, Library, Traits
 from pretune.backends.knobs import in_turn, nearest_first
 from pretune.schema.conv import Conv
@@ -193,7 +192,7 @@ class _CudnnExecutable(Executable):
             code,
         )
         self._handle = library.handle
-        _alive.add(self)
+        release_at_exit(self)
         self._pointers: Any = (ctypes.c_uint64 * len(problem.operands()))()
         self._address = ctypes.addressof(self._pointers)
         self.workspace_bytes = graph.get_workspace_size_plan_at_index(index)
@@ -227,21 +226,6 @@ class _CudnnExecutable(Executable):
                 digest: ready or bytes(self._graph.serialize(as_bytes=True)) for digest, ready in self._code.items()
             }
         return {}
-
-
-_alive: weakref.WeakSet[_CudnnExecutable] = weakref.WeakSet()
-
-
-class _Released:
-    def __getattr__(self, name: str) -> Any:
-        raise RuntimeError("the process is exiting")
-
-
-@atexit.register
-def _release_graphs() -> None:
-    """The frontend prints a long leak report if a graph outlives the interpreter."""
-    for executable in list(_alive):
-        executable._graph = _Released()
 
 
 def _accepts(problem: Problem) -> TypeGuard[Conv]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from pretune.backends.interface import Backend, Code, Executable, Library
 from pretune.backends.numpy import steps as numpy_steps
 from pretune.backends.numpy.algorithms import ALGORITHMS
+from pretune.backends.passes import Passes
 from pretune.backends.steps import Copy, Finish, KernelStep, Pieces
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import PlanError
@@ -15,6 +17,7 @@ from pretune.schema.plan import NumpyPlan, Plan
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 from pretune.schema.target import CPU
+from pretune.schema.tensor import Operand
 
 
 class _HostFunction(Executable):
@@ -36,16 +39,18 @@ class NumpyLibrary(Library):
         algorithm = ALGORITHMS[problem.op].get(plan.algorithm)
         if algorithm is None or plan.options or not _is_plain(problem):
             raise PlanError(f"NumPy has no algorithm {plan.algorithm!r} for this problem")
-        sources, outputs = problem.sources, problem.operands()[len(problem.sources) :]
+        functions = algorithm if isinstance(algorithm, tuple) else (algorithm,)
+        parts = zip(functions, problem.passes(), strict=False)
+        return Passes(problem, [_HostFunction(partial(_run, problem, *part)) for part in parts])
 
-        def run(pointers: Sequence[int]) -> None:
-            found = algorithm(problem, *map(numpy_steps.working_copy, pointers, sources))
-            results = found if isinstance(found, tuple) else (found,)
-            for pointer, output, values in zip(pointers[len(sources) :], outputs, results, strict=True):
-                if pointer:  # null for an optional output
-                    numpy_steps.view(pointer, output)[...] = values
 
-        return _HostFunction(run)
+def _run(problem: Problem, function: Callable[..., Any], operands: Sequence[Operand], pointers: Sequence[int]) -> None:
+    sources = [operand for operand in operands if operand.role == "in"]
+    found = function(problem, *map(numpy_steps.working_copy, pointers, sources))
+    results = found if isinstance(found, tuple) else (found,)
+    for pointer, output, values in zip(pointers[len(sources) :], operands[len(sources) :], results, strict=True):
+        if pointer:  # null for an optional output
+            numpy_steps.view(pointer, output)[...] = values
 
 
 class NumpyBackend(Backend):

@@ -7,9 +7,9 @@ poses, or raises NotServed, or another BadInput for a call that PyTorch would re
 
 from collections.abc import Callable
 
-from pretune.schema.aten import conv, gemm, pool
+from pretune.schema.aten import attention, conv, gemm, pool
 from pretune.schema.aten.call import NotServed, Posed, TensorMeta
 
 __all__ = ["ATEN", "NotServed", "Posed", "TensorMeta"]
 
-ATEN: dict[str, Callable[..., list[Posed]]] = conv.OPERATORS | gemm.OPERATORS | pool.OPERATORS
+ATEN: dict[str, Callable[..., list[Posed]]] = conv.OPERATORS | gemm.OPERATORS | pool.OPERATORS | attention.OPERATORS

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import cycle
+from itertools import cycle, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,11 +91,11 @@ class Arena(ExitStack):
         return lambda: executable.launch(pointers, self._workspace.start + GUARD_BYTES, stream)
 
     def timed_launcher(self, executable: Executable) -> Launch:
-        """The same, but each launch takes the next copy of a streamed operand."""
-        launch, stream = self.launcher(executable), self.profiler.stream
-        if not self.streams:
-            return launch
-        return lambda: executable.launch(next(self._turns), self._workspace.start + GUARD_BYTES, stream)
+        """The same, but as a program's call runs it, and each launch takes the next copy of a streamed operand."""
+        self.launcher(executable)
+        turns = self._turns if self.streams else repeat(tuple(self.pointers.values()))
+        stream = self.profiler.stream
+        return lambda: executable.launch_as_served(next(turns), self._workspace.start + GUARD_BYTES, stream)
 
     def guard_workspace(self, executable: Executable) -> Callable[[], bool]:
         """Poison the workspace. The function returned tells whether the bands round the plan's share are intact."""

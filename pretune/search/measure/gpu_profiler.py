@@ -208,8 +208,10 @@ def _walk(operand: Operand) -> tuple[int, ...]:
             if extent > 1 and stride
         )
     )
-    if all(stride == prod(extent for _, extent in axes[:axis]) for axis, (stride, _) in enumerate(axes)):
+    runs = [(1, 1)]
+    for stride, extent in axes:
+        runs += [(runs[-1][0], runs.pop()[1] * extent) if stride == prod(runs[-1]) else (stride, extent)]
+    if not 1 < len(runs) <= 3:  # only an input has more, and its gaps are filled too
         return (operand.span, 1, operand.span, 0, 0)
-    axes = axes if axes[0][0] == 1 else [(1, 1), *axes]
-    (_, columns), (row_stride, rows), (batch_stride, batch) = (*axes, (0, 1))[:3]
+    (_, columns), (row_stride, rows), (batch_stride, batch) = (*runs, (0, 1))[:3]
     return (batch * rows * columns, rows, columns, batch_stride, row_stride)

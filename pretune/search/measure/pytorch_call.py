@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from pretune.backends.interface import Executable
-from pretune.schema.dtypes import INTEGERS, LONG_NAMES, itemsize
+from pretune.backends.pytorch.tensors import tensor_at
 from pretune.schema.errors import PlanError
-from pretune.schema.tensor import Operand
 from pretune.search.measure.arena import Arena
 from pretune.search.measure.pytorch import CALLS
 
@@ -62,17 +61,11 @@ def pytorch_calls(arena: Arena) -> Iterator[list[PyTorchCall]]:
 
         def calls_on(pointers: Iterable[int]) -> list[Callable[[], Any]]:
             placed = zip(arena.operands.values(), pointers, strict=True)
-            return CALLS[problem.op](problem, {each.name: _tensor(at, each, device) for each, at in placed})
+            return CALLS[problem.op](problem, {each.name: tensor_at(at, each, device) for each, at in placed})
 
         calls = [] if problem.sm_count else calls_on(arena.pointers.values())
         streams = {pointers: calls_on(pointers) for pointers in arena.streams}
-        result = _tensor(arena.pointers[problem.result.name], problem.result, device)
+        result = tensor_at(arena.pointers[problem.result.name], problem.result, device)
         yield [
             PyTorchCall(call, result, {at: ways[way] for at, ways in streams.items()}) for way, call in enumerate(calls)
         ]
-
-
-def _tensor(pointer: int, operand: Operand, device: torch.device) -> Tensor:
-    dtype = getattr(torch, (LONG_NAMES | INTEGERS)[operand.dtype])
-    storage = torch._C._construct_storage_from_data_pointer(pointer, device, operand.span * itemsize(operand.dtype))
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, operand.shape, operand.strides)

@@ -5,10 +5,10 @@ from typing import Any
 
 from pretune.schema.aten import ATEN, NotServed, Posed
 from pretune.torch.internals import Switches, described
-from pretune.torch.operators import conv, gemm, pool
+from pretune.torch.operators import attention, conv, gemm, pool
 from pretune.torch.operators.adapter import Adapter
 
-ADAPTERS: dict[str, Adapter] = conv.ADAPTERS | gemm.ADAPTERS | pool.ADAPTERS
+ADAPTERS: dict[str, Adapter] = conv.ADAPTERS | gemm.ADAPTERS | pool.ADAPTERS | attention.ADAPTERS
 
 
 class AtenCall:

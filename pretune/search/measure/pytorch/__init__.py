@@ -7,10 +7,11 @@ call, or none if PyTorch has no such call. A function returns the result, or a t
 from collections.abc import Callable
 from typing import Any
 
-from pretune.search.measure.pytorch import conv, gemm, pool
+from pretune.search.measure.pytorch import attention, conv, gemm, pool
 
 CALLS: dict[str, Callable[[Any, dict[str, Any]], list[Callable[[], Any]]]] = {
     "conv": conv.calls,
     "gemm": gemm.calls,
     "pool": pool.calls,
+    "attention": attention.calls,
 }

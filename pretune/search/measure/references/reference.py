@@ -1,7 +1,7 @@
 """What a problem's outputs must be at chosen points, in float64, and by how much rounding may move them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 from typing import Generic, NamedTuple, TypeVar
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from pretune.schema.operation import Operation
 from pretune.schema.tensor import Operand, Shape
-from pretune.search.measure.profiler import Array, Profiler
+from pretune.search.measure.profiler import Array, Launch, Profiler
 
 P = TypeVar("P", bound=Operation)
 Pointers = Mapping[str, int]  # by operand
@@ -28,8 +28,13 @@ class Expected(NamedTuple):
         return close
 
 
+Finding = tuple[str, Expected, Array]  # what was looked at, what it should be, and what it is
+
+
 class Reference(ABC, Generic[P]):
     """One op's definition, computed by no library and by no code that a plan shares."""
+
+    unbounded: tuple[str, ...] = ()  # outputs that need not be finite everywhere
 
     def __init__(self, profiler: Profiler, problem: P) -> None:
         self.profiler, self.problem = profiler, problem
@@ -55,6 +60,14 @@ class Reference(ABC, Generic[P]):
     def expected_whole(self, pointers: Pointers) -> dict[str, Expected]:
         """The other outputs, which are packed. The result has been checked, and they may be computed from it."""
         return {}
+
+    def study(self, pointers: Pointers, launch: Launch) -> bool:
+        """Learn what the op leaves to a plan, by running it on other inputs. Returns whether any was overwritten."""
+        return False
+
+    def examine(self, pointers: Pointers, witness: Pointers | None) -> Iterable[Finding] | None:
+        """For an op whose outputs do not follow the result's points: all that is checked of them, in place of that."""
+        return None
 
     def read(self, pointers: Pointers, name: str, index: tuple[Array, ...]) -> Array:
         operand = self.operands[name]

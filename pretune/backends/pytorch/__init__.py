@@ -1,0 +1,1 @@
+"""PyTorch's own attention kernels, as plans."""

@@ -1,0 +1,54 @@
+"""ATen's scaled_dot_product_attention, where PyTorch runs it in a fused kernel."""
+
+from collections.abc import Callable
+
+from pretune.schema.aten.call import NotServed, Posed, TensorMeta, float_dtype
+from pretune.schema.attention import MAX_HEAD_DIM
+from pretune.schema.attention_call import attention_call
+from pretune.schema.errors import BadInput
+
+NAME = "scaled_dot_product_attention"
+_PLACES = {"q": 0, "k": 1, "v": 2, "mask": 3}
+
+
+def attention(
+    tf32: bool,
+    q: TensorMeta,
+    k: TensorMeta,
+    v: TensorMeta,
+    mask: TensorMeta | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    training: bool = False,
+) -> list[Posed]:
+    """`training` is no argument of the operator: it tells whether autograd records the call."""
+    dtype = float_dtype(False, q, k, v)
+    if any(len(each.shape) != 4 for each in (q, k, v)) or q.shape[0] != k.shape[0] or k.shape[:2] != v.shape[:2]:
+        raise NotServed("attention calls whose tensors are broadcast, or not of four axes")
+    if q.shape[1] != k.shape[1] and not enable_gqa:
+        raise NotServed("attention calls whose tensors are broadcast, or not of four axes")
+    if max(q.shape[3], v.shape[3]) > MAX_HEAD_DIM or not 0 <= dropout_p < 1:
+        raise NotServed("attention calls with very large heads, or that drop every weight")
+    if mask and (is_causal or mask.dtype not in ("bool", dtype) or mask.shape[-1:] != k.shape[2:3]):
+        raise NotServed("attention calls whose mask is of another dtype, broadcast over keys, or also causal")
+    if mask and len(mask.shape) < 2:
+        raise BadInput("a mask has at least two axes")
+    problem = attention_call(
+        *(each.strided for each in (q, k, v, *[mask] * bool(mask)) if each),
+        dtype=dtype,
+        mask="none" if mask is None else "bool" if mask.dtype == "bool" else "additive",
+        causal=is_causal,
+        training=training,
+        scale=scale,
+        dropout=dropout_p,
+    )
+    operands = {operand.name: operand for operand in problem.operands()}
+    if not all(operands[name].laid_out_as(each.strides) for name, each in zip("qkv", (q, k, v), strict=True)):
+        raise NotServed("attention calls whose tensors are broadcast, or strided along a head")
+    reads = {name: (place, operands[name].strides) for name, place in _PLACES.items() if name in operands}
+    return [Posed(problem, reads, {"y": TensorMeta(operands["y"].shape, operands["y"].strides, dtype)})]
+
+
+OPERATORS: dict[str, Callable[..., list[Posed]]] = {NAME: attention}

@@ -1,0 +1,70 @@
+"""How the calls of one signature are run: by PyTorch's choice, by a plan, or by a back end that builds nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from pretune.backends.pytorch.calls import CALLS
+from pretune.runtime.executor import Choice
+from pretune.schema.plan import PyTorchPlan
+from pretune.torch.attention.new_lengths import AttentionSize, NewLengths
+from pretune.torch.attention.planned import PlannedAttention
+from pretune.torch.operators.attention import pytorchs_choice
+from pretune.torch.routes import Route
+
+Way = Callable[..., tuple[Tensor | None, Any]]  # takes q, k, v, mask, dropout, causal and scale
+
+
+class Course:
+    def __init__(self, lengths: NewLengths, arguments: tuple[Any, ...], enable_gqa: bool, training: bool) -> None:
+        """`arguments` are those of a way."""
+        self.way: Way | None = None
+        self.is_plan = False
+        self.awaited = 0  # calls that checkpointing has yet to repeat, in the same way
+        self._choice: Choice | None = None
+        self._planned: Way | None = None
+        self._stopgap: Way | None = None
+        self._patience = 0
+        q, k, _, mask, dropout, causal, scale = arguments
+        if stopgap := _stopgap(*arguments, enable_gqa):
+            size = AttentionSize(q.shape, k.shape, training, (q.dtype, q.device, mask is None, dropout, causal, scale))
+            self._stopgap, self._patience = stopgap if lengths.is_one_of_many(size) else None, size.patience
+
+    def decide(self, route: Route) -> None:
+        choice = route.bound[0].choice if route.serving else None
+        if choice is not self._choice:
+            self._choice, self._planned = choice, choice and _way_of(route, choice)
+        self.way, self.is_plan = self._planned, choice is not None
+        # A graph keeps its kernels for good, so they are worth a build.
+        if self._stopgap and not choice and route.calls <= self._patience and not _is_capturing():
+            self.way = self._stopgap
+
+
+def _is_capturing() -> bool:
+    return bool(torch._C._cuda_isCurrentStreamCapturing())
+
+
+def _way_of(route: Route, choice: Choice) -> Way:
+    return CALLS[choice.plan.name] if isinstance(choice.plan, PyTorchPlan) else PlannedAttention(route.bound[0], choice)
+
+
+def _stopgap(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Any, enable_gqa: bool
+) -> Way | None:
+    """What can take a call that PyTorch would give to cuDNN."""
+    if not q.is_cuda or not q.numel() or q.dim() != 4 or k.shape[:3] != v.shape[:3] or not 0 <= dropout < 1:
+        return None
+    if pytorchs_choice(q, k, v, mask, dropout, causal, enable_gqa=enable_gqa) != SDPBackend.CUDNN_ATTENTION:
+        return None
+    if (scale is not None and scale <= 0) or any(step % 8 for each in (q, k, v) for step in each.stride()[:3]):
+        return None
+    if mask is not None and (causal or mask.dtype not in (torch.bool, q.dtype) or mask.shape[-1] != k.shape[2]):
+        return None
+    cuda = torch.backends.cuda
+    if cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, mask, dropout, causal, enable_gqa)):
+        return CALLS["flash"]
+    alone = cuda.SDPAParams(k, k, v, None, dropout, False, False)  # its call repeats shared heads, and aligns a mask
+    return CALLS["efficient"] if cuda.can_use_efficient_attention(alone) else None

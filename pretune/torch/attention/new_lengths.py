@@ -1,0 +1,46 @@
+"""When a call should avoid cuDNN, which builds a plan for each new size, and for how long. It knows no PyTorch."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from pretune.schema.bounded import Recent
+from pretune.schema.tensor import Shape
+
+FIXED_SIZES = 2  # a family may have this many, as training has with a last, smaller batch
+_MOST_FAMILIES = 1024
+# On Hopper. A build, and what a call loses in another kernel: for its arithmetic, for its keys' bytes, and at least.
+_BUILD_US, _FLOPS_PER_LOST_US, _BYTES_PER_LOST_US, _LEAST_LOST_US = 200e3, 4e8, 1e7, 5.0
+
+
+class AttentionSize(NamedTuple):
+    q: Shape
+    k: Shape
+    training: bool
+    kind: Hashable  # all else that tells families apart
+
+    @property
+    def patience(self) -> int:
+        """After this many calls, going without its own plan has cost as much as building that would."""
+        (batch, heads, q_len, size), (_, kv_heads, keys, _) = self.q, self.k
+        flops = batch * heads * q_len * keys * size * (14 if self.training else 4)
+        lost_us = max(
+            _LEAST_LOST_US, flops / _FLOPS_PER_LOST_US, 4 * batch * kv_heads * keys * size / _BYTES_PER_LOST_US
+        )
+        return int(_BUILD_US / lost_us)
+
+
+class NewLengths:
+    def __init__(self) -> None:
+        self._sizes = Recent[Hashable, set[Hashable]](_MOST_FAMILIES)
+        self._changing = Recent[Hashable, bool](_MOST_FAMILIES)
+
+    def is_one_of_many(self, size: AttentionSize) -> bool:
+        """Note a size. Once one family keeps changing, so do the others of those heads: prompts follow decoding."""
+        heads = (size.q[1], size.k[1], size.q[3], size.training)
+        known = self._sizes.add((heads, size.kind, size.q[2] == size.k[2]), set())
+        if (size.q, size.k) in known:
+            return False
+        if len(known) == FIXED_SIZES or self._changing.get(heads):
+            return self._changing.add(heads, True)
+        known.add((size.q, size.k))
+        return False

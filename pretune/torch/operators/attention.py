@@ -1,0 +1,64 @@
+"""aten::scaled_dot_product_attention. `training` is added to its arguments, and `torch/attention` serves it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from pretune.schema.aten.attention import NAME
+from pretune.torch.internals import C
+from pretune.torch.operators.adapter import Adapter
+
+_USUAL_ORDERS = [
+    [int(getattr(SDPBackend, name)) for name in names.split()]
+    for names in ("FLASH_ATTENTION EFFICIENT_ATTENTION MATH", "CUDNN_ATTENTION FLASH_ATTENTION EFFICIENT_ATTENTION")
+]
+
+
+def is_ours_to_choose() -> bool:
+    """A program that chooses among back ends has its way. So has deterministic mode, in which PyTorch avoids cuDNN."""
+    enabled = C._get_cudnn_sdp_enabled() and C._get_flash_sdp_enabled() and C._get_mem_efficient_sdp_enabled()
+    return enabled and C._get_sdp_priority_order()[:3] in _USUAL_ORDERS and not C._get_deterministic_algorithms()
+
+
+def signature(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> tuple[Any, ...]:
+    """It ends with whether the call is one of training."""
+    recorded = C.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    return (
+        q.shape, q.stride(), q.dtype, q.get_device(), k.shape, k.stride(), k.dtype, k.get_device(),
+        v.shape, v.stride(), v.dtype, v.get_device(),
+        mask is None or (mask.shape, mask.stride(), mask.dtype, mask.get_device(), mask.requires_grad),
+        dropout, causal, scale, enable_gqa, recorded or dropout > 0,
+    )  # fmt: skip
+
+
+def pytorchs_choice(*arguments: Any, training: bool = False, **named: Any) -> Any:
+    return SDPBackend(torch._fused_sdp_choice(*arguments, **named))
+
+
+def _is_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *rest: Any, **named: Any) -> bool:
+    """Spelled out in products, attention has second derivatives, and is served as those."""
+    if mask is not None and mask.requires_grad:
+        return False
+    return not q.is_cuda or pytorchs_choice(q, k, v, mask, *rest, **named) != SDPBackend.MATH
+
+
+def _uses_cudnn(q: Tensor, *rest: Any, **named: Any) -> bool:
+    return not q.is_cuda or pytorchs_choice(q, *rest, **named) == SDPBackend.CUDNN_ATTENTION
+
+
+ADAPTERS = {
+    NAME: Adapter(
+        signature, lambda dtype: (is_ours_to_choose(), False), matches_pytorch=_is_fused, uses_library=_uses_cudnn
+    )
+}
