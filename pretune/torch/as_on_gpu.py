@@ -5,6 +5,7 @@ Tensors that claim to be on a GPU would need its driver for the backward pass.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,12 +23,14 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
-    """`in_one_kernel` says that the calls now made stand for a kernel that poses no problem."""
+    """`in_one_kernel` says that the calls now made stand for a kernel that poses no problem. `attend` is given
+    the arguments of each attention that a GPU would fuse."""
 
-    def __init__(self, leave_out: Callable[[str], None]) -> None:
+    def __init__(self, leave_out: Callable[[str], None], attend: Callable[..., None]) -> None:
         super().__init__()
         self.in_one_kernel = False
-        self._leave_out = leave_out
+        self.dropout = 0.0  # of the nn.MultiheadAttention that is running
+        self._leave_out, self._attend = leave_out, attend
         self._hollowed: dict[int, tuple[Tensor, Tensor]] = {}
 
     def hollow(self, tensor: Tensor) -> Tensor:
@@ -53,10 +56,11 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
         if name == "scaled_dot_product_attention":
             return self._attention(function, *args, **kwargs)
         if name == "multi_head_attention_forward" and not kwargs.get("need_weights", True):
-            self._leave_out("attention, which runs in fused kernels")
+            self.dropout = args[10] if kwargs.get("training", True) else 0.0
             args = (*args[:10], 0.0, *args[11:])  # with dropout, the CPU would spell attention out in products
         if name in _RECURRENT and torch.backends.cudnn.enabled:
-            with self._one_kernel("recurrent layers, which run in cuDNN"):
+            self._leave_out("recurrent layers, which run in cuDNN")
+            with self._one_kernel():
                 results = function(*args, **kwargs)
             return _Kernel.apply(results, *(each for each in pytree.tree_leaves(args) if isinstance(each, Tensor)))
         if name in _CAST_TO_F32 and torch.is_autocast_enabled("cpu"):
@@ -83,22 +87,29 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
         with sdpa_kernel(SDPBackend.MATH):
             if not packed or not (any_type or (halves and dtype in _HALVES)):
                 return function(query, key, value, *rest, **named)
-            with self._one_kernel("attention, which runs in fused kernels"):
+            with self._one_kernel():
                 result = function(query, key, value, *rest, **named)
                 if dtype not in _HALVES or query.stride(1) < query.stride(2):  # as [batch, length, heads, size]
                     result = result.transpose(1, 2).contiguous().transpose(1, 2)
+        given = dict(zip(("attn_mask", "dropout_p", "is_causal"), rest, strict=False)) | named
+        with self._one_kernel(gradients=torch.is_grad_enabled()):
+            cast = pytree.tree_map_only(Tensor, partial(_autocast, dtype), ((query, key, value), given))
+        self._attend(*cast[0], **cast[1])
         masks = (each for each in (*rest, *named.values()) if isinstance(each, Tensor))
         return _Kernel.apply((result,), query, key, value, *masks)[0]
 
     @contextmanager
-    def _one_kernel(self, reason: str) -> Iterator[None]:
-        self._leave_out(reason)
+    def _one_kernel(self, *, gradients: bool = False) -> Iterator[None]:
         self.in_one_kernel = True
         try:
-            with torch.no_grad():
+            with torch.set_grad_enabled(gradients):
                 yield
         finally:
             self.in_one_kernel = False
+
+
+def _autocast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if torch.is_autocast_enabled("cpu") and tensor.is_floating_point() else tensor
 
 
 class _Kernel(torch.autograd.Function):  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 import copy
 import traceback
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from pretune.schema.aten import NotServed
+from pretune.schema.aten import NotServed, attention
 from pretune.torch.as_on_gpu import AsOnGpu
 from pretune.torch.model_problems import ModelProblems
 from pretune.torch.model_step import in_mode, roots_of
@@ -30,7 +31,7 @@ def without_data(
 ) -> tuple[ModelProblems, bool]:
     """The eager problems, and whether any is posed under torch.compile."""
     found = ModelProblems()
-    as_on_gpu = AsOnGpu(lambda reason: found.left_out.update([reason]))
+    as_on_gpu = AsOnGpu(lambda reason: found.left_out.update([reason]), partial(_attend, found))
     recorder = _Recorder(found, as_on_gpu)
     state = dict((*model.named_parameters(), *model.named_buffers()))
     with (
@@ -57,6 +58,26 @@ def without_data(
     return found, recorder.compiled
 
 
+def _attend(
+    found: ModelProblems,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Tensor | None = None,
+    **named: Any,
+) -> None:
+    training = torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v))
+    try:
+        if attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled():
+            raise NotServed("attention calls whose mask needs a gradient")
+        call = AtenCall(attention.NAME, (q, k, v, attn_mask, dropout_p, is_causal), named | {"training": training})
+        found.add(call.posed()[0].problem)
+    except NotServed as reason:
+        found.left_out[f"{reason} (aten::{attention.NAME})"] += 1
+
+
 def _copied(given: Any) -> Any:
     """An input such as a KV cache, which the model would fill with tensors that have no data."""
     try:
@@ -74,6 +95,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         result, name = function(*args, **(kwargs or {})), function.name()
         if name in ("aten::view", "aten::_unsafe_view"):
             return _as_really_viewed(args[0], result)
+        if name == "aten::_scaled_dot_product_flash_attention_for_cpu":  # inside nn.MultiheadAttention
+            _attend(self._found, *args[:3], self._as_on_gpu.dropout, *args[4:], **kwargs or {})
         if self._as_on_gpu.in_one_kernel or name.startswith(("prim::", "profiler::")) or "_for_cpu" in name:
             return result
         if (operator := name.removeprefix("aten::")) in ADAPTERS:

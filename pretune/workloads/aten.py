@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pretune.schema.aten import ATEN, NotServed, TensorMeta, gemm
+from pretune.schema.aten import ATEN, NotServed, TensorMeta, attention, gemm
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import BadInput
 from pretune.schema.fields import flag
@@ -28,8 +28,8 @@ _OTHER_FORM = "calls of an overload that the runtime does not serve"
 OTHER_OPS = "other ops"
 _REASONS = {  # the first pattern that is found gives the reason; None is for what lies around or inside a call
     r"^aten::(conv(_transpose)?\dd|linear|matmul|einsum|\w*_conv\w*|(max|avg)_pool\dd(_with_indices)?)$": None,
-    r"autograd::|^\w+Backward\d*$": None,
-    r"(?i)attention|mm(_|$)|addmv|::mv$|rnn|lstm|gru": "attention and other products that pretune does not tune",
+    r"autograd::|^\w+Backward\d*$|^aten::_\w*(cudnn|flash|efficient)_attention": None,
+    r"(?i)attention|mm(_|$)|addmv|::mv$|rnn|lstm|gru": "other products and layers that pretune does not tune",
     r"pool": "adaptive and other pooling that pretune does not tune",
     r"": OTHER_OPS,
 }
@@ -42,6 +42,7 @@ class Arguments(msgspec.Struct):
     types: list[str] = msgspec.field(name="Input type")
     strides: list[list[int | list[int]]] | None = msgspec.field(name="Input Strides", default=None)
     scalars: list[str] | None = msgspec.field(name="Concrete Inputs", default=None)
+    with_gradients: bool = False  # not the profiler's own field
 
 
 def problems_of(
@@ -55,6 +56,8 @@ def problems_of(
         arguments = msgspec.json.decode(recorded, type=Arguments, strict=False)
         if operator in PRODUCTS:
             problems = _product(operator, arguments, tally, transposes)
+        elif operator == attention.NAME:
+            problems = _attention(arguments, tally)
         else:
             problems = _windowed(operator, arguments, tally)
     except NotServed as call:
@@ -89,6 +92,20 @@ def _windowed(operator: str, arguments: Arguments, tally: Tally) -> list[Problem
             if isinstance(value, TensorMeta) and len(value.shape) > 2:
                 values[place] = value._replace(strides=layout_strides(value.shape, layout))
     return [posed.problem for posed in ATEN[operator](True, *values)]
+
+
+def _attention(arguments: Arguments, tally: Tally) -> list[Problem]:
+    if not arguments.types:
+        return []
+    if not any(arguments.scalars or ()):
+        raise Unsupported("attention whose options are not recorded (PyTorch 2.1 and later do)")
+    values = [float(value.real) if isinstance(value, complex) else value for value in _values(arguments)]
+    if arguments.strides is None:
+        tally.note("the trace has no strides: assumed that attention's tensors lie as [batch, length, heads, size]")
+        for place, tensor in enumerate(values[:3]):
+            *_, heads, length, size = tensor.shape
+            values[place] = tensor._replace(strides=(length * heads * size, size, heads * size, 1))
+    return [posed.problem for posed in attention.attention(True, *values, training=arguments.with_gradients)]
 
 
 def _product(operator: str, arguments: Arguments, tally: Tally, transposes: Transposes | None) -> list[Problem]:

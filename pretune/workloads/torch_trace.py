@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pretune.schema.aten import ATEN
+from pretune.schema.aten import ATEN, attention
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
@@ -27,7 +27,10 @@ _SIGNS = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|ph)"\s*:')
 _EXECUTION_TRACE = re.compile(r'"nodes"\s*:\s*\[')
 _RECORDED = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _INNER_CONVOLUTION = "aten::_convolution"  # its last argument is cuDNN's allow_tf32
-_CALLS = {_INNER_CONVOLUTION, *(f"aten::{operator}" for operator in ATEN)}
+_ATTENTION, _SPELLED_OUT = f"aten::{attention.NAME}", "aten::_scaled_dot_product_attention_math"
+_BACK_ENDS = {f"aten::_scaled_dot_product_{name}_attention" for name in ("cudnn", "flash", "efficient")}
+_NO_ARGUMENTS = b'{"Input Dims":[],"Input type":[]}'
+_CALLS = {_INNER_CONVOLUTION, _SPELLED_OUT, *_BACK_ENDS, *(f"aten::{operator}" for operator in ATEN)}
 _ROUNDING_US = 0.01
 
 
@@ -92,7 +95,12 @@ class _Trace:
         self._op_starts.append(start)
         if "Input Dims" not in args:
             raise Unsupported("calls with no shapes (profile with record_shapes=True)", name)
-        recorded = json.dumps({key: args[key] for key in _RECORDED if key in args}, separators=(",", ":")).encode()
+        fields = {key: args[key] for key in _RECORDED if key in args}
+        if name == _ATTENTION:  # autograd numbers the calls that it may have to record
+            fields["with_gradients"] = args.get("Sequence number", -1) != -1
+        recorded = json.dumps(fields, separators=(",", ":")).encode()
+        if name == _SPELLED_OUT:  # it takes the place of the call around it, and poses nothing but its products
+            name, recorded = _ATTENTION, _NO_ARGUMENTS
         if name == _INNER_CONVOLUTION and b'"float"' in recorded:
             scalars = args.get("Concrete Inputs")
             if isinstance(scalars, list) and len(scalars) == 13 and scalars[12]:
@@ -102,7 +110,8 @@ class _Trace:
             self._lines.append(line)
             if index == MAX_DISTINCT_CALLS:
                 raise Unreadable(f"{self._tally.label}: more than {index:,} distinct calls; record fewer steps")
-        self._spans[_thread(event)].extend((start, end, index, external_id(args)))
+        lane = _thread(event) + " attention" * (name == _ATTENTION or name in _BACK_ENDS)
+        self._spans[lane].extend((start, end, index, external_id(args)))
 
     def count(self) -> None:
         calls = list(self._calls)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import pretune.torch
-from pretune import BadInput, Conv, Gemm, Pool
+from pretune import Attention, BadInput, Conv, Gemm, Pool
 from pretune.torch.profiled_step import profiled
 from pretune.workloads import read_workloads
 from tests.support.programs import need_module
@@ -59,7 +59,8 @@ def test_it_needs_no_gpu_and_leaves_the_model_alone(where):
     assert found[Pool(mode="max", direction="backward", input=(4, 16, 8, 8), window=2, **fields)] == 1
     assert sum(isinstance(problem, Conv) for problem in found) == 5  # the stem has no data gradient
     assert not any(isinstance(problem, Gemm) and problem.batch > 1 for problem in found)
-    assert found.left_out == {"attention, which runs in fused kernels": 1}
+    assert [(each.heads, each.q_len, each.dropout) for each in found if each.op == "attention"] == [(2, 16, 0.1)]
+    assert not found.left_out
     assert not model.training and all(parameter.grad is None for parameter in model.parameters())
 
 
@@ -83,6 +84,8 @@ def test_a_decode_step_has_the_keys_of_its_configuration_and_keeps_its_cache(fro
     with torch.no_grad():
         cache = model(torch.zeros(8, 5, dtype=torch.long, device="meta")).past_key_values
     found = pretune.torch.problems(model, torch.zeros(8, 1, dtype=torch.long), past_key_values=cache)
+    decoding = {"batch": 8, "heads": 4, "kv_heads": 2, "q_len": 1, "kv_len": 6, "head_dim": 64, "heads_first": "kv"}
+    assert found.pop(Attention(dtype="bf16", **decoding)) == 2
     assert found == counts(read(json.dumps(LLAMA | {"model_type": "llama"}), tokens=(8,), dtype="bf16"))
     assert cache.get_seq_length() == 5
 
