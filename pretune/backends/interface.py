@@ -78,6 +78,10 @@ class Library(ABC):
         """Every plan that the library itself proposes."""
         return self.heuristics(problem, Policy(workspace_limit))
 
+    def reaching(self, largest: Problem) -> Iterable[Plan]:
+        """For a range: plans that are built for its largest size, and run the smaller ones too."""
+        return ()
+
     def neighbours(self, problem: Problem, plan: Any) -> Iterable[Plan]:
         """Plans one knob away, the nearest first."""
         return ()

@@ -36,8 +36,9 @@ def describe_baseline(record: Record, baseline: Baseline) -> str:
     if record.baseline is None:
         stand_in = "the heuristic" if baseline.time_us == record.heuristic_us else "a library plan with more workspace"
         return f"not measured, so {stand_in} stands in for it. `pretune tune` completes the record"
+    build = f", for {duration(baseline.build_us)}" * bool(baseline.build_us)
     facts = [duration(baseline.time_us), f"{duration(baseline.flushed_us)} with L2 flushed"]
-    facts += [f"memory {size(baseline.memory_bytes)}", *["compiles at its first call"] * baseline.compiled]
+    facts += [f"memory {size(baseline.memory_bytes)}", *[f"compiles at its first call{build}"] * baseline.compiled]
     wrong = ". Its result was proved wrong, so a verified plan is served even if it is slower" * baseline.wrong
     return f"{baseline_name(baseline)}: {', '.join(facts)}{wrong}"
 
@@ -57,7 +58,10 @@ def verdict(served: Serving, ranked: Ranked) -> str:
     if ranked is served.plan:
         if baseline.wrong:
             return "served, as the baseline is wrong"
-        return "served" if lead_us(ranked, baseline) > margin_us(baseline) else "served, as it saves a compilation"
+        build = f" of {duration(baseline.build_us)} in each process" * bool(baseline.build_us)
+        if lead_us(ranked, baseline) <= margin_us(baseline):
+            return f"served, as it saves a compilation{build}"
+        return f"served, and it saves a compilation{build}" if build else "served"
     limit = Policy().within(baseline).most_bytes
     if ranked is served.held_back and is_worth_serving(ranked, baseline):
         return f"held back: it needs more than {size(limit)}, and `{limit_option(ranked.workspace_bytes)}` frees it"

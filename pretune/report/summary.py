@@ -48,6 +48,8 @@ def _sentences(totals: Totals, problems: int, of_workload: bool) -> Iterator[str
     if totals.measured.problems:
         names = (name if len(totals.baselines) == 1 else f"{name} for {n:,}" for name, n in totals.baselines.items())
         yield f"The baseline is {', '.join(names)}."
+    if totals.builds_saved_us:
+        yield f"Stored plans also save each process {duration(totals.builds_saved_us)} of compiling."
     if unserved := totals.problems - totals.served:
         yield f"For {counted(unserved, 'tuned problem')} no plan is served, and the baseline runs."
 

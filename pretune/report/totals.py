@@ -51,6 +51,7 @@ class Totals(Gain):
     tuned_flops: float
     baselines: dict[str, int]  # problems, by the name of their baseline
     wrong_baselines: int
+    builds_saved_us: float  # once in each process
     measured: Gain  # without the records that have no baseline
     held_back: Freeable | None
 
@@ -88,6 +89,7 @@ def totals_of(target_id: str, ceilings: Ceilings | None, rows: Sequence[Row], pl
         tuned_flops=sum(float(row.calls) * row.flops for row in tuned_rows),
         baselines=dict(Counter(map(baseline_name, baselines)).most_common()),
         wrong_baselines=sum(baseline.wrong for baseline in baselines),
+        builds_saved_us=sum(each.baseline.build_us for _, each in tuned if each.baseline and each.served_plan_id),
         measured=_gain([(calls, result) for calls, result in tuned if result.is_measured]),
         held_back=_freeable(tuned),
     )

@@ -24,8 +24,8 @@ def attention_call(q: Strided, k: Strided, v: Strided, mask: Strided | None = No
             first += name * (tensor.strides[1] > tensor.strides[2])
     if mask is not None:
         fields["mask_axes"] = _mask_axes(mask, [batch, heads, q_len, kv_len])
-    sizes = {"kv_heads": kv_heads, "kv_len": kv_len, "value_dim": value_dim, "heads_first": first or "none"}
-    return Attention(batch=batch, heads=heads, q_len=q_len, head_dim=head_dim, **sizes, **fields)
+    fields |= {"kv_heads": kv_heads, "kv_len": kv_len, "value_dim": value_dim, "heads_first": first or "none"}
+    return Attention(batch=batch, heads=heads, q_len=q_len, head_dim=head_dim, **fields)
 
 
 def _is_expressible(tensor: Strided) -> bool:

@@ -68,6 +68,7 @@ class Baseline(msgspec.Struct, frozen=True):
     noise_us: Annotated[float, msgspec.Meta(ge=0, lt=1e12)] = 0.0  # of the best plan's lead, from round to round
     compiled: bool = False  # its first call compiles code
     wrong: bool = False  # verification proved it so
+    build_us: Count = 0  # the host's time in that first call, where PyTorch made it
 
 
 class Timing(msgspec.Struct, frozen=True, array_like=True):

@@ -18,6 +18,7 @@ class BaselineRunner(msgspec.Struct):
     pytorch: str | None  # its version, or None for the library's heuristic
     memory_bytes: int
     launch_into_arena: Callable[[], None]
+    first_call_us: float = 0.0
     wrong: bool = False
 
     def check(self, screen: Screen, verifier: Verifier) -> None:
@@ -35,6 +36,7 @@ class BaselineRunner(msgspec.Struct):
             noise_us=round(median(abs(lead - median(leads)) for lead in leads), 3),
             compiled=compiled,
             wrong=self.wrong,
+            build_us=round(self.first_call_us) if compiled else 0,
         )
 
 
@@ -46,10 +48,11 @@ def pytorch_runner(screen: Screen, stack: ExitStack) -> BaselineRunner | None:
     from pretune.search.measure.pytorch_call import pytorch_calls
 
     runners = []
-    for way, call in enumerate(stack.enter_context(pytorch_calls(screen.arena))):
+    for way, call in enumerate(stack.enter_context(pytorch_calls(screen.arena, screen.is_for_a_range))):
         if candidate := screen.time_outsider(Outsider(f"pytorch {way}"), call):
             with screen.attempt(candidate.plan):
-                runners.append(BaselineRunner(candidate, version, call.memory_bytes(), call.launch_into_arena))
+                runner = BaselineRunner(candidate, version, call.memory_bytes(), call.launch_into_arena, call.first_us)
+                runners.append(runner)
     return min(runners, key=lambda runner: runner.candidate.time_us, default=None)
 
 

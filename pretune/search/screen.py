@@ -66,6 +66,10 @@ class Screen:
         return len(self._seen) - len(self._compiling)
 
     @property
+    def is_for_a_range(self) -> bool:
+        return self._options.family is not None
+
+    @property
     def backlog(self) -> int:
         return len(self._compiling)
 

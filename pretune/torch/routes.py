@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
+from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Baseline, Policy, Ranked, Record
 from pretune.schema.serving import admitted, baseline_of, is_no_worse, is_worth_serving
 from pretune.torch.binding import BoundProblem
@@ -74,6 +75,7 @@ class Route:
         offers: dict[BoundProblem, list[Ranked]] = {}
         for each, found in zip(bound, executor.fetch([each.problem for each in bound], timeout_s), strict=True):
             each.missed = not isinstance(found, Record) and executor.is_worth_tuning(found)
+            each.in_range = isinstance(found, RangedRecord)
             if isinstance(found, Record) and (plans := admitted(found, each.policy)):
                 baseline = self._baseline(found)
                 if baseline.wrong or is_no_worse(plans[0], baseline):

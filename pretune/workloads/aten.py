@@ -99,13 +99,13 @@ def _attention(arguments: Arguments, tally: Tally) -> list[Problem]:
         return []
     if not any(arguments.scalars or ()):
         raise Unsupported("attention whose options are not recorded (PyTorch 2.1 and later do)")
-    values = [float(value.real) if isinstance(value, complex) else value for value in _values(arguments)]
+    values: list[Any] = [float(value.real) if isinstance(value, complex) else value for value in _values(arguments)]
     if arguments.strides is None:
         tally.note("the trace has no strides: assumed that attention's tensors lie as [batch, length, heads, size]")
         for place, tensor in enumerate(values[:3]):
             *_, heads, length, size = tensor.shape
             values[place] = tensor._replace(strides=(length * heads * size, size, heads * size, 1))
-    return [posed.problem for posed in attention.attention(True, *values, training=arguments.with_gradients)]
+    return [posed.problem for posed in ATEN[attention.NAME](True, *values, training=arguments.with_gradients)]
 
 
 def _product(operator: str, arguments: Arguments, tally: Tally, transposes: Transposes | None) -> list[Problem]:

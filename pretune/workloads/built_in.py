@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from pretune.schema.attention import Attention
 from pretune.schema.calls import conv_call
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import FLOATS
@@ -69,12 +70,25 @@ def bert_base(tally: Tally) -> None:
     sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
     config = {"model_type": "bert", "vocab_size": 30522, **sizes}
     add_passes(tally, linear_layers(config, tally), _dtype(tally, "gemm"), batch=32, length=128)
+    _attention(tally, 12, 32, 128, heads=12, head_dim=64, dropout=0.1 if tally.option("training") else 0)
 
 
 def llama_8b(tally: Tally) -> None:
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
     config = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, **sizes}
     add_passes(tally, linear_layers(config, tally), _dtype(tally, "gemm"), batch=1, length=2048)
+    causal = tally.option("seq_len") != 1  # transformers sees no need for it then
+    _attention(tally, 32, 1, 2048, heads=32, kv_heads=8, head_dim=128, causal=causal, heads_first="kv")
+
+
+def _attention(tally: Tally, layers: int, batch: int, length: int, **fields: Any) -> None:
+    """As transformers calls it, on sequences that have no padding."""
+    if tally.option("tokens") or tally.option("engine") == "vllm":
+        tally.note("left out attention, which needs --batch and --seq-len in place of --tokens, and transformers")
+        return
+    fields |= {"batch": tally.option("batch", batch), "q_len": tally.option("seq_len", length)}
+    problem = Attention(dtype=_dtype(tally, "gemm"), training=bool(tally.option("training")), **fields)
+    tally.add(problem, "attention itself", layers, layers)
 
 
 def _dtype(tally: Tally, op: str, default: str = "bf16") -> str:

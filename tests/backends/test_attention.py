@@ -28,7 +28,10 @@ def oracle():
 def check_plans(device, problem, plans=None):
     """The first plan of each engine, against the search's reference and the tests' oracle. Returns those that ran."""
     profiler, inputs, failures = profiler_on(device), random_inputs(problem), []
-    plans = plans or {engine_of(plan): plan for plan in Space(profiler.backend, 0).listed(problem)[::-1]}.values()
+    reaching = [plan for library in profiler.backend.libraries(problem) for plan in library.reaching(problem)]
+    plans = (
+        plans or {engine_of(it): it for it in [*Space(profiler.backend, 0).listed(problem)[::-1], *reaching]}.values()
+    )
     built = {}
     for plan in plans:
         try:

@@ -35,7 +35,7 @@ def test_resnet50_has_its_layers_and_multiply_adds():
 
 @pytest.mark.parametrize(("name", "weights"), [("bert-base", 85_524_480), ("llama-8b", 7_504_658_432)])
 def test_transformers_multiply_by_each_weight_once_and_thrice_in_training(name, weights):
-    forward, training = (items(name, batch=2, seq_len=64, training=flag) for flag in (False, True))
+    forward, training = (items(name, batch=2, seq_len=64, training=flag)[:-1] for flag in (False, True))  # no attention
     assert sum(item.count * item.problem.n * item.problem.k for item in forward) == weights
     assert sum(i.count * i.problem.flops for i in training) == 3 * sum(i.count * i.problem.flops for i in forward)
 

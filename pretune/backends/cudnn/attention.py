@@ -47,10 +47,14 @@ class CudnnAttention(Library):
     def listed(self, problem: Problem, workspace_limit: int) -> Iterable[Plan]:
         if not _accepts(problem):
             return []
-        lengths = (round_up(length, _TILE) if length > 1 else 1 for length in (problem.q_len, problem.keys))
-        exact, ragged = CudnnAttentionPlan(), CudnnAttentionPlan(capacity=(problem.batch, next(lengths), next(lengths)))
-        others = (other for plan in (exact, ragged) for other in _others(problem, plan, _LISTED))
-        return [exact, ragged, *others, *[CudnnAttentionPlan(deterministic=True)] * problem.training]
+        first = CudnnAttentionPlan()
+        return [first, *_others(problem, first, _LISTED), *[replace(first, deterministic=True)] * problem.training]
+
+    def reaching(self, largest: Problem) -> Iterable[Plan]:
+        if not _accepts(largest):
+            return []
+        q_len, keys = (round_up(length, _TILE) if length > 1 else 1 for length in (largest.q_len, largest.keys))
+        return [CudnnAttentionPlan(capacity=(largest.batch, q_len, keys))]
 
     def neighbours(self, problem: Problem, plan: CudnnAttentionPlan) -> Iterable[Plan]:
         return _others(problem, plan, _PROPOSALS) if _accepts(problem) else []

@@ -55,9 +55,9 @@ def sources(problem: Problem) -> list[ProgramSource]:
     programs = []
     for taken, entries in zip(problem.passes(), ({"y": rows}, {"dq": rows, "dkv": keys}), strict=False):
         places = {operand.name: place for place, operand in enumerate(taken)}
-        arguments = (*(Pointer(places.get(name)) for name in (*_TENSORS, "stats", "seed")), scalar)
+        pointers = [Pointer(places.get(name)) for name in (*_TENSORS, "stats", "seed")]
         kernels = (
-            Kernel(text, f"pretune_attention_{entry}", arguments, blocks_for(threads, _THREADS), _THREADS)
+            Kernel(text, f"pretune_attention_{entry}", (*pointers, scalar), blocks_for(threads, _THREADS), _THREADS)
             for entry, threads in entries.items()
         )
         programs.append(ProgramSource(tuple(kernels)))

@@ -8,7 +8,7 @@ import struct
 from functools import lru_cache
 
 from pretune.backends.kernels.source import assemble, blocks_for
-from pretune.backends.program import Kernel, Pointer, ProgramSource, Scalar
+from pretune.backends.program import Argument, Kernel, Pointer, ProgramSource, Scalar
 from pretune.schema.attention import Attention
 from pretune.schema.errors import PlanError
 from pretune.schema.tensor import Operand, Shape, packed_strides, round_up
@@ -86,7 +86,7 @@ class Staging:
         for name in RAGGED:
             operand = self.operands.get(name, self.operands["q"])
             sizes += [operand.shape[1], *operand.strides[:2]]
-        arguments = (
+        arguments: tuple[Argument, ...] = (
             *(Pointer(places.get(name)) for name in ("mask", "stats")),
             *(Pointer(None, self.starts.get(name, 0)) for name in ("q_lengths", "mask", "stats")),
             Scalar(struct.pack(f"{len(sizes)}q", *sizes)),

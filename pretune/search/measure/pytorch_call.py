@@ -1,5 +1,6 @@
 """PyTorch's own call on an arena's tensors, made so that it can be timed beside the plans."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,9 +23,12 @@ class PyTorchCall(Executable):
     ) -> None:
         """`streams` has the same call for each of the arena's other sets of pointers."""
         self._call, self._result, self._streams = call, result, streams
+        self.first_us = 0.0  # of the host's time
 
     def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
+        began = time.perf_counter()
         self._run(self._streams.get(tuple(pointers)))
+        self.first_us = self.first_us or (time.perf_counter() - began) * 1e6
 
     def launch_into_arena(self) -> None:
         self._result.copy_(self._run()[0].reshape(self._result.shape))
@@ -48,13 +52,18 @@ class PyTorchCall(Executable):
 
 
 @contextmanager
-def pytorch_calls(arena: Arena) -> Iterator[list[PyTorchCall]]:
-    """With PyTorch's default settings but for TF32, which is the problem's, and on the profiler's stream."""
+def pytorch_calls(arena: Arena, at_new_sizes: bool = False) -> Iterator[list[PyTorchCall]]:
+    """With PyTorch's default settings but for TF32, which is the problem's, and on the profiler's stream.
+
+    At sizes that keep changing cuDNN's attention is off, since its build for each would outweigh any kernel's time.
+    """
     problem, device = arena.problem, torch.device(arena.profiler.pytorch_device)
     with ExitStack() as stack:
         for switch in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):
             stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
             switch.fp32_precision = "tf32" if problem.dtype == "tf32" else "ieee"
+        stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(not at_new_sizes)
         if device.type == "cuda":
             stack.callback(torch.cuda.empty_cache)
             stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(arena.profiler.stream, device)))

@@ -48,9 +48,12 @@ class Sampler:
         self.tried = self.workspace_limit = 0
         self.rejected: Counter[str] = Counter()
 
-    def search(self, sizes: Shape) -> list[str]:
+    def search(self, sizes: Shape, largest: Shape) -> list[str]:
         """The ids of the fastest few, of several engines since they differ in how they move, and for each demand."""
         with self._screen(sizes) as screen:
+            for library in self.profiler.backend.libraries(screen.arena.problem):
+                for plan in library.reaching(self.family.at(largest)):
+                    screen.offer(plan)
             heuristic, _ = screen_candidates(screen, self._options, time.monotonic())
             leaders = [each for each in screen.leaders() if not each.executable.library_compiled]
             if not screen.timed:

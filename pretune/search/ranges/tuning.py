@@ -128,7 +128,7 @@ def _searched(sampler: Sampler, first: Sequence[Cell]) -> Iterator[Region]:
     for cell in first:
         try:
             if sizes := next(cell.between(), None) or next(iter(cell.ends()), None):
-                winners[cell] = sampler.search(sizes)
+                winners[cell] = sampler.search(sizes, cell.box.high)
         except Untunable as error:
             failure = error
     if not winners:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from pretune.backends.pytorch.calls import CALLS
-from pretune.runtime.executor import Choice
+from pretune.runtime.choice import Choice
 from pretune.schema.plan import PyTorchPlan
 from pretune.torch.attention.new_lengths import AttentionSize, NewLengths
 from pretune.torch.attention.planned import PlannedAttention
@@ -22,29 +22,26 @@ class Course:
     def __init__(self, lengths: NewLengths, arguments: tuple[Any, ...], enable_gqa: bool, training: bool) -> None:
         """`arguments` are those of a way."""
         self.way: Way | None = None
-        self.is_plan = False
+        self.is_plan = self.spares_a_build = False
         self.awaited = 0  # calls that checkpointing has yet to repeat, in the same way
         self._choice: Choice | None = None
         self._planned: Way | None = None
-        self._stopgap: Way | None = None
-        self._patience = 0
+        self._stopgap, self._is_one_of_many, self._patience = _stopgap(enable_gqa, *arguments), False, 0
         q, k, _, mask, dropout, causal, scale = arguments
-        if stopgap := _stopgap(*arguments, enable_gqa):
+        if self._stopgap:
             size = AttentionSize(q.shape, k.shape, training, (q.dtype, q.device, mask is None, dropout, causal, scale))
-            self._stopgap, self._patience = stopgap if lengths.is_one_of_many(size) else None, size.patience
+            self._is_one_of_many, self._patience = lengths.is_one_of_many(size), size.patience
 
     def decide(self, route: Route) -> None:
         choice = route.bound[0].choice if route.serving else None
         if choice is not self._choice:
-            self._choice, self._planned = choice, choice and _way_of(route, choice)
-        self.way, self.is_plan = self._planned, choice is not None
-        # A graph keeps its kernels for good, so they are worth a build.
-        if self._stopgap and not choice and route.calls <= self._patience and not _is_capturing():
-            self.way = self._stopgap
-
-
-def _is_capturing() -> bool:
-    return bool(torch._C._cuda_isCurrentStreamCapturing())
+            self._choice, self._planned = choice, _way_of(route, choice) if choice else None
+        self.way = self._planned
+        if self._stopgap and ((route.bound and route.bound[0].in_range) or (self._is_one_of_many and not choice)):
+            # cuDNN's plan for this very size is the faster. It pays once the size stays, as it does in a graph.
+            stays = route.calls > self._patience or torch._C._cuda_isCurrentStreamCapturing()
+            self.way, self.spares_a_build = None if stays else self._planned or self._stopgap, True
+        self.is_plan = self.way is not None and self.way is self._planned
 
 
 def _way_of(route: Route, choice: Choice) -> Way:
@@ -52,7 +49,7 @@ def _way_of(route: Route, choice: Choice) -> Way:
 
 
 def _stopgap(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Any, enable_gqa: bool
+    enable_gqa: bool, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Any
 ) -> Way | None:
     """What can take a call that PyTorch would give to cuDNN."""
     if not q.is_cuda or not q.numel() or q.dim() != 4 or k.shape[:3] != v.shape[:3] or not 0 <= dropout < 1:

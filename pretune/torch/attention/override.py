@@ -67,7 +67,7 @@ class AttentionOverride(Override):
             course.decide(route)
         if course.way:
             route.served += course.is_plan  # first, since checkpointing ends a recomputation with an exception
-            self._stays |= not course.is_plan
+            self._stays |= course.spares_a_build
             if self._on_gpu and C._cuda_getDevice() != route.index:
                 with torch.cuda.device(route.index):
                     y, _ = course.way(*given)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from pretune.backends.pytorch.calls import once
-from pretune.runtime.executor import Choice
+from pretune.runtime.choice import Choice
 from pretune.schema.attention import BACKWARD, FORWARD
 from pretune.schema.errors import PlanError
 from pretune.torch.binding import BoundProblem

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import pretune.torch
 from pretune.backends import planner
 from pretune.backends.devices import open_backend
+from pretune.schema.between import covering
 from pretune.schema.plan import CudnnAttentionPlan, PyTorchPlan
 from pretune.schema.record import Policy
 from pretune.torch import control
@@ -19,6 +20,7 @@ from pretune.torch.attention import new_lengths
 from tests.support import records
 from tests.support.attention import attention
 from tests.support.pytorch import DEVICES, assert_same, recorded
+from tests.support.ranges import tune_favouring
 from tests.support.tuning import keep, search
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -228,6 +230,36 @@ def test_torch_compile_traces_it_whole_while_enabled_and_after(device):
             assert_same(compiled(*inputs), theirs[0], 4e-3)
 
 
+@on_each_device
+@pytest.mark.parametrize("masked", [False, True])
+def test_lengths_in_a_tuned_range_are_served_with_no_compiling(device, masked, monkeypatch):
+    def run(length):
+        mask = padding(device, length) if masked else None
+        return both_passes(sdpa, tensors(device, length), mask, is_causal=not masked)
+
+    (span,) = covering(recorded(device, lambda: [run(length) for length in (100, 170)])[1])
+    tuned = tune_favouring(
+        device if device == "cpu" else 0, span, lambda plan, _: hasattr(plan, "capacity"), effort="quick"
+    )
+    print(tuned.record.plans, [(held.box, held.plans) for held in tuned.record.ranges], tuned.record.evidence)
+    keep(tuned)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        theirs = [run(length) for length in (100, 129, 170)]
+    if device == "cuda":
+        forbid_compiling(monkeypatch)
+    pretune.torch.enable(device=device)
+    assert_same([run(length) for length in (100, 129, 170)], theirs, 4e-3)
+    assert pretune.torch.stats()["served"] == 3 and not kernels(partial(run, 131))
+    if device == "cuda":
+        monkeypatch.setattr(new_lengths.AttentionSize, "patience", 1)
+        assert [kernels(partial(run, 133)) for _ in range(2)] == [set(), {"cudnn"}]
+
+
+def forbid_compiling(monkeypatch):
+    monkeypatch.delattr("pretune.backends.cudnn.attention.attention_graph")
+    monkeypatch.delattr("pretune.backends.cuda.compiler.compile_source")
+
+
 def captured(function):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
@@ -293,8 +325,7 @@ def test_a_tuned_plan_is_served_from_its_compiled_form(monkeypatch):
     print(tuned.record)
     ranked = next(each for each in tuned.record.plans if isinstance(each.plan, CudnnAttentionPlan))
     keep(records.tuned(problem, tuned.record.target, [ranked.plan], attachment=tuned.attachments[ranked.attachment]))
-    monkeypatch.delattr("pretune.backends.cudnn.attention.attention_graph")
-    monkeypatch.delattr("pretune.backends.cuda.compiler.compile_source")
+    forbid_compiling(monkeypatch)
     pretune.torch.enable()
     assert_same(run(), theirs, 4e-3)
     assert pretune.torch.stats()["served"] == 1
