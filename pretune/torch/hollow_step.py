@@ -96,7 +96,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         if name in ("aten::view", "aten::_unsafe_view"):
             return _as_really_viewed(args[0], result)
         if name == "aten::_scaled_dot_product_flash_attention_for_cpu":  # inside nn.MultiheadAttention
-            given = (*args[:3], self._as_on_gpu.dropout, *args[4:])
+            given: tuple[Any, ...] = (*args[:3], self._as_on_gpu.dropout, *args[4:])
             _attend(self._found, *given, **kwargs or {})
         if self._as_on_gpu.in_one_kernel or name.startswith(("prim::", "profiler::")) or "_for_cpu" in name:
             return result

@@ -8,7 +8,7 @@ from pretune.schema.gemm import Gemm
 
 
 def variants(problem: Gemm) -> list[dict[str, int]]:
-    return [dict(tokens=16, columns=16, warps=8, depth=2, split=1)] if is_decode(problem) else []
+    return [{"tokens": 16, "columns": 16, "warps": 8, "depth": 2, "split": 1}] if is_decode(problem) else []
 
 
 def source(

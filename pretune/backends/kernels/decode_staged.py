@@ -7,7 +7,11 @@ from pretune.schema.gemm import Gemm
 
 
 def variants(problem: Gemm) -> list[dict[str, int]]:
-    return [dict(tokens=16, columns=64, stages=4, depth=1, split=s) for s in (1, 2)] if is_decode(problem) else []
+    return (
+        [{"tokens": 16, "columns": 64, "stages": 4, "depth": 1, "split": s} for s in (1, 2)]
+        if is_decode(problem)
+        else []
+    )
 
 
 def source(
