@@ -135,7 +135,7 @@ class Sum(NamedTuple):
 PIECES = ("high", "finite", "middle", "low")
 
 
-class Pieces(NamedTuple):
+class Split(NamedTuple):
     """target[batch, block, line, i] = the bf16 piece `blocks[block]` of source[batch, line, i], or 0 past its end.
 
     An f32 value is high + middle + low, where high is its upper half. Finite is high too. Of an infinity or NaN, all
@@ -161,7 +161,7 @@ class Call(NamedTuple):
     offsets: tuple[int, ...]
 
 
-KernelStep = Copy | Finish | Sum | Pieces
+KernelStep = Copy | Finish | Sum | Split
 
 
 class Recipe(NamedTuple):

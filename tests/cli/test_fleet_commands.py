@@ -4,6 +4,7 @@ import json
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from pretune.cache import keys, misses, targets
 from pretune.cli.fleet_options import parse_size
@@ -164,8 +165,9 @@ def test_from_target_retunes_for_the_same_gpus_other_versions_behind_other_work(
 
 def test_misses_go_most_called_first_within_the_minimum_and_the_budget(fleet, jobs, cli):
     register(fleet, "cpu")
-    fleet.plans.publish(tuned(gemm(9)))
-    misses.note(fleet.cache, "cpu", {gemm(1): 1, gemm(2): 20, gemm(3): 300, gemm(4): 4, gemm(9): 99})
+    calls = {replace(gemm(m), n=m): count for m, count in {1: 1, 2: 20, 3: 300, 4: 4, 9: 99}.items()}  # five families
+    fleet.plans.publish(tuned([*calls][-1]))
+    misses.note(fleet.cache, "cpu", calls)
     first = cli("submit", "--misses", "--min-calls", 2, "--gpu-hours", 11 / 3600)
     assert first.out == "cpu: 2 queued, 1 already tuned, 1 over today's budget\n"
     assert (in_line(jobs), misses.count_misses(fleet.cache, "cpu")) == ([3, 2], 4)

@@ -118,7 +118,7 @@ def record(lab, code, *options):
 def test_no_call_is_lost_however_a_process_ends(lab):
     _, lines = record(lab, ENDINGS)
     assert {m: line["count"] for m, line in lines.items()} == {2: 60, 3: 80, 4: 20, 5: 20, 6: 21}
-    assert not any("steps" in line or "processes" in line for line in lines.values())
+    assert all("steps" not in line and line["processes"] > 1 for line in lines.values())
 
 
 @pytest.mark.slow

@@ -141,4 +141,5 @@ def test_the_first_release_records_under_todays_command_and_the_other_way_round(
         program = (sys.executable, "-c", f"import sys; sys.path.insert(0, {str(inner)!r}); {code}")
         command = lab.run("run", "--device", "cpu", "--record", seen, "--", *program, release=runner)
         assert counts(command) == [(0, 0, 1)] and str(inner / "pretune") in command.output
-        assert json.loads(seen.read_text()) == {"op": "gemm", "dtype": "f32", "m": 4, "n": 4, "k": 4, "count": 1}
+        line = {"op": "gemm", "dtype": "f32", "m": 4, "n": 4, "k": 4, "count": 1}
+        assert json.loads(seen.read_text()) == line | ({} if runner else {"processes": 1})

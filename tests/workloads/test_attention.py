@@ -30,7 +30,7 @@ def test_a_trace_has_fused_calls_as_attention_and_the_others_as_products(tmp_pat
     profile.export_chrome_trace(path := str(tmp_path / "trace.json"))
     workload = read_workloads([path])
     trained, masked, *products = counts(workload)
-    assert trained == attention(causal=True, scale=0.3, training=True) and not noted(workload, "attention")
+    assert trained == attention(causal=True, scale=0.3, training=True) and "attention" not in noted(workload)
     assert masked == attention(mask="bool", mask_axes="bk") and [each.op for each in products] == ["gemm"] * 2
 
 
@@ -58,5 +58,5 @@ def test_from_a_file_through_tune_to_explain(tmp_path):
     explained = run("explain", path, "--target", "cpu").stdout
     assert "attention f16 batch=1 heads=4/2 length=33 size=16 causal training" in explained and "NumPy" in explained
     path.write_text(json.dumps(fields | {"q_len": 33, "kv_heads": 3}))
-    refused = run("tune", path, "--device", "cpu")
-    assert refused.returncode == 2 and "3 does not divide heads" in refused.stderr
+    refused = run("tune", path, "--device", "cpu", status=2)
+    assert "3 does not divide heads" in refused.stderr

@@ -86,7 +86,7 @@ def covers(workload, problem):
 def test_a_models_range_covers_each_size_with_no_more_jobs_than_one_size(model, ranged, sizes):
     options = {name: parse_sizes(name, text) for name, text in ranged.items()}
     workload = read_workloads([model], ReadOptions(training=True, **options))
-    assert workload.notes == []
+    assert ["left out attention" in note for note in workload.notes] == [True] * ("tokens" in ranged)
     for size in sizes:
         exact = read_workloads([model], ReadOptions(training=True, **size))
         assert [problem for problem in exact.problems if not covers(workload, problem)] == []
@@ -97,7 +97,7 @@ def test_a_models_range_covers_each_size_with_no_more_jobs_than_one_size(model, 
 def test_a_list_of_batches_and_a_repeated_option(cli):
     def printed(*options):
         ended = cli("problems", "llama-8b", "--seq-len", "1", "--json", *options)
-        return {json.loads(line)["m"] for line in ended.out.splitlines()}, ended.err
+        return {line.get("m") or line["batch"] for line in map(json.loads, ended.out.splitlines())}, ended.err
 
     assert printed("--batch", "2,8..16:8")[0] == {2, 8, 16}
     sizes, said = printed("--batch", "2", "--batch", "8")

@@ -5,20 +5,19 @@ import struct
 from pretune.backends.kernels.source import assemble, blocks_for
 from pretune.backends.program import Kernel, ProgramSource, Scalar, pointers
 from pretune.schema.dtypes import FP8, itemsize
-from pretune.schema.gemm import DECODE_TOKENS, EPILOGUES, Gemm
+from pretune.schema.gemm import EPILOGUES, Gemm
 
 FRAGMENT_BYTES = 32 * 4 * 4
 _LONGEST = 1 << 22  # so that offsets within a tile fit 32 bits
 
 
 def is_decode(problem: Gemm) -> bool:
-    """Rows of tokens times rows of weights, as a linear layer has them, each row a whole number of vectors."""
-    epilogue, (a, b) = EPILOGUES[problem.epilogue], problem.sources
+    """Rows of tokens times a matrix of weights, each row of either a whole number of vectors."""
+    epilogue = EPILOGUES[problem.epilogue]
     if problem.batch > 1 or problem.sm_count or epilogue.aux or epilogue.gradient_of or problem.alignment < 16:
         return False
     in_vectors = all(size % 16 == 0 and size < _LONGEST for size in _row_bytes(problem))
-    small = problem.m <= DECODE_TOKENS.get(problem.dtype, 0) and problem.result.strides[1] < _LONGEST
-    return small and in_vectors and a.strides[2] == b.strides[1] == 1
+    return in_vectors and problem.sources[0].strides[2] == 1 and problem.result.strides[1] < _LONGEST
 
 
 def program(
@@ -49,11 +48,6 @@ def program(
 
 def inbox_bytes(fragments: int, split: int, shares: int) -> int:
     return FRAGMENT_BYTES * blocks_for(fragments, split) * split * shares if split * shares > 1 else 0
-
-
-def factor_types(problem: Gemm) -> tuple[str, str]:
-    a, b = problem.sources
-    return a.dtype, b.dtype
 
 
 def _row_bytes(problem: Gemm) -> tuple[int, int, int]:

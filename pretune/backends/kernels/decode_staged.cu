@@ -34,7 +34,7 @@ template <int ROWS, bool STREAMED> struct Copier {
         for (int i = 0; i < TURNS; i++, source += AT_ONCE * pitch) {
             const unsigned target = stage + chunk / 8 * PANEL + row * 128 + (chunk ^ (row + i * AT_ONCE % 8)) % 8 * 16 + i * AT_ONCE * 128;
             const unsigned is_there = row + i * AT_ONCE < count;
-            if (STREAMED) asm volatile("{ .reg .pred there; setp.ne.u32 there, %3, 0; @there cp.async.cg.shared.global" PREFETCH " [%0], [%1], 16, %2; }" :: "r"(target), "l"(source), "r"(bytes), "r"(is_there) : "memory");
+            if (STREAMED) asm volatile("{ .reg .pred there; setp.ne.u32 there, %3, 0; @there cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2; }" :: "r"(target), "l"(source), "r"(bytes), "r"(is_there) : "memory");
             else asm volatile("{ .reg .pred there; setp.ne.u32 there, %3, 0; @there cp.async.cg.shared.global [%0], [%1], 16, %2; }" :: "r"(target), "l"(source), "r"(bytes), "r"(is_there) : "memory");
         }
     }
@@ -57,10 +57,6 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1) pretune_decod
     };
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++) copy(stage, start + stage * DEPTH * 128);
-#if AHEAD
-    if (threadIdx.x < COLUMNS && tile.first_column + threadIdx.x < shape.n && start + (STAGES - 1) * DEPTH * 128 < end)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(b + (long long)(tile.first_column + threadIdx.x) * shape.b_pitch + start + (STAGES - 1) * DEPTH * 128), "r"(end - start - (STAGES - 1) * DEPTH * 128));
-#endif
     tile.begin();
 
     // FP8's tensor cores keep few bits of a sum, so with PROMOTED each stage's is added up outside them.
@@ -70,7 +66,7 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1) pretune_decod
 #pragma unroll 1
     for (int at = start, stage = 0; at < end; at += DEPTH * 128, stage = stage == STAGES - 1 ? 0 : stage + 1) {
         asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
-        if (FENCE) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncthreads();
         pin(running);
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

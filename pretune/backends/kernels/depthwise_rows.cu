@@ -47,7 +47,7 @@ inline void add_filter_rows(
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__(128) pretune_depthwise_rows(
+extern "C" __global__ void BOUNDED pretune_depthwise_rows(
     const T* __restrict__ source, const T* __restrict__ w, T* __restrict__ target
 #if BIAS
     , const T* __restrict__ bias

@@ -7,7 +7,7 @@ from types import ModuleType
 from pretune.backends.cuda.compiler import Compiler
 from pretune.backends.interface import Code, Compiling, Executable, Library
 from pretune.backends.kernels import (
-    decode_direct,
+    decode_columns,
     decode_staged,
     depthwise,
     depthwise_filter,
@@ -31,7 +31,7 @@ KERNELS: dict[str, dict[str, ModuleType]] = {
         "depthwise_rows": depthwise_rows,
         "depthwise_rows_filter": depthwise_rows_filter,
     },
-    "gemm": {"decode_direct": decode_direct, "decode_staged": decode_staged},
+    "gemm": {"decode_columns": decode_columns, "decode_staged": decode_staged},
     "pool": {"pool": pool, "pool_loop": pool_loop},
 }
 _LISTED = 6

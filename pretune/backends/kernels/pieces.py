@@ -4,10 +4,10 @@ import struct
 
 from pretune.backends.kernels.source import assemble, blocks_for, widest
 from pretune.backends.program import Kernel, Pointer, Scalar
-from pretune.backends.steps import PIECES, Pieces
+from pretune.backends.steps import PIECES, Split
 
 
-def pieces_kernel(step: Pieces) -> Kernel:
+def pieces_kernel(step: Split) -> Kernel:
     (batch, lines, length), (_, _, padded_lines, padded_length) = step.source.shape, step.target.shape
     threads = batch * padded_lines * padded_length // 8
     sizes = (

@@ -68,3 +68,10 @@ template <int N> inline void write_run(T* place, const Pack<T, N>& run) {
         *(Pack<unsigned, N / PER_WORD>*)place = words;
     }
 }
+
+// Small filters gain from all the registers that the compiler wants, and large ones from more blocks to an SM.
+#if TAPS_H * TAPS_W <= 9
+#define BOUNDED __launch_bounds__(128, 1)
+#else
+#define BOUNDED __launch_bounds__(128)
+#endif

@@ -10,7 +10,7 @@ from pretune.backends.interface import Backend, Code, Executable, Library
 from pretune.backends.numpy import steps as numpy_steps
 from pretune.backends.numpy.algorithms import ALGORITHMS
 from pretune.backends.passes import Passes
-from pretune.backends.steps import Copy, Finish, KernelStep, Pieces
+from pretune.backends.steps import Copy, Finish, KernelStep, Split
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import NumpyPlan, Plan
@@ -69,7 +69,7 @@ class NumpyBackend(Backend):
             return _HostFunction(partial(numpy_steps.copy, step))
         if isinstance(step, Finish):
             return _HostFunction(partial(numpy_steps.finish, step))
-        if isinstance(step, Pieces):
+        if isinstance(step, Split):
             return _HostFunction(partial(numpy_steps.pieces, step))
         return _HostFunction(partial(numpy_steps.sum_rows, step))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pretune.backends.steps import PIECES, Access, Copy, Finish, Pieces, Sum
+from pretune.backends.steps import PIECES, Access, Copy, Finish, Split, Sum
 from pretune.schema.dtypes import numpy_dtype
 from pretune.schema.tensor import Operand
 
@@ -88,7 +88,7 @@ def sum_rows(step: Sum, pointers: Sequence[int]) -> None:
     view(pointers[1], step.target)[...] = working_copy(pointers[0], step.source).sum(axis=1)
 
 
-def pieces(step: Pieces, pointers: Sequence[int]) -> None:
+def pieces(step: Split, pointers: Sequence[int]) -> None:
     value, target = view(pointers[0] + 4 * step.start, step.source), view(pointers[1], step.target)
     high = np.where(np.isnan(value), value, (value.view(np.uint32) & 0xFFFF0000).view(np.float32))
     finite, rest = (np.where(np.isfinite(value), each, 0) for each in (high, value - high))

@@ -20,6 +20,8 @@ KINDS = [
     replace(LINEAR, dtype="e4m3", b_dtype="e5m2", epilogue="relu_bias"),
     replace(LINEAR, dtype="e4m3", m=200, row_scales=True),
     replace(LINEAR, dtype="e4m3", m=30, row_scales=True, fast_accum=True),
+    replace(LINEAR, dtype="f32", n=300, trans_b=False, ldb=304, epilogue="gelu_bias", accumulate=True),
+    replace(LINEAR, dtype="tf32", m=1, n=4, k=12, trans_b=False),
 ]
 
 
@@ -37,15 +39,15 @@ def source(problem, plan):
 def test_they_are_right_and_repeat_bit_for_bit(problem):
     backend, inputs, offered = profiler_on(0).backend, oracle.random_inputs(problem), plans(problem)
     if backend.target.compute_capability != (9, 0):
-        pytest.skip("most of them need Hopper")
-    for plan in offered[:: len(offered) // 8 + 1]:
+        pytest.skip("they need Hopper")
+    for plan in (*offered[:3], *offered[3 :: len(offered) // 8 + 1]):
         executable = planner.build(backend, problem, plan)
         first, second = (arrays.launch(0, problem, executable, inputs) for _ in range(2))
         oracle.check(problem, inputs, first)
         assert first["d"].tobytes() == second["d"].tobytes()
 
 
-@pytest.mark.parametrize("problem", KINDS[1::3], ids=describe_problem)
+@pytest.mark.parametrize("problem", KINDS[::2], ids=describe_problem)
 def test_they_compile(problem):
     need_module("cuda.bindings")
     from pretune.backends.cuda.compiler import compile_source
@@ -71,6 +73,8 @@ def test_one_compilation_serves_every_size():
         {"trans_b": False},
         {"batch": 2},
         {"dtype": "f32"},
+        {"dtype": "f32", "trans_b": False, "ldb": 304},
+        {"dtype": "f32", "trans_b": False, "n": 300, "m": 17},
         {"alignment": 8},
         {"epilogue": "gelu_aux"},
         {"sm_count": 32},

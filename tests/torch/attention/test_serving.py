@@ -329,3 +329,15 @@ def test_a_tuned_plan_is_served_from_its_compiled_form(monkeypatch):
     pretune.torch.enable()
     assert_same(run(), theirs, 4e-3)
     assert pretune.torch.stats()["served"] == 1
+
+
+@pytest.mark.gpu
+def test_a_row_that_is_all_masked_by_the_least_number_keeps_its_gradients_finite():
+    inputs, mask = tensors("cuda", dtype=torch.bfloat16), torch.zeros(2, 1, 48, 48, device="cuda", dtype=torch.bfloat16)
+    mask[:, :, 5], mask[:, :, 6] = torch.finfo(mask.dtype).min, float("-inf")
+    run = partial(both_passes, sdpa, inputs, mask)
+    plant("cuda", run, PyTorchPlan("efficient"))
+    pretune.torch.enable()
+    y, *gradients = run()
+    assert all(each.isfinite().all() for each in gradients) and y[:, :, 5].any() and not y[:, :, 6].any()
+    assert pretune.torch.stats()["served"] == 1

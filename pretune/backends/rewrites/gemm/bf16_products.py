@@ -7,7 +7,7 @@ and the tensor cores' rounding small.
 from msgspec.structs import replace
 
 from pretune.backends.rewrites.staging import MOST_SCRATCH, Nesting, Variants
-from pretune.backends.steps import Call, Pieces, Recipe
+from pretune.backends.steps import Call, Recipe, Split
 from pretune.schema.gemm import EPILOGUES, Gemm
 from pretune.schema.tensor import Operand, round_up
 
@@ -39,7 +39,7 @@ def variants(problem: Gemm) -> Variants:
 def recipe(problem: Gemm, size: int) -> Recipe:
     parts = -(-problem.k // size)
     size = min(size, round_up(-(-problem.k // parts), _SHORTEST))
-    steps: list[Pieces | Call] = []
+    steps: list[Split | Call] = []
     for start in range(0, problem.k, size):
         a, b = (_pieces(problem, factor, start, size) for factor in (0, 1))
         inner = replace(
@@ -60,7 +60,7 @@ def recipe(problem: Gemm, size: int) -> Recipe:
     return Recipe(tuple(steps), (a.target, b.target))
 
 
-def _pieces(problem: Gemm, factor: int, start: int, size: int) -> Pieces:
+def _pieces(problem: Gemm, factor: int, start: int, size: int) -> Split:
     """Of `size` along k from `start`, with zeros past its end. They keep the factor's order in memory."""
     matrix, blocks = problem.sources[factor], tuple(term[factor] for term in _TERMS)
     batch, other, taken = (
@@ -78,4 +78,4 @@ def _pieces(problem: Gemm, factor: int, start: int, size: int) -> Pieces:
         steps = (size * length, length)
     strides = (len(blocks) * lines * length * (batch > 1), *steps, 1)
     target = Operand(f"pieces of {matrix.name}", "bf16", (batch, len(blocks), lines, length), strides)
-    return Pieces(source, start * k_step, target, blocks, problem.alignment)
+    return Split(source, start * k_step, target, blocks, problem.alignment)

@@ -95,7 +95,7 @@ class AttentionReference(Reference[Attention]):
         if self.problem.dropout:
             yield self._share_kept(self.problem.dropout)
         elif witness:
-            tolerances.pop("stats", None)
+            tolerances = {name: each for name, each in tolerances.items() if name not in self.unbounded}
             for name, _, expected, found in self._judged(pointers, self._disputed(pointers, witness, tolerances)):
                 yield name, Expected(*(part.ravel() for part in expected)), found.ravel()
 
