@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from types import FrameType
 
 # Threads that start in these modules run none of the program's GPU work.
@@ -16,17 +17,17 @@ _BYSTANDERS = (
     "wandb.",
 )
 
-_callers: set[int] = set()  # the threads seen in any override
+_callers = weakref.WeakSet[threading.Thread]()  # seen in any override. An ended thread's number goes to the next
 
 
 def note_caller() -> None:
-    _callers.add(threading.get_ident())
+    _callers.add(threading.current_thread())
 
 
 def has_one_caller() -> bool:
     """Whether only the main thread calls, with autograd's own threads while it waits for them."""
     others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
-    return not any(thread.ident in _callers and not isinstance(thread, threading._DummyThread) for thread in others)
+    return not any(thread in _callers and not isinstance(thread, threading._DummyThread) for thread in others)
 
 
 def unknown_thread() -> str | None:

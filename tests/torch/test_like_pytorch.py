@@ -1,6 +1,7 @@
 """An overridden operator behaves as PyTorch's own does, in the corners too."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from pretune import CacheWarning, Gemm
 from pretune.backends.numpy.algorithms import ALGORITHMS
 from pretune.runtime.executor import Executor
 from pretune.torch import binding, control, override
+from pretune.torch.threads import note_caller
 from tests.support import records
 from tests.support.pytorch import DEVICES, check_served, recorded, replaying_at_once, winners
 from tests.support.redis_server import eventually
@@ -126,6 +128,8 @@ def test_a_record_of_the_librarys_time_serves_products_and_says_nothing_of_pytor
 
 
 def test_a_server_with_nothing_tuned_is_handed_back_early_and_a_late_plan_takes_it_again(capsys):
+    with ThreadPoolExecutor(1) as ended:
+        ended.submit(note_caller).result()
     a = served_on("cpu", wait=False)
     for rows in range(17, 17 + override.FRUITLESS_ROUTES):
         torch.ones(rows, 16) @ a
