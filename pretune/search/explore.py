@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from pretune.schema.plan import Plan
+from pretune.schema.plan import KernelPlan, Plan
 from pretune.schema.record import Effort
 from pretune.search.screen import Screen
 from pretune.search.space import Space, family_of
@@ -29,6 +29,7 @@ _BASELINE_RUNS = 6  # the lists and the moves each get this many runs of the bas
 _LEAST_SHARE = 0.3  # of the effort's time is left for moves even after slow lists
 _MOST_BACKLOG = 24
 _HOPELESS = 2.0
+_FAR_AHEAD = 3.0
 _MOVES_AT_ONCE = 6
 _PATIENCE, _PATIENT_FOR = 0.4, 200  # give up after this share of the time, and this many candidates, with no gain
 
@@ -47,7 +48,8 @@ def queue_starts(screen: Screen, space: Space, effort: Effort) -> list[Plan]:
 def explore(
     screen: Screen,
     space: Space,
-    required: list[Plan],
+    earlier: list[Plan],
+    listed: list[Plan],
     effort: Effort,
     started: float,
     excused_s: float,
@@ -58,6 +60,9 @@ def explore(
     moves_s, unlisted_s = (seconds * screen.arena.profiler.time_scale for seconds in scaled)
     more_s = _BASELINE_RUNS * baseline_s
     lists_end = max(started + lists_s, time.monotonic() + _LEAST_SHARE * lists_s) + more_s
+    required, ours = earlier + listed, [plan for plan in listed if isinstance(plan, KernelPlan)]
+    if ours and not unlisted_s and _is_far_ahead(screen, ours[0], lists_end):
+        screen.abandon_backlog(but=earlier + ours)
     screen.time_compiled(required, lists_end)
     screen.idle()
     for plan in space.everything(screen.arena.problem) if unlisted_s else ():
@@ -70,6 +75,14 @@ def explore(
     while screen.time_when_compiled(required, lists_end if screen.timed else started + _FIRST_PLAN_S):
         pass
     screen.abandon_backlog()
+
+
+def _is_far_ahead(screen: Screen, ours: Plan, until: float) -> bool:
+    """Of the library's first choice. Its later ones will not catch up then, and some take seconds for one launch."""
+    first = screen.leaders()[:1]
+    while screen.time_when_compiled([ours], until):
+        pass
+    return any(ours in screen.timed and _FAR_AHEAD * screen.timed[ours].time_us < each.time_us for each in first)
 
 
 def _climb(screen: Screen, space: Space, deadline: float, budget_s: float) -> None:

@@ -153,9 +153,8 @@ def screen_candidates(
     if screen.workspace_limit > first_limit:
         required += queue_starts(screen, space := Space(backend, screen.workspace_limit), options.effort)
     baseline = pytorch.candidate if pytorch else heuristic
-    explore(
-        screen, space, earlier + required, options.effort, started, excused_s, baseline.time_us / 1e6 if baseline else 0
-    )
+    baseline_s = baseline.time_us / 1e6 if baseline else 0
+    explore(screen, space, earlier, required, options.effort, started, excused_s, baseline_s)
     screen_leader_in_parts(screen, _default_limit(heuristic, pytorch))
     return heuristic, pytorch
 
