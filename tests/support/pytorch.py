@@ -82,6 +82,8 @@ def assert_same(ours, theirs, tolerance):
     for mine, right in zip(pytree.tree_leaves(ours), pytree.tree_leaves(theirs), strict=True):
         assert (mine is None) == (right is None)
         if right is not None:
-            scale = float(right.detach().double().abs().mean().nan_to_num()) + 1e-3
-            torch.testing.assert_close(mine, right, rtol=tolerance, atol=4 * tolerance * scale, equal_nan=True)
+            found, wanted = mine.detach().cpu(), right.detach().cpu()  # each wait for a shared GPU is long
+            scale = float(wanted.double().abs().mean().nan_to_num()) + 1e-3
+            torch.testing.assert_close(found, wanted, rtol=tolerance, atol=4 * tolerance * scale, equal_nan=True)
+            assert mine.device == right.device
             assert all(n == 1 or a == b for n, a, b in zip(right.shape, mine.stride(), right.stride(), strict=True))
