@@ -1,4 +1,4 @@
-"""Tune GPU convolutions and GEMMs once for a whole fleet.
+"""Tune GPU convolutions, GEMMs, pooling and attention once for a whole fleet.
 
 Exports are lazy, so that a producer loads no CUDA library and a runtime no Celery.
 """

@@ -38,8 +38,8 @@ def enable(
     replay: str = "auto",
     _record_into: str | None = None,
 ) -> None:
-    """Serve this process's convolutions, matrix products and pooling from the cache. Call it while no other thread runs
-    PyTorch. It does not touch CUDA, and replaces an earlier call's options.
+    """Serve this process's convolutions, matrix products, pooling and attention from the cache. Call it while no other
+    thread runs PyTorch. It does not touch CUDA, and replaces an earlier call's options.
 
     With `wait=False` no call waits for a lookup: PyTorch runs it until its plan has arrived. `prefetch` is loaded
     together at the first call. `hand_back=False` keeps operators overridden even where that does not pay.

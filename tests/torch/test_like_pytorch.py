@@ -161,30 +161,22 @@ def test_a_convolution_that_pytorch_runs_in_its_own_kernel_is_served():
 @pytest.mark.gpu
 def test_a_capture_on_another_thread_survives_our_calls():
     a, graph, side = served_on("cuda", replay="always"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    out, doubled, errors = torch.empty_like(a), torch.empty_like(a), []
-    warmed, capturing = threading.Event(), threading.Event()
+    out, doubled = torch.empty_like(a), torch.empty_like(a)
 
-    def multiply():
+    def multiply(times):
         with torch.cuda.stream(side):
-            torch.mm(a[:8], a, out=out[:8])  # PyTorch's own handle and workspace
-            warmed.set()
-            capturing.wait()
-            try:
-                for _ in range(100):
-                    torch.mm(a, a, out=out), torch.mm(a[:8], a, out=out[:8])
-            except Exception as error:
-                errors.append(error)
+            torch.mm(a[:8], a, out=out[:8])
+            for _ in range(times):
+                torch.mm(a, a, out=out), torch.mm(a[:8], a, out=out[:8])
 
-    thread = threading.Thread(target=multiply)
-    thread.start()
-    warmed.wait()
-    with torch.cuda.graph(graph):
-        torch.add(a, a, out=doubled)
-        capturing.set()
-        thread.join()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(multiply, 0).result()  # PyTorch's own handle and workspace
+        with torch.cuda.graph(graph):
+            torch.add(a, a, out=doubled)
+            thread.submit(multiply, 100).result(60)
     graph.replay()
     torch.cuda.synchronize()
-    assert not errors and doubled.sum() == 512 and out.sum() == 16**3 and served() == 100
+    assert doubled.sum() == 512 and out.sum() == 16**3 and served() == 100
 
 
 @pytest.mark.gpu

@@ -10,10 +10,7 @@ import pretune.torch
 from tests.support.pytorch import DEVICES, assert_same, check_served, recorded, winners
 from tests.support.tuning import keep
 
-pytestmark = [
-    pytest.mark.parametrize("device", DEVICES),
-    pytest.mark.filterwarnings("ignore:Attempting to run cuBLAS"),  # PyTorch's own, on a new autograd thread
-]
+pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
 def normal(device, *shape, dtype=torch.float32):

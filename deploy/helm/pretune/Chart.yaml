@@ -1,6 +1,6 @@
 apiVersion: v2
 name: pretune
-description: Tune GPU convolutions and GEMMs once for a whole fleet
+description: Tune GPU convolutions, GEMMs, pooling and attention once for a whole fleet
 type: application
 version: 0.2.0
 appVersion: 0.2.0

@@ -91,7 +91,7 @@ def plant_in_search():
     from pretune.search.contract import Step
     from pretune.search.measure.arena import Arena
 
-    tune, launcher, stray_launches = tuning.tune, Arena.launcher, []
+    tune, launcher, stray_launches = tuning.tune, Arena.timed_launcher, []
 
     def faulty_launcher(*arguments, **options):
         """Where `stray_launches` asks for it, the second candidate's launch is a kernel that faults."""
@@ -120,7 +120,7 @@ def plant_in_search():
         note("end", problem)
         return tuned
 
-    tuning.tune, Arena.launcher = faulty_tune, faulty_launcher
+    tuning.tune, Arena.timed_launcher = faulty_tune, faulty_launcher
 
 
 if "pretune.worker.device.main" in sys.orig_argv and "FAULTS" in os.environ:
