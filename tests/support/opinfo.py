@@ -17,7 +17,10 @@ def run(op, samples):
         leaves = [each for each in (sample.input, *sample.args) if getattr(each, "requires_grad", False)]
         y = op(sample.input, *sample.args, **sample.kwargs)
         first = y[0] if isinstance(y, tuple) else y
-        results.append((y, torch.autograd.grad(first, leaves, torch.ones_like(first), allow_unused=True)))
+        gradients = torch.autograd.grad(first, leaves, torch.ones_like(first), allow_unused=True)
+        if "attention" in op.name:  # each of PyTorch's kernels lays them out in its own way
+            gradients = [each.contiguous() for each in gradients]
+        results.append((y, gradients))
     return results
 
 
@@ -32,7 +35,8 @@ def main(device, names, part, parts):
     assert {op.name for op in ops} == set(names)
     types = ((torch.float32, 1e-4), (torch.bfloat16, 3e-2))[: 2 if device == "cuda" else 1]
     for place, (op, (dtype, tolerance)) in enumerate(product(ops, types)):
-        samples = list(op.sample_inputs(device, dtype, requires_grad=True))
+        drawn = op.sample_inputs(device, dtype, requires_grad=True)
+        samples = [each for each in drawn if not each.kwargs.get("dropout_p")]  # a plan drops other weights
         if len(samples) > 200:
             samples = samples[len(samples) * part // parts : len(samples) * (part + 1) // parts]
         elif place % parts != part:
