@@ -1,6 +1,5 @@
 """Plans are judged against what the program would have run."""
 
-import time
 from contextlib import ExitStack
 
 import pytest
@@ -34,10 +33,6 @@ def with_pytorch(monkeypatch):
         return version
 
     return on
-
-
-def slowed(algorithm):
-    return lambda *arguments: time.sleep(0.005) or algorithm(*arguments)
 
 
 def is_misplaced(device, problem):
@@ -79,9 +74,9 @@ def test_the_setting_keeps_pytorch_out(monkeypatch):
     assert open_profiler("cpu").pytorch == need_module("torch").__version__
 
 
-def test_a_plan_that_beats_only_the_heuristic_is_not_served(with_pytorch, monkeypatch):
+def test_a_plan_that_beats_only_the_heuristic_is_not_served(with_pytorch, slowed, monkeypatch):
     plain = ALGORITHMS["gemm"]["matmul"]
-    monkeypatch.setitem(ALGORITHMS, "gemm", {"matmul": slowed(slowed(slowed(plain))), "better": slowed(plain)})
+    monkeypatch.setitem(ALGORITHMS, "gemm", {"matmul": slowed(plain, 0.015), "better": slowed(plain)})
     problem = replace(MATRICES, dtype="f32")
     assert serving(search("cpu", problem, effort="quick").record).plan.plan == NumpyPlan("better")
     with_pytorch("cpu")
@@ -89,7 +84,7 @@ def test_a_plan_that_beats_only_the_heuristic_is_not_served(with_pytorch, monkey
     assert (record.best.plan, serving(record).plan, serving(record).speedup) == (NumpyPlan("better"), None, 1)
 
 
-def test_a_wrong_heuristic_is_no_baseline(monkeypatch):
+def test_a_wrong_heuristic_is_no_baseline(slowed, monkeypatch):
     monkeypatch.setitem(
         ALGORITHMS, "gemm", {"wrong": lambda problem, a, b: -a @ b, "right": slowed(ALGORITHMS["gemm"]["matmul"])}
     )
@@ -113,10 +108,9 @@ def test_under_a_set_limit_the_baseline_still_has_none():
     assert max(ranked.workspace_bytes for ranked in record.plans) <= problem.result.nbytes // 2
 
 
-def test_completing_a_record_keeps_its_plans_and_its_effort(monkeypatch):
-    monkeypatch.setitem(
-        ALGORITHMS, "gemm", {"matmul": lambda problem, a, b: time.sleep(0.02 * bool(problem.n % 8)) or a @ b}
-    )
+def test_completing_a_record_keeps_its_plans_and_its_effort(slowed, monkeypatch):
+    hates_ragged_rows = slowed(ALGORITHMS["gemm"]["matmul"], 0.02, lambda problem: problem.n % 8)
+    monkeypatch.setitem(ALGORITHMS, "gemm", {"matmul": hates_ragged_rows})
     monkeypatch.setattr(profiler_on("cpu"), "time_scale", 1.0)
     ragged = replace(MATRICES, n=35)
     found = search("cpu", ragged)

@@ -1,7 +1,5 @@
 """A winner that takes too much memory is also tried on part of the problem at a time."""
 
-import time
-
 import pytest
 from msgspec.structs import replace
 
@@ -17,13 +15,8 @@ THIN = Conv(dtype="f32", input=(4, 3, 48, 16), weight=(8, 3, 3, 3), padding=1, l
 
 
 @pytest.mark.parametrize(("batch", "rewrite"), [(4, "split_batch"), (1, "split_space")])
-def test_the_record_has_a_fast_plan_within_the_default_limit(batch, rewrite, monkeypatch):
-    algorithm = next(iter(ALGORITHMS["conv"].values()))
-
-    def hates_three_channels(problem, *factors):
-        time.sleep(0.1 * (problem.input[1] == 3))
-        return algorithm(problem, *factors)
-
+def test_the_record_has_a_fast_plan_within_the_default_limit(batch, rewrite, slowed, monkeypatch):
+    hates_three_channels = slowed(next(iter(ALGORITHMS["conv"].values())), 0.1, lambda problem: problem.input[1] == 3)
     problem, limit = replace(THIN, input=(batch, *THIN.input[1:])), batch * 10_000
     monkeypatch.setitem(ALGORITHMS, "conv", {"picky": hates_three_channels})
     monkeypatch.setattr(tuning.Space, "rewritten", only_padding(tuning.Space.rewritten))

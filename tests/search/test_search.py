@@ -1,7 +1,5 @@
 """Whole searches, and their plans replayed by a runtime."""
 
-import time
-
 import pytest
 from msgspec.structs import replace
 
@@ -21,12 +19,7 @@ from tests.support.tuning import keep, profiler_on, search
 
 
 @pytest.fixture
-def slow_gemms(monkeypatch):
-    """Give the cpu target's own algorithms a handicap that no noise can hide."""
-
-    def slowed(algorithm):
-        return lambda *arguments: time.sleep(0.005) or algorithm(*arguments)
-
+def slow_gemms(slowed, monkeypatch):
     monkeypatch.setitem(ALGORITHMS, "gemm", {name: slowed(each) for name, each in ALGORITHMS["gemm"].items()})
     return ALGORITHMS["gemm"]
 
@@ -69,11 +62,8 @@ def test_a_wrong_heuristic_is_not_stored_as_a_plan(slow_gemms):
     assert record.heuristic not in [ranked.plan for ranked in record.plans]
 
 
-def test_a_rewrite_wins_where_it_is_faster(monkeypatch):
-    def hates_ragged_rows(problem, a, b):
-        time.sleep(0.02 * bool(problem.n % 8))
-        return a @ b
-
+def test_a_rewrite_wins_where_it_is_faster(slowed, monkeypatch):
+    hates_ragged_rows = slowed(ALGORITHMS["gemm"]["matmul"], 0.02, lambda problem: problem.n % 8)
     monkeypatch.setitem(ALGORITHMS, "gemm", {"matmul": hates_ragged_rows})
     monkeypatch.setattr(profiler_on("cpu"), "time_scale", 1.0)
     ragged = replace(MATRICES, n=35)
