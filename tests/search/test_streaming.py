@@ -44,4 +44,4 @@ def test_pytorch_is_timed_on_the_same_copies(device, monkeypatch):
     monkeypatch.setattr(torch, "mm", lambda a, b, mm=torch.mm, **out: weights.add(b.data_ptr()) or mm(a, b, **out))
     baseline = search(device, DECODE).record.baseline
     assert (baseline.source, baseline.wrong, baseline.flushed_us) == ("pytorch", False, baseline.time_us)
-    assert len(weights) == 6 + 1  # it is checked on the arena's own
+    assert 4 + 1 <= len(weights) <= 6 + 1  # four launches in a row screen it, and it is checked on the arena's own

@@ -1,19 +1,22 @@
 """A real redis-server on a free loopback port, which a test can stop, restart and pause."""
 
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from pretune.cache.connection import connect
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that Linux gives to outgoing connections, one of which could take it before its server listens."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := 10_000 + secrets.randbelow(22_000)))
+            return port
 
 
 def eventually(condition, timeout_s=30):
