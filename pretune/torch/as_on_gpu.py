@@ -15,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from pretune.torch.known_values import KnownValues
+
 # Where CUDA's autocast differs from the CPU's. It decides the dtype of a pooling that follows.
 _NOT_CAST = {"max_pool3d", "max_pool3d_with_indices", "avg_pool3d", "pad"}
 _CAST_TO_F32 = {"group_norm", "layer_norm", "softmax", "log_softmax", "softplus", "interpolate", "exp", "log", "pow"}
@@ -26,11 +28,11 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
     """`in_one_kernel` says that the calls now made stand for a kernel that poses no problem. `attend` is given
     the arguments of each attention that a GPU would fuse."""
 
-    def __init__(self, leave_out: Callable[[str], None], attend: Callable[..., None]) -> None:
+    def __init__(self, known: KnownValues, leave_out: Callable[[str], None], attend: Callable[..., None]) -> None:
         super().__init__()
         self.in_one_kernel = False
         self.dropout = 0.0  # of the nn.MultiheadAttention that is running
-        self._leave_out, self._attend = leave_out, attend
+        self._known, self._leave_out, self._attend = known, leave_out, attend
         self._hollowed: dict[int, tuple[Tensor, Tensor]] = {}
 
     def hollow(self, tensor: Tensor) -> Tensor:
@@ -38,7 +40,8 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self._hollowed:
-            made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            if (made := self._known.copy_of(tensor)) is None:
+                made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
             self._hollowed[id(tensor)] = (tensor, made.requires_grad_(tensor.requires_grad))
         return self._hollowed[id(tensor)][1]
 
@@ -74,7 +77,8 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
 
     def _off_the_gpu(self, tensor: Tensor) -> Tensor:
         """A CPU tensor that is no parameter, buffer or input keeps its values, which control flow may read."""
-        return tensor if tensor.is_cpu and not tensor.requires_grad else self.hollow(tensor)
+        keeps = tensor.is_cpu and not tensor.requires_grad and not self._known.is_stale(tensor)
+        return tensor if keeps else self.hollow(tensor)
 
     def _attention(
         self, function: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any

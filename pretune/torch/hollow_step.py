@@ -8,30 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from pretune.schema.aten import NotServed, attention
 from pretune.torch.as_on_gpu import AsOnGpu
+from pretune.torch.known_values import KnownValues
 from pretune.torch.model_problems import ModelProblems
 from pretune.torch.model_step import in_mode, roots_of
 from pretune.torch.operators import ADAPTERS, AtenCall
 from pretune.workloads.aten import OTHER_OPS, why_left_out
-
-NEEDS_VALUES = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    GuardOnDataDependentSymNode,
-)
 
 
 def without_data(
     model: torch.nn.Module, inputs: Any, named: dict[str, Any], training: bool, autocast: torch.dtype | None
 ) -> tuple[ModelProblems, bool]:
     """The eager problems, and whether any is posed under torch.compile."""
-    found = ModelProblems()
-    as_on_gpu = AsOnGpu(lambda reason: found.left_out.update([reason]), partial(_attend, found))
+    found, known = ModelProblems(), KnownValues()
+    as_on_gpu = AsOnGpu(known, lambda reason: found.left_out.update([reason]), partial(_attend, found))
     recorder = _Recorder(found, as_on_gpu)
     state = dict((*model.named_parameters(), *model.named_buffers()))
     with (
@@ -42,7 +36,7 @@ def without_data(
         state, inputs, named = pytree.tree_map_only(Tensor, as_on_gpu.hollow, (state, inputs, named))
         with as_on_gpu:
             inputs, named = pytree.tree_map(_copied, (inputs, named))
-        with recorder:
+        with known, recorder:
             with as_on_gpu, torch.autocast("cpu", autocast, enabled=autocast is not None):
                 output = torch.func.functional_call(model, state, inputs, named)
             if training and (roots := roots_of(output)):

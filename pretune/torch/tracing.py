@@ -24,12 +24,13 @@ def problems(
 ) -> "ModelProblems":
     """The problems of `model(*inputs, **named)` on a GPU, each with its calls. `training` adds the backward pass.
 
-    Nothing is computed, so no GPU is needed, the model may be on the meta device, and it is left as it was. A compiled
+    No layer is computed, so no GPU is needed, the model may be on the meta device, and it is left as it was. A compiled
     model is the exception: it must be on a GPU, and is run twice. What is left out is named on standard error. Raises
-    BadInput for a model that cannot be traced, such as one whose control flow depends on its tensors' values.
+    BadInput for a model that cannot be traced, such as one whose control flow depends on its layers' results.
     """
     # Slow to import, and every program that pretune serves imports this file.
-    from pretune.torch.hollow_step import NEEDS_VALUES, without_data
+    from pretune.torch.hollow_step import without_data
+    from pretune.torch.known_values import NEEDS_VALUES
     from pretune.torch.profiled_step import profiled
 
     if not isinstance(model, torch.nn.Module):
@@ -52,7 +53,7 @@ def problems(
         raise
     except NEEDS_VALUES as error:
         raise Untraceable(
-            f"{name} reads the values of a tensor{_place(error)}, and none are computed: {_RECORD}"
+            f"{name} reads the values of a tensor{_place(error)}, which are not computed: {_RECORD}"
         ) from error
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

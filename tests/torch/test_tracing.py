@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -90,6 +91,44 @@ def test_a_decode_step_has_the_keys_of_its_configuration_and_keeps_its_cache(fro
     assert cache.get_seq_length() == 5
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("named", "masked"),
+    [
+        ({"use_cache": False}, False),
+        ({"attention_mask": torch.ones(2, 6, dtype=torch.long)}, False),
+        ({"attention_mask": torch.arange(6) >= torch.tensor([[0], [2]])}, True),
+        ({"position_ids": torch.arange(6)[None] % 3, "use_cache": False}, True),
+    ],
+    ids=["no cache", "no padding", "padding", "packed"],
+)
+def test_positions_and_masks_choose_the_attention_as_in_a_real_run(named, masked):
+    tokens, model = torch.zeros(2, 6, dtype=torch.long), llama("cpu")
+    found = pretune.torch.problems(llama("meta"), tokens, **named)
+    assert [(each.causal, each.mask) for each in found if each.op == "attention"] == [
+        (False, "bool") if masked else (True, "none")
+    ]
+    assert found == recorded("cpu", torch.no_grad()(lambda: model(tokens, **named)))[1]
+
+
+def test_integers_keep_their_values_and_the_callers_stay_as_they_were():
+    def forward(layer, x, lengths):
+        lengths += torch.tensor([1, 2])
+        return layer(x[: lengths.max()]), layer(x[: len(lengths[lengths > 3].tolist())])
+
+    lengths = torch.tensor([2, 3])
+    found = pretune.torch.problems(Calling(forward, nn.Linear(8, 4)), torch.empty(9, 8), lengths)
+    assert [each.m for each in found] == [5, 1] and lengths.tolist() == [2, 3]
+
+
+def counted(x):
+    counts = torch.zeros(8, dtype=torch.long)
+    first = counts[:4]
+    counts.index_add_(0, x.argmax(1), torch.ones(2, dtype=torch.long))
+    return first
+
+
 def test_a_weight_that_requires_a_gradient_folds_the_batch_in_inference_too():
     layer, x = nn.Linear(16, 8, bias=False), torch.ones(6, 4, 16).transpose(0, 1)
     for wanted, batch in ((True, 1), (False, 4)):
@@ -167,6 +206,9 @@ def test_what_is_left_out_is_named(function, reason, capsys):
             r"reads the values of a tensor \(.*test_tracing.py, line.*--record",
         ),
         (Calling(lambda x: x[x > 0]), "reads the values"),
+        (Calling(lambda x: counted(x).tolist()), "tolist.*--record"),
+        (Calling(lambda x: counted(x).sum().item()), "reads the values"),
+        (Calling(lambda x: x[: torch.randint(2, ())]), "reads the values"),
         (nn.Linear(5, 4), "Linear failed on these inputs: RuntimeError: .*8"),
         (nn.Bilinear(5, 4, 3), "failed on these inputs: TypeError: .*input2"),
         (torch.relu, "takes a torch.nn.Module"),
@@ -241,7 +283,9 @@ def test_a_training_step_has_the_keys_that_the_gpu_is_asked(build, shape, autoca
 @pytest.mark.parametrize("shape", [(8, 1), (1, 1), (2, 33)])
 def test_a_language_model_has_the_keys_that_the_gpu_is_asked(shape):
     model, tokens = llama("cuda").eval(), torch.zeros(shape, dtype=torch.long, device="cuda")
-    assert pretune.torch.problems(model, tokens) == recorded("cuda", torch.no_grad()(lambda: model(tokens)))[1]
+    for named in ({}, {"use_cache": False}, {"attention_mask": torch.ones_like(tokens)}):
+        step = torch.no_grad()(partial(model, tokens, **named))
+        assert pretune.torch.problems(model, tokens, **named) == recorded("cuda", step)[1]
 
 
 @pytest.mark.parametrize("setting", ["", "0", "1"])
