@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from pretune.schema.plan import KernelPlan, Plan
+from pretune.schema.problem import moved_bytes
 from pretune.schema.record import Effort
 from pretune.search.screen import Screen
 from pretune.search.space import Space, family_of
@@ -30,6 +31,7 @@ _LEAST_SHARE = 0.3  # of the effort's time is left for moves even after slow lis
 _MOST_BACKLOG = 24
 _HOPELESS = 2.0
 _FAR_AHEAD = 3.0
+_FLOPS_PER_BYTE = 20  # past this our kernels wait for arithmetic, and a rewrite for the tensor cores may beat them
 _MOVES_AT_ONCE = 6
 _PATIENCE, _PATIENT_FOR = 0.4, 200  # give up after this share of the time, and this many candidates, with no gain
 
@@ -62,7 +64,9 @@ def explore(
     lists_end = max(started + lists_s, time.monotonic() + _LEAST_SHARE * lists_s) + more_s
     required, ours = earlier + listed, [plan for plan in listed if isinstance(plan, KernelPlan)]
     if ours and not unlisted_s and _is_far_ahead(screen, ours[0], lists_end):
-        screen.abandon_backlog(but=earlier + ours)
+        problem = screen.arena.problem
+        may_win = space.rewritten(problem) if problem.flops > _FLOPS_PER_BYTE * moved_bytes(problem) else ()
+        screen.abandon_backlog(but={*earlier, *ours, *may_win})
     screen.time_compiled(required, lists_end)
     screen.idle()
     for plan in space.everything(screen.arena.problem) if unlisted_s else ():

@@ -82,17 +82,13 @@ class Arena(ExitStack):
 
     def launcher(self, executable: Executable) -> Launch:
         """Raises MemoryError if the workspace cannot be had."""
-        need = round_up(executable.workspace_bytes, 256) + 2 * GUARD_BYTES
-        if need > self._workspace.nbytes:
-            self._drop_workspace()
-            size = round_up(need, 32 << 20) if executable.workspace_bytes else need
-            self._workspace = Block(self.profiler.allocate(size), size)
+        self._reserve_workspace(executable.workspace_bytes)
         pointers, stream = list(self.pointers.values()), self.profiler.stream
         return lambda: executable.launch(pointers, self._workspace.start + GUARD_BYTES, stream)
 
     def timed_launcher(self, executable: Executable) -> Launch:
         """The same, but as a program's call runs it, and each launch takes the next copy of a streamed operand."""
-        self.launcher(executable)
+        self._reserve_workspace(executable.workspace_bytes)
         turns = self._turns if self.streams else repeat(tuple(self.pointers.values()))
         stream = self.profiler.stream
         return lambda: executable.launch_as_served(next(turns), self._workspace.start + GUARD_BYTES, stream)
@@ -120,6 +116,13 @@ class Arena(ExitStack):
         block = Block(self.profiler.allocate(size), size)
         self.callback(self.profiler.free, block.start)
         return block
+
+    def _reserve_workspace(self, nbytes: int) -> None:
+        need = round_up(nbytes, 256) + 2 * GUARD_BYTES
+        if need > self._workspace.nbytes:
+            self._drop_workspace()
+            size = round_up(need, 32 << 20) if nbytes else need
+            self._workspace = Block(self.profiler.allocate(size), size)
 
     def _drop_workspace(self) -> None:
         start, self._workspace = self._workspace.start, Block(0, 0)
