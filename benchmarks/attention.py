@@ -1,11 +1,13 @@
 """Attention in whole programs: PyTorch's default, PyTorch with cuDNN's attention off, and pretune with an empty cache
-and with a tuned one, each in a fresh process.
+and with a tuned one. Each has a fresh process, and they take turns step by step.
 
-    python -m benchmarks.attention bert generate causal causal-training swin vit_b_16 gpt2 llama-8b-2-layers
+    python -m benchmarks.attention record bert generate causal causal-training swin gpt2 > attention.jsonl
+    pretune tune attention.jsonl
+    python -m benchmarks.attention time bert generate causal causal-training swin gpt2
 
-A case is first recorded at other lengths than it is timed at, and only its attention is tuned. After `first_s`, its
-first step, and two more, `new_ms` is the mean step at lengths that the process has not seen, `worst_ms` the slowest
-of those, and `seen_ms` the mean when they come again. A fixed length is new only once. `errors` are those of one
+A case is recorded at other lengths than it is timed at, and only its attention is kept. After `first_s`, its first
+step, and two more, `new_ms` is the mean step at lengths that the process has not seen, `worst_ms` the slowest of
+those, and `seen_ms` the mean when they come again. A fixed length is new only once. `errors` are those of one
 attention call's output and gradients against f32, relative to their norms.
 """
 
@@ -17,12 +19,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.remote import Remote, wait_until_ready
+
 SIDES = ("default", "cudnn-off", "empty", "tuned")
-WARM_UP, TIMED = 3, 12
+RECORDED, WARM_UP, TIMED = 10, 3, 12
 LAYERS = 32  # calls in a step of the cases that are attention alone
 
 
@@ -103,7 +108,7 @@ def swin(torch):
 def fixed(torch, case):
     from benchmarks import architectures
 
-    model, x = architectures.build(case)
+    model, x = architectures.build(case, torch.empty(0).device)
     return lambda _: architectures.forward_and_backward(model, x), [0]
 
 
@@ -117,65 +122,99 @@ CASES = {
 }
 
 
-def measure(case, side):
-    import torch
+class Side:
+    """Lives in a process of its own."""
 
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        step, choices = CASES[case](torch)
-    torch.backends.cuda.enable_cudnn_sdp(side != "cudnn-off")
-    count, rng = WARM_UP + TIMED, random.Random(side == "recorded")
-    lengths = rng.sample(choices, count) if len(choices) > 1 else [*choices] * count
+    def __init__(self, case, side, scratch=None):
+        import torch
 
-    def seconds(length):
-        torch.cuda.synchronize()
+        self.torch, self.case, self.side = torch, case, side
+        if side == "empty":
+            os.environ |= {"PRETUNE_HOME": scratch, "PRETUNE_URL": "", "PRETUNE_SNAPSHOT": ""}
+        with torch.device("meta"):
+            CASES[case](torch)  # the imports
+
+    def load(self, count):
+        """Returns the lengths of that many steps. The longest is first, so that later ones find their memory."""
+        self.torch.manual_seed(0)
+        self.torch.backends.cuda.enable_cudnn_sdp(self.side != "cudnn-off")
+        with self.torch.device("cuda"):
+            self.step, choices = CASES[self.case](self.torch)
+        self.torch.cuda.synchronize()
+        *shorter, longest = choices
+        if not shorter:
+            return [longest] * count
+        return [longest, *random.Random(self.side == "recorded").sample(shorter, count - 1)]
+
+    def first_s(self, length):
         began = time.perf_counter()
-        step(length)
-        torch.cuda.synchronize()
+        if self.side in ("empty", "tuned"):
+            import pretune.torch
+
+            pretune.torch.enable()
+        self.step_ms(length)
         return time.perf_counter() - began
 
-    began = time.perf_counter()
-    if side in ("empty", "tuned"):
-        import pretune.torch
+    def step_ms(self, length):
+        began = time.perf_counter()
+        self.step(length)
+        self.torch.cuda.synchronize()
+        return (time.perf_counter() - began) * 1e3
 
-        pretune.torch.enable()
-    first_s = time.perf_counter() - began + seconds(lengths[0])
-    for length in lengths[1:WARM_UP]:
-        seconds(length)
-    new, seen = ([seconds(length) * 1e3 for length in lengths[WARM_UP:]] for _ in range(2))
-    found = {"first_s": first_s, "new_ms": fmean(new), "worst_ms": max(new), "seen_ms": fmean(seen)}
-    errors = {"errors": step.errors(lengths[-1])} if hasattr(step, "errors") else {}
-    return {"case": case, "side": side} | {name: round(value, 2) for name, value in found.items()} | errors
+    def errors(self, length):
+        return {"errors": self.step.errors(length)} if hasattr(self.step, "errors") else {}
 
 
-def compare(case, sides, folder):
-    def run(*command, home):
-        subprocess.run(
-            [sys.executable, "-m", *command], env=os.environ | {"PRETUNE_HOME": str(folder / home)}, check=True
-        )
+def contest(case, remotes, timed):
+    lengths, *_ = [remote("load", WARM_UP + timed) for remote in remotes.values()]
+    first_s = {side: remote("first_s", lengths[0]) for side, remote in remotes.items()}
+    times = {side: [] for side in remotes}
+    for turn, length in enumerate(lengths[1:] + lengths[WARM_UP:]):
+        for side in list(remotes)[:: -1 if turn % 2 else 1]:
+            times[side].append(remotes[side]("step_ms", length))
+    for side, remote in remotes.items():
+        new, seen = times[side][-2 * timed : -timed], times[side][-timed:]
+        found = {"first_s": first_s[side], "new_ms": fmean(new), "worst_ms": max(new), "seen_ms": fmean(seen)}
+        rounded = {name: round(value, 2) for name, value in found.items()}
+        print(json.dumps({"case": case, "side": side} | rounded | remote("errors", lengths[-1])), flush=True)
+        remote.end()
 
-    child, recording = ("benchmarks.attention", case, "--measure"), folder / "recording.jsonl"
-    if "tuned" in sides:
-        run("pretune", "run", "--record", recording, "--", sys.executable, "-m", *child, "recorded", home="empty")
-        lines = recording.read_text().splitlines()
-        recording.write_text("\n".join(line for line in lines if json.loads(line)["op"] == "attention"))
-        run("pretune", "tune", recording, home="tuned")
-    for side in sides:
-        run(*child, side, home=side)
+
+def time_cases(cases, sides, timed):
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="pretune-"))
+        everyone = {case: {side: Remote(stack, Side, case, side, scratch) for side in sides} for case in cases}
+        wait_until_ready(everyone.values())
+        for case, remotes in everyone.items():
+            contest(case, remotes, timed)
+
+
+def record(case):
+    with tempfile.TemporaryDirectory(prefix="pretune-") as folder:
+        recording, python = Path(folder, "recording.jsonl"), [sys.executable, "-m"]
+        steps = [*python, "benchmarks.attention", "steps", case]
+        subprocess.run([*python, "pretune", "run", "--record", recording, "--", *steps], check=True)
+        print(*(line for line in recording.read_text().splitlines() if json.loads(line)["op"] == "attention"), sep="\n")
+
+
+def steps(case):
+    side = Side(case, "recorded")
+    for length in side.load(RECORDED + 1)[1:]:
+        side.step_ms(length)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("action", choices=["record", "time", "steps"], help="`steps` is the program that is recorded")
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
-    parser.add_argument("--measure", help="measure this side in this process, with the cache that the settings name")
+    parser.add_argument("--steps", type=int, default=TIMED, help="timed at new lengths, and again")
     options = parser.parse_args()
-    for case in options.cases:
-        if options.measure:
-            print(json.dumps(measure(case, options.measure)), flush=True)
-        else:
-            with tempfile.TemporaryDirectory(prefix="pretune-") as folder:
-                compare(case, options.sides, Path(folder))
+    if options.action == "time":
+        time_cases(options.cases, options.sides, options.steps)
+    else:
+        for case in options.cases:
+            record(case) if options.action == "record" else steps(case)
 
 
 if __name__ == "__main__":

@@ -12,15 +12,14 @@ first step is timed from just before pretune is imported, with PyTorch, the mode
 
 import argparse
 import json
-import multiprocessing
-import os
 import random
 import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from statistics import median, quantiles
+
+from benchmarks.remote import Remote, wait_until_ready
 
 ROUNDS, TURN_MS = 15, 160
 # In steps. pretune's include those in which operators are judged, and "again" is a second process with the default.
@@ -37,9 +36,6 @@ class Trainer:
 
         self.torch, self.architectures, self.case, self.mode = torch, architectures, case, mode
         architectures.build(case, "meta")  # the imports
-
-    def ready(self):
-        return True
 
     def load(self):
         self.torch.backends.cudnn.benchmark = self.mode == "benchmark"
@@ -127,44 +123,18 @@ class Trainer:
         return times
 
 
-def _obey(pipe, case, mode):
-    with tempfile.TemporaryDirectory() as os.environ["CUDA_CACHE_PATH"]:
-        trainer = Trainer(case, mode)
-        while request := pipe.recv():
-            pipe.send(getattr(trainer, request[0])(*request[1], **request[2]))
-
-
-class Remote:
-    def __init__(self, stack, case, mode):
-        self.pipe, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.get_context("spawn").Process(target=_obey, args=(theirs, case, mode))
-        self.process.start()
-        theirs.close()
-        stack.callback(self.process.kill)
-
-    def __call__(self, method, *arguments, **options):
-        self.pipe.send((method, arguments, options))
-        return self.pipe.recv()
-
-    def end(self):
-        self.pipe.send(None)
-        self.process.join()
-
-
 def train(cases, modes, turns=ROUNDS):
     with ExitStack() as stack:
         everyone = {
             # cudnn.benchmark changes nothing in a model with no convolution.
             case: {
-                mode: Remote(stack, case, mode)
+                mode: Remote(stack, Trainer, case, mode)
                 for mode in modes
                 if mode != "benchmark" or not case.startswith(("gpt", "llama"))
             }
             for case in cases
         }
-        for remotes in everyone.values():
-            for remote in remotes.values():
-                remote("ready")  # so that no process is still importing while another is timed
+        wait_until_ready(everyone.values())
         for case, remotes in everyone.items():
             print(json.dumps({"model": case, **contest(remotes, turns)}), flush=True)
             for remote in remotes.values():
@@ -195,26 +165,30 @@ def contest(remotes, turns=ROUNDS):
 
 def serve(requests=600, largest=128):
     """ResNet-50 inference on random batch sizes, each new the first time it comes, with lookups that never wait."""
-    rng = random.Random(0)
-    batches = [rng.randint(1, largest) for _ in range(requests)]
     with ExitStack() as stack:
-        remotes = {mode: Remote(stack, "resnet50", mode) for mode in ("default", "pretune")}
-        times = {mode: [] for mode in remotes}
-        for remote in remotes.values():
-            remote("load")
-            remote("enable", wait=False)
-            remote("latencies_ms", [largest] * 3)
-        for start in range(0, requests, 20):
-            for mode, remote in remotes.items():
-                times[mode] += remote("latencies_ms", batches[start : start + 20])
-        for mode, taken in times.items():
-            again = [ms for place, ms in enumerate(taken) if batches.index(batches[place]) < place]
-            row = {
-                name: {"p50_ms": round(median(some), 2), "p99_ms": round(quantiles(some, n=100)[98], 2)}
-                for name, some in (("all", taken), ("sizes_seen_before", again))
-            }
-            print(json.dumps({"mode": mode, **row}))
-        print(json.dumps(remotes["pretune"]("stats")))
+        remotes = {mode: Remote(stack, Trainer, "resnet50", mode) for mode in ("default", "pretune", "again")}
+        wait_until_ready([remotes])
+        serve_in_turn(remotes, requests, largest)
+
+
+def serve_in_turn(remotes, requests, largest):
+    rng = random.Random(0)
+    batches, times = [rng.randint(1, largest) for _ in range(requests)], {mode: [] for mode in remotes}
+    for remote in remotes.values():
+        remote("load")
+        remote("enable", wait=False)
+        remote("latencies_ms", [largest] * 3)
+    for start in range(0, requests, 20):
+        for mode, remote in remotes.items():
+            times[mode] += remote("latencies_ms", batches[start : start + 20])
+    for mode, taken in times.items():
+        again = [ms for place, ms in enumerate(taken) if batches.index(batches[place]) < place]
+        row = {
+            name: {"p50_ms": round(median(some), 2), "p99_ms": round(quantiles(some, n=100)[98], 2)}
+            for name, some in (("all", taken), ("sizes_seen_before", again))
+        }
+        print(json.dumps({"mode": mode, **row}))
+    print(json.dumps(remotes["pretune"]("stats")), flush=True)
 
 
 def record(cases):
