@@ -163,19 +163,20 @@ class Attention(Operation, frozen=True, kw_only=True, tag="attention"):
         A bool mask is bytes, of which 0 hides a key. `stats` is the logarithm of each row's sum of exponentials, or
         anything in a row that is all masked. What a seed drops is up to the plan.
         """
-        sources = [self._tensor(name, name, getattr(self, f"{name}_strides")) for name in "qkv"]
+        q, k, v = map(self._input, "qkv")
+        sources, y = [q, k, v], _packed_like(q, "y", self.shape_of("y"))
         if self.mask != "none":
             sizes = zip("bhqk", (self.batch, self.heads, self.q_len, self.keys), strict=True)
             shape = tuple(size if axis in self.mask_axes else 1 for axis, size in sizes)
             sources.append(Operand("mask", "u8" if self.mask == "bool" else self.dtype, shape, packed_strides(shape)))
         if self.dropout:
             sources.append(Operand("seed", "i64", (1,), (1,)))
-        outputs = [self._tensor("y", "y")]
+        outputs = [y]
         if self.training:
-            sources.append(self._tensor("dy", "y"))
+            sources.append(y._replace(name="dy"))
             rows = (self.batch, self.heads, self.q_len)
             outputs.append(Operand("stats", "f64" if self.dtype == "f64" else "f32", rows, packed_strides(rows)))
-            outputs += [self._tensor(f"d{name}", name) for name in "qkv"]
+            outputs += [_packed_like(each, f"d{each.name}", each.shape) for each in (q, k, v)]
         return (*sources, *(operand._replace(role="out") for operand in outputs))
 
     def passes(self) -> tuple[tuple[Operand, ...], ...]:
@@ -185,9 +186,16 @@ class Attention(Operation, frozen=True, kw_only=True, tag="attention"):
         forward = tuple(each for each in operands if not each.name.startswith("d"))
         return forward, tuple(each._replace(role="in") if each.name in ("y", "stats") else each for each in operands)
 
-    def _tensor(self, name: str, like: str, given: Shape = ()) -> Operand:
-        shape, heads_first = self.shape_of(like), like.replace("y", "q") in self.heads_first
-        return Operand(name, self.dtype, shape, _strides(shape, heads_first, given or (0, 0, 0)))
+    def _input(self, name: str) -> Operand:
+        shape, given = self.shape_of(name), getattr(self, f"{name}_strides") or (0, 0, 0)
+        return Operand(name, self.dtype, shape, _strides(shape, name in self.heads_first, given))
+
+
+def _packed_like(source: Operand, name: str, shape: Shape) -> Operand:
+    strides, packed = [0, 0, 0, 1], shape[3]
+    for axis in sorted(range(3), key=lambda axis: (source.strides[axis], shape[axis] > 1, -axis)):
+        strides[axis], packed = packed, packed * shape[axis]
+    return Operand(name, source.dtype, shape, tuple(strides))
 
 
 def _strides(shape: Shape, heads_first: bool, given: Any) -> Shape:

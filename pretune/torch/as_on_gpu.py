@@ -15,7 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from pretune.backends.pytorch.calls import ordered_like
 from pretune.torch.known_values import KnownValues
+from pretune.torch.operators.attention import is_in_usual_order
 
 # Where CUDA's autocast differs from the CPU's. It decides the dtype of a pooling that follows.
 _NOT_CAST = {"max_pool3d", "max_pool3d_with_indices", "avg_pool3d", "pad"}
@@ -93,12 +95,15 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
                 return function(query, key, value, *rest, **named)
             with self._one_kernel():
                 result = function(query, key, value, *rest, **named)
-                if dtype not in _HALVES or query.stride(1) < query.stride(2):  # as [batch, length, heads, size]
-                    result = result.transpose(1, 2).contiguous().transpose(1, 2)
+                in_usual_order = result.transpose(1, 2).contiguous().transpose(1, 2)
+                result = ordered_like(query, result) if dtype in _HALVES else in_usual_order
         given = dict(zip(("attn_mask", "dropout_p", "is_causal"), rest, strict=False)) | named
         with self._one_kernel(gradients=torch.is_grad_enabled()):
             cast = pytree.tree_map_only(Tensor, partial(_autocast, dtype), ((query, key, value), given))
-        self._attend(*cast[0], **cast[1])
+        if dtype in _HALVES or is_in_usual_order(query):
+            self._attend(*cast[0], **cast[1])
+        else:
+            self._leave_out("f32 attention calls whose q does not lie as [batch, length, heads, size]")
         masks = (each for each in (*rest, *named.values()) if isinstance(each, Tensor))
         return _Kernel.apply((result,), query, key, value, *masks)[0]
 

@@ -27,6 +27,7 @@ KINDS = {
     "prefill into a cache": attention(
         causal=True, kv_heads=2, heads_first="kv", k_strides=(0, 256 * 64, 0), v_strides=(0, 256 * 64, 0)
     ),
+    "tokens first": attention(training=True, batch=3, **dict.fromkeys(_FUSED, (4 * 64, 0, 3 * 4 * 64))),
     "single precision": attention(dtype="f32", dropout=0.25, causal=True, q_len=40, kv_len=70, value_dim=24),
     "odd heads": attention(dtype="f64", training=True, head_dim=5, kv_heads=1, mask="bool", q_len=9, scale=-0.5),
 }

@@ -42,7 +42,9 @@ def main(device, names, part, parts):
         elif place % parts != part:
             continue
         print(op.name, op.variant_test_name, dtype, len(samples), "samples", end=" ", flush=True)
-        check_served(device, partial(run, op, samples), tolerance, declined=None)
+        problems = check_served(device, partial(run, op, samples), tolerance, declined=None)
+        if "attention" in op.name and (device, dtype) != ("cuda", torch.float32):
+            assert any(problem.op == "attention" for problem in problems)
         print(pretune.torch.stats())
 
 

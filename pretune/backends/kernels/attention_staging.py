@@ -28,7 +28,7 @@ class Staging:
         self.sequences, self.heads = batch * self.fold, problem.heads // self.fold
         if capacity and any(map(int.__gt__, sizes, capacity)):
             raise PlanError("the problem is larger than the plan's capacity")
-        if capacity and max(each.shape[0] * each.strides[0] for each in self.operands.values()) >= 2**31:
+        if capacity and max(each.span + each.strides[0] * (batch > 1) for each in self.operands.values()) >= 2**31:
             raise PlanError("a tensor is too large for offsets of 32 bits")
         if problem.training and self.fold > problem.key_heads:
             raise PlanError("sequences that share keys would overwrite each other's gradients")

@@ -16,7 +16,7 @@ def flash(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     y, stats, *_ = torch._scaled_dot_product_flash_attention(q, k, v, dropout, causal, scale=scale)
-    return _ordered_like(q, y), stats
+    return ordered_like(q, y), stats
 
 
 def efficient(
@@ -30,7 +30,7 @@ def efficient(
         mask = once(mask).clamp_min(_LEAST_SCORE).masked_fill_(once(mask).isneginf(), float("-inf"))
     bias = None if mask is None else _bias(mask, q.dtype).expand(batch, heads, length, k.shape[2])
     y, stats, *_ = torch._scaled_dot_product_efficient_attention(q, k, v, bias, training, dropout, causal, scale=scale)
-    return _ordered_like(q, y), stats
+    return ordered_like(q, y), stats
 
 
 CALLS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {"flash": flash, "efficient": efficient}
@@ -56,8 +56,11 @@ def _bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return bias.masked_fill_(~mask, float("-inf")) if mask.dtype == torch.bool else bias.copy_(mask)
 
 
-def _ordered_like(q: Tensor, y: Tensor) -> Tensor:
-    """A program may take a view of the result."""
-    if q.stride(1) > q.stride(2):
+def ordered_like(q: Tensor, y: Tensor) -> Tensor:
+    """Packed, with its axes in the order of q's. A program may take a view of the result."""
+    if q.is_contiguous():
         return y.contiguous()
-    return y if y.stride(1) <= y.stride(2) else y.transpose(1, 2).contiguous().transpose(1, 2)
+    if y.stride() == q.stride():
+        return y
+    order = [*sorted(range(3), key=q.stride, reverse=True), 3]
+    return y.permute(order).contiguous().permute(*map(order.index, range(4)))

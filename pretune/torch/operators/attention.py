@@ -50,7 +50,14 @@ def _is_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *rest
     """Spelled out in products, attention has second derivatives, and is served as those."""
     if mask is not None and mask.requires_grad:
         return False
-    return not q.is_cuda or pytorchs_choice(q, k, v, mask, *rest, **named) != SDPBackend.MATH
+    choice = pytorchs_choice(q, k, v, mask, *rest, **named) if q.is_cuda else SDPBackend.FLASH_ATTENTION
+    return bool(choice != SDPBackend.MATH and (choice != SDPBackend.EFFICIENT_ATTENTION or is_in_usual_order(q)))
+
+
+def is_in_usual_order(q: Tensor) -> bool:
+    """As [batch, length, heads, size]. The memory-efficient kernel's result always is, and a plan's follows q."""
+    strides = [q.stride(axis) for axis in (0, 2, 1) if q.shape[axis] > 1]
+    return strides == sorted(strides, reverse=True)
 
 
 def _uses_cudnn(q: Tensor, *rest: Any, **named: Any) -> bool:
