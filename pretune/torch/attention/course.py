@@ -1,6 +1,6 @@
 """How the calls of one signature are run: by PyTorch's choice, by a plan, or by a back end that builds nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend
 from pretune.backends.pytorch.calls import CALLS
 from pretune.runtime.choice import Choice
 from pretune.schema.plan import PyTorchPlan
-from pretune.torch.attention.new_lengths import AttentionSize, NewLengths
+from pretune.torch.attention.new_lengths import RUN, AttentionSize, NewLengths
 from pretune.torch.attention.planned import PlannedAttention
 from pretune.torch.operators.attention import pytorchs_choice
 from pretune.torch.routes import Route
@@ -24,6 +24,7 @@ class Course:
         self.way: Way | None = None
         self.is_plan = self.spares_a_build = False
         self.awaited = 0  # calls that checkpointing has yet to repeat, in the same way
+        self.run: Hashable | None = None  # signatures that have the same one may share a course, which has no plan
         self._choice: Choice | None = None
         self._planned: Way | None = None
         self._stopgap, self._is_one_of_many, self._patience = _stopgap(enable_gqa, *arguments), False, 0
@@ -31,9 +32,11 @@ class Course:
         if self._stopgap:
             size = AttentionSize(q.shape, k.shape, training, (q.dtype, q.device, mask is None, dropout, causal, scale))
             self._is_one_of_many, self._patience = lengths.is_one_of_many(size), size.patience
+            if (run := lengths.run_of(size)) and self._is_one_of_many:
+                self.run, self._patience = (run, self._stopgap), RUN * self._patience
 
     def decide(self, route: Route) -> None:
-        choice = route.bound[0].choice if route.serving else None
+        choice = route.bound[0].choice if route.serving and not self.run else None
         if choice is not self._choice:
             self._choice, self._planned = choice, _way_of(route, choice) if choice else None
         self.way = self._planned

@@ -7,9 +7,11 @@ from pretune.schema.bounded import Recent
 from pretune.schema.tensor import Shape
 
 FIXED_SIZES = 2  # a family may have this many, as training has with a last, smaller batch
+RUN = 32  # lengths of a growing cache of keys that are taken as one
 _MOST_FAMILIES = 1024
 # On Hopper. A build, and what a call loses in another kernel: for its arithmetic, for its keys' bytes, and at least.
 _BUILD_US, _FLOPS_PER_LOST_US, _BYTES_PER_LOST_US, _LEAST_LOST_US = 200e3, 4e8, 1e7, 5.0
+_SLIGHT_US = 20.0  # over the layers of one step, less than the host takes to find and build a plan
 
 
 class AttentionSize(NamedTuple):
@@ -19,20 +21,31 @@ class AttentionSize(NamedTuple):
     kind: Hashable  # all else that tells families apart
 
     @property
-    def patience(self) -> int:
-        """After this many calls, going without its own plan has cost as much as building that would."""
+    def lost_us(self) -> float:
+        """By a call that goes without the best plan."""
         (batch, heads, q_len, size), (_, kv_heads, keys, _) = self.q, self.k
         flops = batch * heads * q_len * keys * size * (14 if self.training else 4)
-        lost_us = max(
-            _LEAST_LOST_US, flops / _FLOPS_PER_LOST_US, 4 * batch * kv_heads * keys * size / _BYTES_PER_LOST_US
-        )
-        return int(_BUILD_US / lost_us)
+        return max(_LEAST_LOST_US, flops / _FLOPS_PER_LOST_US, 4 * batch * kv_heads * keys * size / _BYTES_PER_LOST_US)
+
+    @property
+    def patience(self) -> int:
+        """After this many calls, going without its own plan has cost as much as building that would."""
+        return int(_BUILD_US / self.lost_us)
 
 
 class NewLengths:
     def __init__(self) -> None:
         self._sizes = Recent[Hashable, set[Hashable]](_MOST_FAMILIES)
         self._changing = Recent[Hashable, bool](_MOST_FAMILIES)
+        self._latest = Recent[Hashable, list[int]](_MOST_FAMILIES)
+
+    def run_of(self, size: AttentionSize) -> Hashable | None:
+        """Note a size. In decoding each comes for one step only. Where no plan could repay its lookup, this names the
+        run of lengths that the size is in."""
+        batch, kv_heads, keys, _ = size.k
+        latest = self._latest.add(others := (size.q, batch, kv_heads, size.kind), [keys])
+        grown, latest[0] = keys - latest[0], keys
+        return (others, keys // RUN) if 0 < grown <= RUN and size.lost_us < _SLIGHT_US and not size.training else None
 
     def is_one_of_many(self, size: AttentionSize) -> bool:
         """Note a size. Once one family keeps changing, so do the others of those heads: prompts follow decoding."""

@@ -1,16 +1,18 @@
 """The override of scaled_dot_product_attention."""
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from pretune.schema.bounded import Recent
 from pretune.torch.attention.course import Course
 from pretune.torch.attention.new_lengths import NewLengths
 from pretune.torch.internals import C, hidden_from_dynamo, overload
 from pretune.torch.operators.attention import is_ours_to_choose, signature
-from pretune.torch.override import Override, Owner, are_plain
+from pretune.torch.override import MOST_ROUTES, Override, Owner, are_plain
 from pretune.torch.registration import Registration
 from pretune.torch.routes import Route
 
@@ -21,7 +23,7 @@ class AttentionOverride(Override):
     def __init__(self, name: str, device: str, owner: Owner) -> None:
         super().__init__(name, device, owner)
         self._before_autograd = Registration(name, f"Autograd{device.upper()}", self.kernel)
-        self._lengths = NewLengths()
+        self._lengths, self._runs = NewLengths(), Recent[Hashable, Route](MOST_ROUTES)
         self._missed_forwards = False  # since the latest recomputation, as it was handed back
         self._stays = False
 
@@ -80,8 +82,12 @@ class AttentionOverride(Override):
 
     def _add_course(self, known: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Route:
         course = Course(self._lengths, given, named.get("enable_gqa", False), known[-1])
+        if course.run and (shared := self._runs.get(course.run)):
+            return self.routes.add(known, shared)
         route = self._owner.learn(self.name, given[:6], named | {"training": known[-1]})
         route.course = course
+        if course.run and not route.on_call:  # a recording has every length
+            self._runs.add(course.run, route)
         return self._keep_route(known, route)
 
     def _may_change(self, course: Course) -> bool:

@@ -31,3 +31,15 @@ def test_from_a_third_size_on_new_ones_are_avoided_and_prompts_follow_decoding()
 def test_the_larger_a_call_the_sooner_it_gets_its_own_plan():
     assert size(1, 100).patience == 40_000
     assert 32 < size(2048, batch=4, heads=32, training=True).patience < 128
+
+
+def test_a_small_cache_of_keys_that_grows_is_taken_in_runs():
+    def runs(*sizes):
+        lengths = NewLengths()
+        found = [lengths.run_of(each) for each in sizes]
+        return [each and found.index(each) for each in found]
+
+    assert runs(*(size(1, keys) for keys in (61, 62, 63, 64, 65, 200, 40))) == [None, 1, 1, 3, 3, None, None]
+    assert not any(runs(*(size(1, 500, batch) for batch in (1, 2, 4))))
+    assert not any(runs(*(size(1, keys, batch=64) for keys in (8000, 8001, 8002))))
+    assert not any(runs(*(size(1, keys, training=True) for keys in (61, 62, 63))))

@@ -78,6 +78,12 @@ def fused(device):
     return partial(both_passes, lambda qkv: sdpa(*qkv.permute(2, 0, 3, 1, 4), scale=0.2), [qkv])
 
 
+def tokens_first(device):
+    """As nn.MultiheadAttention has them. Its next step is a view of the result."""
+    inputs = [torch.randn(48, 2, 4, 64, device=device, dtype=HALF, requires_grad=True) for _ in "qkv"]
+    return partial(both_passes, lambda *given: sdpa(*(each.permute(1, 2, 0, 3) for each in given)), inputs)
+
+
 def decoding(device):
     q, k, v = tensors(device, 1, 2, 99, grad=False)
     return partial(sdpa, q, k.contiguous(), v.contiguous(), enable_gqa=True, scale=64**-0.5)
@@ -90,6 +96,7 @@ CALLS = {
         sdpa, *tensors(device, 49, grad=False), torch.randn(1, 4, 49, 60, device=device, dtype=HALF)[..., :49]
     ),
     "fused": fused,
+    "tokens first": tokens_first,
     "decoding": decoding,
 }
 FIELDS = {
@@ -97,6 +104,7 @@ FIELDS = {
     "padded": {"mask": "bool", "mask_axes": "bk", "training": True},
     "biased": {"q_len": 49, "mask": "additive", "mask_axes": "hqk"},
     "fused": {"scale": 0.2, "training": True, **{f"{name}_strides": (0, 0, 768) for name in "qkv"}},
+    "tokens first": {"training": True, **{f"{name}_strides": (256, 0, 512) for name in "qkv"}},
     "decoding": {"q_len": 1, "kv_len": 99, "kv_heads": 2, "heads_first": "kv"},
 }
 
@@ -112,7 +120,7 @@ def test_a_call_poses_its_problem_and_is_served(device, name):
     ("name", "plan"),
     [
         *((name, PyTorchPlan("efficient")) for name in CALLS),
-        *((name, PyTorchPlan("flash")) for name in ("causal", "decoding")),
+        *((name, PyTorchPlan("flash")) for name in ("causal", "tokens first", "decoding")),
         *((name, CudnnAttentionPlan(capacity=(2, 128, 128))) for name in ("padded", "fused")),
     ],
     ids=str,
@@ -302,6 +310,26 @@ def test_new_lengths_avoid_cudnn_until_one_stays(masked, monkeypatch):
     assert_same(run(43), theirs, 4e-3)
     assert [kernels(partial(run, 43)) for _ in range(3)] == [other, other, {"cudnn"}]
     assert pretune.torch.stats()["missed"] == 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("masked", [False, True])
+def test_decoding_looks_few_lengths_up_and_runs_no_plan_of_another_length(masked):
+    def run(keys):
+        q, k, v = tensors("cuda", 1, 2, keys, grad=False)
+        mask = padding("cuda", keys)[:, :, :1] if masked else None
+        return sdpa(q, k.contiguous(), v.contiguous(), mask, enable_gqa=True)
+
+    if kernels(partial(run, 61)) != {"cudnn"}:
+        pytest.skip("on this GPU, PyTorch does not choose cuDNN")
+    plant("cuda", partial(run, 64))
+    with sdpa_kernel(SDPBackend.MATH):
+        theirs = [run(keys).float() for keys in range(61, 100)]
+    assert len(recorded("cuda", lambda: [run(keys) for keys in range(61, 100)])[1]) == 39
+    pretune.torch.enable()
+    torch.testing.assert_close([run(keys).float() for keys in range(61, 100)], theirs, atol=4e-3, rtol=4e-3)
+    assert kernels(partial(run, 100)) == {"efficient" if masked else "flash"}
+    assert len({route for each in control.current.overrides for route in each.routes.values()}) == 5
 
 
 @pytest.mark.gpu
