@@ -1,6 +1,7 @@
 """One GPU."""
 
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,7 @@ _KINDS_OF_PLAN: dict[str, tuple[type, ...]] = {
     "attention": (CudnnAttentionPlan, PyTorchPlan, AttentionLoopPlan),
 }
 _SPARE_BYTES = 512 << 20  # graphs take memory outside the program's allocator, and must not take its last
+_ROOM_KEEPS_S = 1.0  # asking the driver is slow
 
 
 class GpuBackend(Backend):
@@ -62,6 +64,7 @@ class GpuBackend(Backend):
         self.compiler = Compiler((major, minor))
         self._address, self._knows_green_contexts = int(self._context), version >= 12040
         self._libraries: dict[type, Library] = {}
+        self._roomy_until = 0.0
 
     def kinds_of_plan(self, problem: Problem) -> Sequence[type]:
         return _KINDS_OF_PLAN[problem.op]
@@ -142,8 +145,10 @@ class GpuBackend(Backend):
             return None  # another thread is building, with the handles that the capture would take
         try:
             with self.building():
-                if call(cu.cuMemGetInfo())[0] < _SPARE_BYTES:
-                    raise MemoryError(f"the GPU has under {_SPARE_BYTES >> 20} MiB free")
+                if time.monotonic() > self._roomy_until:
+                    if call(cu.cuMemGetInfo())[0] < _SPARE_BYTES:
+                        raise MemoryError(f"the GPU has under {_SPARE_BYTES >> 20} MiB free")
+                    self._roomy_until = time.monotonic() + _ROOM_KEEPS_S
                 return GraphRecording(executable, pointers, workspace, self._recording_stream)
         finally:
             self._lock.release()

@@ -22,6 +22,7 @@ FRUITLESS_ROUTES = 64  # a server that has met this many signatures and no plan 
 _SAMPLE_EVERY = 16
 _CALLS_BETWEEN_WINDOWS = 4096  # once judged, since watching a call costs host time
 _MOST_UNSETTLED_WINDOWS = 8
+_COMPILING_US = 1e6  # a plan that spares PyTorch a compilation may cost the host this much before it is handed back
 _NOT_TUNED, _NO_GAIN, _HOST_BOUND = "not tuned", "no plan beats PyTorch", "the program waits for the host"
 # A subclass may redefine `shape`, or anything else that a signature reads.
 are_plain = {torch.Tensor, torch.nn.Parameter, list, int, bool, float, type(None), torch.dtype}.issuperset
@@ -46,7 +47,7 @@ class Override:
         self._hot = self.routes.hot
         self._keys = C.DispatchKeySet(getattr(C.DispatchKey, device.upper()))  # by now no other key is left
         self._pytorchs: Callable[..., Any]
-        self._active = False
+        self._active, self._lost_us = False, 0.0
         self.watch()
 
     def switch(self, *, on: bool) -> None:
@@ -126,14 +127,18 @@ class Override:
     def _judge(self, window: Window) -> None:
         routes = [(route, *route.take_window()) for route in self.routes.values()]
         settled = self._settled and not any(route.pending for route, _, _ in routes)
+        calls, served = sum(calls for _, calls, _ in routes), sum(served for _, _, served in routes)
         self._window, self._settled = None, True
-        self._unsettled_windows = 0 if settled and not window.saw_recording else self._unsettled_windows + 1
+        self._unsettled_windows = (
+            0 if settled and not (served and window.saw_recording) else self._unsettled_windows + 1
+        )
         # A program that is still meeting new shapes or addresses is warming up, unless it never stops.
         if 0 < self._unsettled_windows < _MOST_UNSETTLED_WINDOWS:
             return
         self._until_sample = _CALLS_BETWEEN_WINDOWS
-        calls, served = sum(calls for _, calls, _ in routes), sum(served for _, _, served in routes)
-        saved_us = sum(served * route.saved_us for route, _, served in routes)
-        if not any(route.must_stay for route, _, _ in routes) and not window.paid(saved_us, served, calls - served):
+        gain_us = window.gain_us(sum(served * route.saved_us for route, _, served in routes), served, calls - served)
+        self._lost_us -= min(0, gain_us)
+        compiling_us = _COMPILING_US * sum(route.spares_compiling for route, _, _ in routes)
+        if gain_us <= 0 and self._lost_us >= compiling_us and not any(route.must_stay for route, _, _ in routes):
             untuned = any(route.missed for route, called, _ in routes if called)
             self.give_back(_HOST_BOUND if served else _NOT_TUNED if untuned else _NO_GAIN)

@@ -9,12 +9,12 @@ _ADDED, _ADDED_BY_A_REPLAY = 0.4, 0.1
 _IDLE_WEIGHT = 4
 
 
-def pays(
+def gain_us(
     saved_us: float, served: int, passed: int, idle_share: float, call_us: float = 40.0, replayed_share: float = 0.0
-) -> bool:
+) -> float:
     """GPU time counts while the GPU is what the program waits for, and host time while the GPU stands idle."""
     added_us = (served + passed) * call_us * (replayed_share * _ADDED_BY_A_REPLAY + (1 - replayed_share) * _ADDED)
-    return saved_us * (1 - idle_share) > added_us * idle_share * _IDLE_WEIGHT
+    return saved_us * (1 - idle_share) - added_us * idle_share * _IDLE_WEIGHT
 
 
 class SharedSamples:
@@ -51,5 +51,5 @@ class Window:
     def saw_recording(self) -> bool:
         return self._shared.replays()[1] > self._recorded
 
-    def paid(self, saved_us: float, served: int, passed: int) -> bool:
-        return pays(saved_us, served, passed, self.idle_share, median(self._calls_us), self._replayed / len(self))
+    def gain_us(self, saved_us: float, served: int, passed: int) -> float:
+        return gain_us(saved_us, served, passed, self.idle_share, median(self._calls_us), self._replayed / len(self))

@@ -42,6 +42,10 @@ class Route:
     def must_stay(self) -> bool:
         return self.serving and any(each.must_stay for each in self.bound)
 
+    @property
+    def spares_compiling(self) -> bool:
+        return self.serving and any(each.spares_compiling for each in self.bound)
+
     def take_window(self) -> tuple[int, int]:
         """Calls, and those of them served, since this was last asked."""
         before, self._windowed = self._windowed, (self.calls, self.served)
@@ -81,7 +85,8 @@ class Route:
                 if baseline.wrong or is_no_worse(plans[0], baseline):
                     offers[each] = [ranked for ranked in plans if baseline.wrong or is_no_worse(ranked, baseline)]
                     each.saved_us = baseline.time_us - plans[0].time_us
-                    each.must_stay |= baseline.compiled or baseline.wrong
+                    each.must_stay |= baseline.wrong
+                    each.spares_compiling = baseline.compiled
                     better |= is_worth_serving(plans[0], baseline)
                     self._against_pytorch &= baseline.source == "pytorch"
         # Once a call is served, an equal plan for its other gradient is cheaper than a second trip through PyTorch.

@@ -11,7 +11,7 @@ from pretune import CacheWarning, Gemm, problem_key
 from pretune.cache.misses import most_called
 from pretune.cache.plans import PlanStore
 from pretune.torch import control, installation, override
-from pretune.torch.payoff import pays
+from pretune.torch.payoff import Window, gain_us
 from tests.support.pytorch import DEVICES, winners
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
@@ -47,11 +47,14 @@ def test_a_plan_that_is_no_better_is_not_served():
     assert multiply() == {"served": 0, "passed": 1, "missed": 0, "handed_back": []}
 
 
-def test_a_plan_that_saves_compiling_is_served():
+@pytest.mark.parametrize("host_bound", [False, True])
+def test_a_plan_that_saves_compiling_is_served_until_it_has_cost_the_host_as_much(host_bound, monkeypatch):
+    monkeypatch.setattr(Window, "gain_us", lambda *_: -0.6e6 * host_bound)
     (tuned,) = winners("cpu", [SQUARE], time_us=20.0)
     keep(replace(tuned, record=replace(tuned.record, baseline=replace(tuned.record.baseline, compiled=True))))
     pretune.torch.enable(device="cpu")
-    assert multiply()["served"] == 1
+    assert multiply(1000) == {"served": 1000, "passed": 0, "missed": 0, "handed_back": []}
+    assert multiply(5000)["handed_back"] == ["mm"] * host_bound
 
 
 @pytest.mark.parametrize("disabled", ["gemm", problem_key(SQUARE)[:6], "1"])
@@ -70,10 +73,10 @@ def test_another_pytorch_is_passed_through_with_a_warning(monkeypatch):
 
 
 def test_what_pays_depends_on_who_is_waiting():
-    assert pays(saved_us=500, served=10, passed=200, idle_share=0.0)
-    assert not pays(saved_us=500, served=10, passed=200, idle_share=0.6)
-    assert pays(saved_us=50_000, served=10, passed=200, idle_share=0.6)
-    assert not pays(saved_us=0, served=0, passed=200, idle_share=0.0)
+    assert gain_us(saved_us=500, served=10, passed=200, idle_share=0.0) > 0
+    assert gain_us(saved_us=500, served=10, passed=200, idle_share=0.6) <= 0
+    assert gain_us(saved_us=50_000, served=10, passed=200, idle_share=0.6) > 0
+    assert gain_us(saved_us=0, served=0, passed=200, idle_share=0.0) <= 0
 
 
 def test_an_operator_that_does_not_pay_is_handed_back_and_its_misses_are_still_found(

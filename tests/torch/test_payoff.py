@@ -9,12 +9,12 @@ import torch
 import pretune.torch
 from pretune.schema.errors import BadInput
 from pretune.torch import control
-from pretune.torch.payoff import SharedSamples, Window, pays
+from pretune.torch.payoff import SharedSamples, Window, gain_us
 
 
 def test_a_slower_host_needs_a_larger_saving():
-    assert pays(1000, served=50, passed=50, idle_share=0.1, call_us=20)
-    assert not pays(1000, served=50, passed=50, idle_share=0.1, call_us=100)
+    assert gain_us(1000, served=50, passed=50, idle_share=0.1, call_us=20) > 0
+    assert gain_us(1000, served=50, passed=50, idle_share=0.1, call_us=100) <= 0
 
 
 def test_an_operator_that_finds_the_gpu_busy_answers_for_what_the_others_find():
@@ -23,10 +23,10 @@ def test_an_operator_that_finds_the_gpu_busy_answers_for_what_the_others_find():
     forward, backward = Window(shared), Window(shared)
     for _ in range(16):
         backward.add(50, idle=False, replayed=False)
-    assert backward.paid(1000, 100, 156) and backward.idle_share == 0
+    assert backward.gain_us(1000, 100, 156) > 0 and backward.idle_share == 0
     for _ in range(16):
         forward.add(50, idle=True, replayed=False)
-    assert not backward.paid(1000, 100, 156) and backward.idle_share == 0.5
+    assert backward.gain_us(1000, 100, 156) <= 0 and backward.idle_share == 0.5
 
 
 @pytest.mark.gpu
