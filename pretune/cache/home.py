@@ -5,8 +5,9 @@ whenever it has changed, and is never touched, since an earlier release may shar
 """
 
 import fcntl
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from pretune.cache.reading import PlanReader
@@ -18,6 +19,7 @@ from pretune.schema.errors import BadInput, DamagedData, NewerVersion
 
 DATABASE_NAME = "plans.sqlite"
 SNAPSHOT_NAME = "plans.snapshot"
+_COARSEST_CLOCK_S = 2.0  # of file systems
 
 
 def open_home(home: Path, keyring: Keyring = NO_KEYS, wait_s: float = 600) -> PlanReader:
@@ -27,6 +29,18 @@ def open_home(home: Path, keyring: Keyring = NO_KEYS, wait_s: float = 600) -> Pl
     plans = Database.to_read(home / DATABASE_NAME, wait_s) or _open_snapshot(home) or Database.empty()
     plans.keyring = keyring
     return plans
+
+
+def settled_state(home: Path) -> list[tuple[int, ...]] | None:
+    """What any change to the plans will change. None if they changed so lately that the next might not show."""
+    state: list[tuple[int, ...]] = [(), ()]
+    for place, name in enumerate((DATABASE_NAME, SNAPSHOT_NAME)):
+        with suppress(FileNotFoundError):
+            found = (home / name).stat()
+            if time.time() < found.st_mtime + _COARSEST_CLOCK_S:
+                return None
+            state[place] = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return state
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pretune.cache import keys as names
-from pretune.cache.home import open_home
+from pretune.cache.home import open_home, settled_state
 from pretune.cache.keys import Shelf
 from pretune.cache.link import Link, Unreachable, describe
 from pretune.cache.reading import PlanReader
@@ -22,6 +22,7 @@ from pretune.schema.target import Target
 
 _VERIFIED_BYTES = 32 << 20  # a larger snapshot is checked piece by piece as it is read, so that start-up stays quick
 _COMMIT_WAIT_S = 2.0
+_MISSES_BEFORE_LISTING, _MOST_LISTED = 8, 4096
 
 # A fork waits for a read of the home to end, since SQLite's locks do not survive one.
 _reading_home = threading.Lock()
@@ -85,11 +86,24 @@ class SnapshotOrigin(_FileOrigin):
 
 
 class HomeOrigin(_FileOrigin):
-    """Opens the home for each read, so that a refresh finds what has been tuned since."""
+    """Opens the home for each read, so that a refresh finds what has been tuned since. That takes most of a
+    millisecond, so after some misses it lists the keys, and goes by the list while the files stay as they are."""
 
     def __init__(self, home: Path) -> None:
         self.name = str(home)
-        self._home = home
+        self._home, self._misses = home, 0
+        self._listing: tuple[Any, set[str] | None] = (None, None)
+
+    def read(self, target_id: str, keys: Mapping[Shelf, list[str]], timeout_s: float) -> dict[str, bytes | None]:
+        if self._misses >= _MISSES_BEFORE_LISTING and (state := settled_state(self._home)):
+            listed_in, listed = self._listing
+            if listed_in != (target_id, state):
+                self._listing = ((target_id, state), listed := self.keys(target_id, timeout_s, _MOST_LISTED))
+            if listed is not None and listed.isdisjoint(chain(*keys.values())):
+                return dict.fromkeys(chain(*keys.values()))
+        stored = super().read(target_id, keys, timeout_s)
+        self._misses += not any(stored.values())
+        return stored
 
     @contextmanager
     def _library(self) -> Iterator[PlanReader]:

@@ -15,6 +15,7 @@ from pretune.cache import keys, misses, targets
 from pretune.cache.home import SNAPSHOT_NAME, edit_home
 from pretune.cache.transfer import export_snapshot
 from pretune.runtime import miss_reporter as notes
+from pretune.runtime import source_kinds
 from pretune.runtime.source import Miss, PlanSource
 from pretune.schema.errors import CacheWarning
 from pretune.schema.problem import problem_key
@@ -106,6 +107,22 @@ def test_the_home_is_followed_as_it_changes(pretune_home):
     with edit_home(pretune_home) as home:
         home.publish(RESULT)
     assert serves(plans)
+
+
+def test_a_home_that_stays_as_it_is_is_not_opened_for_each_miss(pretune_home, monkeypatch):
+    with edit_home(pretune_home) as home:
+        home.publish(RESULT)
+    plans, opened, open_home = source(), [], source_kinds.open_home
+    monkeypatch.setattr(
+        source_kinds, "open_home", lambda *given, **named: opened.append(1) or open_home(*given, **named)
+    )
+    monkeypatch.setattr("pretune.cache.home._COARSEST_CLOCK_S", 0)
+    assert all(plans.fetch([gemm(m=m)])[0].reason == "absent" for m in range(300, 400)) and len(opened) < 12
+    assert serves(plans)
+    time.sleep(0.02)
+    with edit_home(pretune_home) as home:
+        home.publish(later := tuned(gemm(m=400)))
+    assert plans.fetch([gemm(m=400)]) == [later.record]
 
 
 def test_two_hundred_problems_take_one_round_trip(relay, store):
