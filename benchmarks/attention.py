@@ -1,9 +1,10 @@
 """Attention in whole programs: PyTorch's default, PyTorch with cuDNN's attention off, and pretune with an empty cache
 and with a tuned one. Each has a fresh process, and they take turns step by step.
 
-    python -m benchmarks.attention record bert generate causal causal-training swin gpt2 > attention.jsonl
-    pretune tune attention.jsonl
-    python -m benchmarks.attention time bert generate causal causal-training swin gpt2
+    python -m benchmarks.attention record bert generate causal causal-training > changing.jsonl
+    python -m benchmarks.attention record swin vit_b_16 gpt2 llama-8b-2-layers > fixed.jsonl
+    pretune tune fixed.jsonl && pretune tune changing.jsonl
+    python -m benchmarks.attention time bert generate causal causal-training swin vit_b_16 gpt2 llama-8b-2-layers
 
 A case is recorded at other lengths than it is timed at, and only its attention is kept. After `first_s`, its first
 step, and two more, `new_ms` is the mean step at lengths that the process has not seen, `worst_ms` the slowest of

@@ -37,14 +37,27 @@ _PATIENCE, _PATIENT_FOR = 0.4, 200  # give up after this share of the time, and 
 
 
 def queue_starts(screen: Screen, space: Space, effort: Effort) -> list[Plan]:
-    """Queue the libraries' lists and, if the effort has time for them, the rewrites. Returns what must be timed."""
+    """Queue the libraries' lists and, unless our own kernels may spare them, the rewrites. Returns what to time."""
     problem = screen.arena.problem
     screen.idle()
     listed = space.listed(problem)
-    rewritten = list(space.rewritten(problem)) if EFFORT_TIMES[effort].moves_s or not listed else []
-    for plan in (*listed, *rewritten):
+    for plan in listed:
         screen.queue(plan)
+    rewritten = [] if _our_kernels(listed) else _queue_rewrites(screen, space, effort)
     return listed or rewritten[:1]
+
+
+def _queue_rewrites(screen: Screen, space: Space, effort: Effort) -> list[Plan]:
+    problem = screen.arena.problem
+    screen.idle()
+    rewritten = list(space.rewritten(problem)) if EFFORT_TIMES[effort].moves_s or not space.listed(problem) else []
+    for plan in rewritten:
+        screen.queue(plan)
+    return rewritten
+
+
+def _our_kernels(plans: list[Plan]) -> list[Plan]:
+    return [plan for plan in plans if isinstance(plan, KernelPlan)]
 
 
 def explore(
@@ -62,14 +75,14 @@ def explore(
     moves_s, unlisted_s = (seconds * screen.arena.profiler.time_scale for seconds in scaled)
     more_s = _BASELINE_RUNS * baseline_s
     lists_end = max(started + lists_s, time.monotonic() + _LEAST_SHARE * lists_s) + more_s
-    required, ours = earlier + listed, [plan for plan in listed if isinstance(plan, KernelPlan)]
-    if ours and not unlisted_s and _is_far_ahead(screen, ours[0], lists_end):
-        problem = screen.arena.problem
-        may_win = space.rewritten(problem) if problem.flops > _FLOPS_PER_BYTE * moved_bytes(problem) else ()
-        screen.abandon_backlog(but={*earlier, *ours, *may_win})
+    problem, required, ours = screen.arena.problem, earlier + listed, _our_kernels(listed)
+    if is_far_ahead := ours and not unlisted_s and _is_far_ahead(screen, ours[0], lists_end):
+        screen.abandon_backlog(but=earlier + ours)
+    if ours and (not is_far_ahead or problem.flops > _FLOPS_PER_BYTE * moved_bytes(problem)):
+        _queue_rewrites(screen, space, effort)
     screen.time_compiled(required, lists_end)
     screen.idle()
-    for plan in space.everything(screen.arena.problem) if unlisted_s else ():
+    for plan in space.everything(problem) if unlisted_s else ():
         if time.monotonic() > started + excused_s + unlisted_s:
             break
         screen.offer(plan)

@@ -21,7 +21,7 @@ OURS, OURS_TOO = map(KernelPlan, ("ours", "ours too"))
 @pytest.mark.parametrize(
     ("ours_us", "effort", "m", "spared"),
     [
-        (30, "quick", 1, {LATER, REWRITE}),
+        (30, "quick", 256, {LATER, REWRITE}),
         (30, "standard", 1, {LATER, REWRITE}),
         (30, "standard", 256, {LATER}),
         (40, "standard", 1, set()),
@@ -33,11 +33,13 @@ def test_the_librarys_later_choices_are_spared_where_our_kernel_is_far_ahead(our
     monkeypatch.setattr(planner, "precompile", lambda *_: [])
     monkeypatch.setattr(planner, "build", lambda _, __, plan: SimpleNamespace(workspace_bytes=0, us=times_us[plan]))
     monkeypatch.setattr(Screen, "_median_us", lambda _, built, __: built.us)
-    space = SimpleNamespace(everything=lambda _: (), moves=lambda *_: iter(()), rewritten=lambda _: [REWRITE])
+    space = SimpleNamespace(
+        everything=lambda _: (), moves=lambda *_: iter(()), rewritten=lambda _: [REWRITE], listed=lambda _: [FIRST]
+    )
     with Arena(profiler_on("cpu"), Gemm(dtype="f32", m=m, n=256, k=256)) as arena:
         screen = Screen(arena, SearchOptions(), lambda step: None)
         screen.offer(FIRST)
-        for plan in times_us:
+        for plan in times_us.keys() - {REWRITE}:
             screen.queue(plan)
-        explore(screen, space, [STORED], [FIRST, LATER, OURS, OURS_TOO, REWRITE], effort, time.monotonic(), 0, 0)
+        explore(screen, space, [STORED], [FIRST, LATER, OURS, OURS_TOO], effort, time.monotonic(), 0, 0)
     assert set(times_us) - set(screen.timed) == spared

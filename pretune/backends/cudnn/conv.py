@@ -15,6 +15,7 @@ from pretune.backends.cudnn.digest import code_digest
 from pretune.backends.cudnn.release import release_at_exit
 from pretune.backends.interface import Code, Compiling, Executable, Library, Traits
 from pretune.backends.knobs import in_turn, nearest_first
+from pretune.schema.bounded import Recent
 from pretune.schema.conv import Conv
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import CudnnPlan, Plan, options
@@ -30,7 +31,7 @@ class Cudnn(Library):
         self._index, self._target = index, target
         self.stream = 0  # the one that the handle is set to
         self._store = CodeStore()
-        self._engine_is_compiled = lru_cache(256)(self._engine_is_compiled)  # type: ignore[method-assign]
+        self._compiled_engines = Recent[tuple[Conv, int], bool](4096)  # one list may take cuDNN seconds
         self._knobs = lru_cache(256)(self._knobs)  # type: ignore[method-assign]
 
     @cached_property
@@ -58,7 +59,7 @@ class Cudnn(Library):
         return (plan for _, _, plan in self._proposed(problem, ("A", "FALLBACK")))
 
     def listed(self, problem: Problem, workspace_limit: int) -> Iterable[Plan]:
-        return [plan for _, _, plan in self._proposed(problem, _MODES)] if _accepts(problem) else ()
+        return list(self._noting_engines(problem)) if _accepts(problem) else ()
 
     def neighbours(self, problem: Problem, plan: CudnnPlan) -> Iterable[Plan]:
         if not _accepts(problem) or self._is_limited(problem):
@@ -161,14 +162,19 @@ class Cudnn(Library):
         graph = self._graph(problem)
         return graph, conv_graph.add_plan(graph, plan)
 
+    def _noting_engines(self, problem: Conv) -> Iterator[CudnnPlan]:
+        for graph, index, plan in self._proposed(problem, _MODES):
+            with suppress(*ERRORS):
+                self._compiled_engines.add((problem, plan.engine), conv_graph.is_compiled(graph, index))
+            yield plan
+
     def _engine_is_compiled(self, problem: Conv, engine: int) -> bool:
-        with suppress(*ERRORS):
-            for graph, index, plan in self._proposed(problem, _MODES):
-                if plan.engine == engine:
-                    return conv_graph.is_compiled(graph, index)
-            graph = self._graph(problem)
-            return conv_graph.is_compiled(graph, conv_graph.add_plan(graph, CudnnPlan(engine)))
-        return problem.fused
+        known, key = self._compiled_engines, (problem, engine)
+        if known.get(key) is None and all(plan.engine != engine for plan in self._noting_engines(problem)):
+            with suppress(*ERRORS):
+                graph = self._graph(problem)
+                known.add(key, conv_graph.is_compiled(graph, conv_graph.add_plan(graph, CudnnPlan(engine))))
+        return known.add(key, problem.fused)
 
     def _knobs(self, problem: Conv, engine: int) -> dict[str, range]:
         with suppress(*ERRORS):

@@ -17,7 +17,7 @@ from pretune.schema.record import Policy
 
 _TENSORS = ("q", "k", "v", "mask", "dy", "y", "dq", "dk", "dv")  # as the kernel orders them
 _THREADS = 64
-_MOST_LISTED_FLOPS = 1e11  # a larger problem takes it too long for it to be tried beside cuDNN
+_MOST_LISTED_FLOPS = 5e9  # a larger problem takes it too long for it to be tried beside cuDNN
 
 
 class AttentionLoop(Library):

@@ -28,7 +28,7 @@ from pretune.search.tuning import screen_candidates, time_heuristic, witnesses
 from pretune.search.verify import Verified, Verifier
 
 _FASTEST, _ENGINES, _NEAR_THE_BEST = 3, 3, 1.3
-_HOPELESS = 1.15  # times the baseline
+_HOPELESS, _FAR_BEHIND = 1.15, 3.0  # times the baseline: at one size, and so at its neighbours too
 _WITNESSES = 3
 _COMPILING_S = 60.0
 _DEMANDS = (Policy(DEFAULT_WORKSPACE_LIMIT), Policy(32 << 20), Policy(DEFAULT_WORKSPACE_LIMIT, True, True, True))
@@ -54,7 +54,7 @@ class Sampler:
             for library in self.profiler.backend.libraries(screen.arena.problem):
                 for plan in library.reaching(self.family.at(largest)):
                     screen.offer(plan)
-            heuristic, _ = screen_candidates(screen, self._options, time.monotonic())
+            heuristic, pytorch = screen_candidates(screen, self._options, time.monotonic())
             leaders = [each for each in screen.leaders() if not each.executable.library_compiled]
             if not screen.timed:
                 raise Untunable(f"no plan runs it; the last to fail: {screen.last_rejection}")
@@ -62,8 +62,10 @@ class Sampler:
             near = [each for each in leaders if each.time_us < _NEAR_THE_BEST * leaders[0].time_us]
             engines = sorted({family_of(each.plan): each for each in near[::-1]}.values(), key=near.index)
             kept = near[:_FASTEST] + engines[:_ENGINES]
+            baseline = pytorch.candidate if pytorch else heuristic
+            hopeful = [each for each in leaders[:32] if not baseline or each.time_us < _FAR_BEHIND * baseline.time_us]
             for policy in _DEMANDS:
-                kept += next(([each] for each in leaders[:32] if planner.meets(each.executable, policy)), [])
+                kept += next(([each] for each in hopeful if planner.meets(each.executable, policy)), [])
             self.tried, self.rejected = self.tried + screen.tried, self.rejected + screen.rejected
             self.workspace_limit = max(self.workspace_limit, screen.workspace_limit)
             return list(dict.fromkeys(map(self._keep, kept)))
