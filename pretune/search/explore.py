@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from pretune.schema.plan import KernelPlan, Plan
-from pretune.schema.problem import moved_bytes
+from pretune.schema.problem import Problem, moved_bytes
 from pretune.schema.record import Effort
 from pretune.search.screen import Screen
 from pretune.search.space import Space, family_of
@@ -43,7 +43,7 @@ def queue_starts(screen: Screen, space: Space, effort: Effort) -> list[Plan]:
     listed = space.listed(problem)
     for plan in listed:
         screen.queue(plan)
-    rewritten = [] if _our_kernels(listed) else _queue_rewrites(screen, space, effort)
+    rewritten = [] if _our_kernels(listed) and _is_memory_bound(problem) else _queue_rewrites(screen, space, effort)
     return listed or rewritten[:1]
 
 
@@ -58,6 +58,10 @@ def _queue_rewrites(screen: Screen, space: Space, effort: Effort) -> list[Plan]:
 
 def _our_kernels(plans: list[Plan]) -> list[Plan]:
     return [plan for plan in plans if isinstance(plan, KernelPlan)]
+
+
+def _is_memory_bound(problem: Problem) -> bool:
+    return problem.flops < _FLOPS_PER_BYTE * moved_bytes(problem)
 
 
 def explore(
@@ -76,9 +80,9 @@ def explore(
     more_s = _BASELINE_RUNS * baseline_s
     lists_end = max(started + lists_s, time.monotonic() + _LEAST_SHARE * lists_s) + more_s
     problem, required, ours = screen.arena.problem, earlier + listed, _our_kernels(listed)
-    if is_far_ahead := ours and not unlisted_s and _is_far_ahead(screen, ours[0], lists_end):
-        screen.abandon_backlog(but=earlier + ours)
-    if ours and (not is_far_ahead or problem.flops > _FLOPS_PER_BYTE * moved_bytes(problem)):
+    if ours and not unlisted_s and _is_far_ahead(screen, ours[0], lists_end):
+        screen.abandon([plan for plan in listed if plan not in earlier + ours])
+    elif ours and _is_memory_bound(problem):
         _queue_rewrites(screen, space, effort)
     screen.time_compiled(required, lists_end)
     screen.idle()

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -130,12 +130,15 @@ class Screen:
         self.time_compiled(waiting, until)
         return True
 
-    def abandon_backlog(self, but: Collection[Plan] = ()) -> None:
-        wanted = {future for plan in but for future in self._compiling.get(plan, ())}  # plans may share a kernel
-        for plan in [plan for plan in self._compiling if plan not in but]:
-            self._seen.discard(plan)
-            for future in set(self._compiling.pop(plan)) - wanted:
-                future.cancel()
+    def abandon_backlog(self) -> None:
+        self.abandon(list(self._compiling))
+
+    def abandon(self, plans: Iterable[Plan]) -> None:
+        """Those of them that are still waiting."""
+        dropped = {plan: self._compiling.pop(plan) for plan in plans if plan in self._compiling}
+        self._seen -= dropped.keys()
+        for future in set(chain(*dropped.values())).difference(*self._compiling.values()):  # plans may share a kernel
+            future.cancel()
 
     def idle(self, seconds: float = 0.0) -> None:
         """Announce work that is no candidate's."""

@@ -9,7 +9,7 @@ from pretune.backends import planner
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import KernelPlan, NumpyPlan
 from pretune.search.contract import SearchOptions
-from pretune.search.explore import explore
+from pretune.search.explore import explore, queue_starts
 from pretune.search.measure.arena import Arena
 from pretune.search.screen import Screen
 from tests.support.tuning import profiler_on
@@ -34,12 +34,14 @@ def test_the_librarys_later_choices_are_spared_where_our_kernel_is_far_ahead(our
     monkeypatch.setattr(planner, "build", lambda _, __, plan: SimpleNamespace(workspace_bytes=0, us=times_us[plan]))
     monkeypatch.setattr(Screen, "_median_us", lambda _, built, __: built.us)
     space = SimpleNamespace(
-        everything=lambda _: (), moves=lambda *_: iter(()), rewritten=lambda _: [REWRITE], listed=lambda _: [FIRST]
+        everything=lambda _: (),
+        moves=lambda *_: iter(()),
+        rewritten=lambda _: [REWRITE],
+        listed=lambda _: [FIRST, LATER, OURS, OURS_TOO],
     )
     with Arena(profiler_on("cpu"), Gemm(dtype="f32", m=m, n=256, k=256)) as arena:
         screen = Screen(arena, SearchOptions(), lambda step: None)
         screen.offer(FIRST)
-        for plan in times_us.keys() - {REWRITE}:
-            screen.queue(plan)
-        explore(screen, space, [STORED], [FIRST, LATER, OURS, OURS_TOO], effort, time.monotonic(), 0, 0)
+        screen.queue(STORED)
+        explore(screen, space, [STORED], queue_starts(screen, space, effort), effort, time.monotonic(), 0, 0)
     assert set(times_us) - set(screen.timed) == spared
