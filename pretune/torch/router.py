@@ -24,8 +24,9 @@ from pretune.torch.threads import unknown_thread
 
 _MOST_PENDING = 1024
 _BACKGROUND_TIMEOUT_S = 5.0
-# A lookup in the background holds Python's lock against the program. After a miss it rests this many times as long.
-_REST, _LONGEST_REST_S = 100, 0.05
+# A lookup in the background holds Python's lock against the program, and is several times slower after a rest. So
+# misses are taken some in a row, and then it rests this many times as long.
+_MISSES_IN_A_ROW, _REST, _LONGEST_REST_S = 32, 100, 0.5
 REPLAY: dict[str, Callable[[], str | None] | None] = {"auto": unknown_thread, "always": lambda: None, "never": None}
 
 
@@ -113,6 +114,7 @@ class Router:
             executor.source.flush()
 
     def _fetch(self) -> None:
+        spent_s, misses = 0.0, 0
         while route := self._pending.get():
             began = time.thread_time()
             with self._contained():
@@ -121,8 +123,11 @@ class Router:
             route.pending = False
             if route.serving or route.wants_check:
                 self.on_late_plan(route)
-            else:
-                self._closing.wait(min(_LONGEST_REST_S, _REST * (time.thread_time() - began)))
+                continue
+            spent_s, misses = spent_s + time.thread_time() - began, misses + 1
+            if misses == _MISSES_IN_A_ROW or self._pending.empty():
+                self._closing.wait(min(_LONGEST_REST_S, _REST * spent_s))
+                spent_s, misses = 0.0, 0
 
     def _resolve(self, route: Route, timeout_s: float | None = None) -> None:
         if route.bound and (executor := self._executor(route.index)):
