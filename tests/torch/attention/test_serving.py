@@ -204,6 +204,22 @@ def test_the_backward_pass_outlasts_disabling_and_takes_saved_tensors_in_any_lay
 
 
 @on_each_device
+def test_an_unaligned_gradient_is_taken_and_a_second_derivative_refused(device):
+    inputs = tensors(device)
+    dy = torch.randn(1 + inputs[0].numel(), device=device, dtype=HALF)[1:].view(2, 48, 4, 64).transpose(1, 2)
+
+    def run(dy, **options):
+        return [each.contiguous() for each in torch.autograd.grad(sdpa(*inputs), inputs, dy, **options)]
+
+    theirs, _ = plant(device, partial(run, dy.clone()))
+    pretune.torch.enable(device=device)
+    assert_same(run(dy), theirs, 4e-3)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        run(dy.clone().requires_grad_(), create_graph=True)[0].sum().backward()
+    assert pretune.torch.stats()["served"] == 2
+
+
+@on_each_device
 def test_what_the_program_chooses_or_transforms_is_left_to_pytorch(device):
     inputs = tensors(device)
     run = partial(both_passes, sdpa, inputs)
