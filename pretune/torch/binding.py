@@ -35,7 +35,7 @@ class BoundProblem:
                 if not operand._replace(shape=given.shape, strides=strides).laid_out_as(given.strides):
                     self.relaid[place] = strides
         self.choice: Choice | None = None
-        self.missed = self.in_range = self.spares_compiling = False
+        self.missed = self.in_range = False
         self.saved_us = 0.0
         self.must_stay = policy.deterministic  # PyTorch's own call would be wrong, or not repeat our results
         self._acceptable: list[Ranked] = []

@@ -1,7 +1,7 @@
 """One ATen operator, overridden: the path of every call, and the windows in which that path is watched."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Protocol
 
@@ -22,7 +22,6 @@ FRUITLESS_ROUTES = 64  # a server that has met this many signatures and no plan 
 _SAMPLE_EVERY = 16
 _CALLS_BETWEEN_WINDOWS = 4096  # once judged, since watching a call costs host time
 _MOST_UNSETTLED_WINDOWS = 8
-_COMPILING_US = 1e6  # a plan that spares PyTorch a compilation may cost the host this much before it is handed back
 _NOT_TUNED, _NO_GAIN, _HOST_BOUND = "not tuned", "no plan beats PyTorch", "the program waits for the host"
 # A subclass may redefine `shape`, or anything else that a signature reads.
 are_plain = {torch.Tensor, torch.nn.Parameter, list, int, bool, float, type(None), torch.dtype}.issuperset
@@ -47,7 +46,9 @@ class Override:
         self._hot = self.routes.hot
         self._keys = C.DispatchKeySet(getattr(C.DispatchKey, device.upper()))  # by now no other key is left
         self._pytorchs: Callable[..., Any]
-        self._active, self._lost_us = False, 0.0
+        self._active = False
+        self._missed_families = Recent[Hashable, bool](MOST_ROUTES)
+        self._credit_us = 0.0  # the builds that PyTorch has been spared, less the host's time that was lost since
         self.watch()
 
     def switch(self, *, on: bool) -> None:
@@ -100,7 +101,10 @@ class Override:
 
     def _keep_route(self, signature: Any, route: Route) -> Route:
         note_caller()
-        self._settled = False
+        missed = route.families if route.missed else ()
+        self._settled &= bool(self._missed_families.get(missed))  # one more size of those is no news
+        if missed:
+            self._missed_families.add(missed, True)
         route = self.routes.add(signature, route)
         self._new_routes += 1
         fruitless = self._new_routes == FRUITLESS_ROUTES and not self._owner.router.waits
@@ -135,10 +139,10 @@ class Override:
         # A program that is still meeting new shapes or addresses is warming up, unless it never stops.
         if 0 < self._unsettled_windows < _MOST_UNSETTLED_WINDOWS:
             return
-        self._until_sample = _CALLS_BETWEEN_WINDOWS
         gain_us = window.gain_us(sum(served * route.saved_us for route, _, served in routes), served, calls - served)
-        self._lost_us -= min(0, gain_us)
-        compiling_us = _COMPILING_US * sum(route.spares_compiling for route, _, _ in routes)
-        if gain_us <= 0 and self._lost_us >= compiling_us and not any(route.must_stay for route, _, _ in routes):
+        self._credit_us += sum(route.take_build_us() for route, _, _ in routes) + min(0, gain_us)
+        lasts = int(calls * self._credit_us / -gain_us) if gain_us < 0 < self._credit_us else _CALLS_BETWEEN_WINDOWS
+        self._until_sample, self._credit_us = min(1 + lasts, _CALLS_BETWEEN_WINDOWS), max(0, self._credit_us)
+        if gain_us <= 0 and not self._credit_us and not any(route.must_stay for route, _, _ in routes):
             untuned = any(route.missed for route, called, _ in routes if called)
             self.give_back(_HOST_BOUND if served else _NOT_TUNED if untuned else _NO_GAIN)

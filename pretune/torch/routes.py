@@ -8,11 +8,14 @@ from msgspec.structs import replace
 
 from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
+from pretune.schema.family import Family, families
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Baseline, Policy, Ranked, Record
 from pretune.schema.serving import admitted, baseline_of, is_no_worse, is_worth_serving
 from pretune.torch.binding import BoundProblem
 from pretune.torch.operators import ADAPTERS, AtenCall
+
+_USUAL_BUILD_US = 1e6  # where a record does not say
 
 
 class Route:
@@ -28,7 +31,7 @@ class Route:
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self._reported = self._windowed = (0, 0)
         self._posed = self._checked = self._uses_library = False
-        self._against_pytorch = True
+        self._against_pytorch, self._build_us = True, 0.0
 
     @property
     def saved_us(self) -> float:
@@ -43,8 +46,13 @@ class Route:
         return self.serving and any(each.must_stay for each in self.bound)
 
     @property
-    def spares_compiling(self) -> bool:
-        return self.serving and any(each.spares_compiling for each in self.bound)
+    def families(self) -> tuple[Family | None, ...]:
+        return tuple(next(families(each.problem), None) for each in self.bound)
+
+    def take_build_us(self) -> float:
+        """Once, what PyTorch would have spent compiling for the calls that were served."""
+        spared_us, self._build_us = (self._build_us, 0.0) if self.served else (0.0, self._build_us)
+        return spared_us
 
     def take_window(self) -> tuple[int, int]:
         """Calls, and those of them served, since this was last asked."""
@@ -86,7 +94,7 @@ class Route:
                     offers[each] = [ranked for ranked in plans if baseline.wrong or is_no_worse(ranked, baseline)]
                     each.saved_us = baseline.time_us - plans[0].time_us
                     each.must_stay |= baseline.wrong
-                    each.spares_compiling = baseline.compiled
+                    self._build_us += (baseline.build_us or _USUAL_BUILD_US) * baseline.compiled
                     better |= is_worth_serving(plans[0], baseline)
                     self._against_pytorch &= baseline.source == "pytorch"
         # Once a call is served, an equal plan for its other gradient is cheaper than a second trip through PyTorch.

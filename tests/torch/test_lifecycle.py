@@ -49,12 +49,19 @@ def test_a_plan_that_is_no_better_is_not_served():
 
 @pytest.mark.parametrize("host_bound", [False, True])
 def test_a_plan_that_saves_compiling_is_served_until_it_has_cost_the_host_as_much(host_bound, monkeypatch):
-    monkeypatch.setattr(Window, "gain_us", lambda *_: -0.6e6 * host_bound)
+    monkeypatch.setattr(Window, "gain_us", lambda _, __, served, ___: -1000 * served * host_bound)
     (tuned,) = winners("cpu", [SQUARE], time_us=20.0)
     keep(replace(tuned, record=replace(tuned.record, baseline=replace(tuned.record.baseline, compiled=True))))
     pretune.torch.enable(device="cpu")
     assert multiply(1000) == {"served": 1000, "passed": 0, "missed": 0, "handed_back": []}
-    assert multiply(5000)["handed_back"] == ["mm"] * host_bound
+    assert multiply(700)["handed_back"] == ["mm"] * host_bound
+
+
+def test_more_sizes_of_what_was_missed_do_not_put_off_handing_back():
+    pretune.torch.enable(device="cpu")
+    for rows in range(2, 700):
+        torch.ones(rows, 16) @ A
+    assert pretune.torch.stats()["handed_back"] == ["mm"]
 
 
 @pytest.mark.parametrize("disabled", ["gemm", problem_key(SQUARE)[:6], "1"])

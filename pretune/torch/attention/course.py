@@ -22,7 +22,7 @@ class Course:
     def __init__(self, lengths: NewLengths, arguments: tuple[Any, ...], enable_gqa: bool, training: bool) -> None:
         """`arguments` are those of a way."""
         self.way: Way | None = None
-        self.is_plan = self.spares_a_build = False
+        self.is_plan = False
         self.awaited = 0  # calls that checkpointing has yet to repeat, in the same way
         self.run: Hashable | None = None  # signatures that have the same one may share a course, which has no plan
         self._choice: Choice | None = None
@@ -35,6 +35,9 @@ class Course:
             if (run := lengths.run_of(size)) and self._is_one_of_many:
                 self.run, self._patience = (run, self._stopgap), RUN * self._patience
 
+    def spares_a_build(self, route: Route) -> bool:
+        return bool(self._stopgap and (self._is_one_of_many or (route.bound and route.bound[0].in_range)))
+
     def decide(self, route: Route) -> None:
         choice = route.bound[0].choice if route.serving and not self.run else None
         if choice is not self._choice:
@@ -43,7 +46,7 @@ class Course:
         if self._stopgap and ((route.bound and route.bound[0].in_range) or (self._is_one_of_many and not choice)):
             # cuDNN's plan for this very size is the faster. It pays once the size stays, as it does in a graph.
             stays = route.calls > self._patience or torch._C._cuda_isCurrentStreamCapturing()
-            self.way, self.spares_a_build = None if stays else self._planned or self._stopgap, True
+            self.way = None if stays else self._planned or self._stopgap
         self.is_plan = self.way is not None and self.way is self._planned
 
 

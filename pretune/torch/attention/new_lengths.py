@@ -10,7 +10,7 @@ FIXED_SIZES = 2  # a family may have this many, as training has with a last, sma
 RUN = 32  # lengths of a growing cache of keys that are taken as one
 _MOST_FAMILIES = 1024
 # On Hopper. A build, and what a call loses in another kernel: for its arithmetic, for its keys' bytes, and at least.
-_BUILD_US, _FLOPS_PER_LOST_US, _BYTES_PER_LOST_US, _LEAST_LOST_US = 200e3, 4e8, 1e7, 5.0
+BUILD_US, _FLOPS_PER_LOST_US, _BYTES_PER_LOST_US, _LEAST_LOST_US = 200e3, 4e8, 1e7, 5.0
 _SLIGHT_US = 20.0  # over the layers of one step, less than the host takes to find and build a plan
 
 
@@ -30,7 +30,7 @@ class AttentionSize(NamedTuple):
     @property
     def patience(self) -> int:
         """After this many calls, going without its own plan has cost as much as building that would."""
-        return int(_BUILD_US / self.lost_us)
+        return int(BUILD_US / self.lost_us)
 
 
 class NewLengths:

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from pretune.schema.bounded import Recent
 from pretune.torch.attention.course import Course
-from pretune.torch.attention.new_lengths import NewLengths
+from pretune.torch.attention.new_lengths import BUILD_US, NewLengths
 from pretune.torch.internals import C, hidden_from_dynamo, overload
 from pretune.torch.operators.attention import is_ours_to_choose, signature
 from pretune.torch.override import MOST_ROUTES, Override, Owner, are_plain
@@ -25,7 +25,7 @@ class AttentionOverride(Override):
         self._before_autograd = Registration(name, f"Autograd{device.upper()}", self.kernel)
         self._lengths, self._runs = NewLengths(), Recent[Hashable, Route](MOST_ROUTES)
         self._missed_forwards = False  # since the latest recomputation, as it was handed back
-        self._stays = False
+        self._stays = False  # once a call is checkpointed
 
     def switch(self, *, on: bool) -> None:
         """In this order, the operator is never left with a kernel for the device and none for autograd."""
@@ -69,7 +69,6 @@ class AttentionOverride(Override):
             course.decide(route)
         if course.way:
             route.served += course.is_plan  # first, since checkpointing ends a recomputation with an exception
-            self._stays |= course.spares_a_build
             if self._on_gpu and C._cuda_getDevice() != route.index:
                 with torch.cuda.device(route.index):
                     y, _ = course.way(*given)
@@ -83,9 +82,11 @@ class AttentionOverride(Override):
     def _add_course(self, known: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Route:
         course = Course(self._lengths, given, named.get("enable_gqa", False), known[-1])
         if course.run and (shared := self._runs.get(course.run)):
+            self._credit_us += BUILD_US
             return self.routes.add(known, shared)
         route = self._owner.learn(self.name, given[:6], named | {"training": known[-1]})
         route.course = course
+        self._credit_us += BUILD_US * course.spares_a_build(route)
         if course.run and not route.on_call:  # a recording has every length
             self._runs.add(course.run, route)
         return self._keep_route(known, route)
