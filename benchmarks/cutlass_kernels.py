@@ -64,7 +64,7 @@ def time_suites(library, *suites):
 
     import pretune.torch
     from benchmarks.kernels import in_pretune, random_tensors
-    from benchmarks.streamed import STREAMED_BYTES, graph_of, on_copies, times_us
+    from benchmarks.streamed import graph_of, streamed_copies, times_us
     from pretune.schema.problem import describe_problem
     from pretune.search.measure.pytorch.gemm import calls
     from pretune.workloads import read_workloads
@@ -75,7 +75,7 @@ def time_suites(library, *suites):
             raise RuntimeError(f"{name_of(kernel)} did not launch")
 
     def gemm(problem):
-        copies = on_copies(problem, max(2, min(64, STREAMED_BYTES // problem.sources[1].nbytes)))
+        copies = streamed_copies(problem)
         ours = graph_of([calls(problem, each)[0] for each in copies], enabled=True)
         given = [((problem.m, problem.n, problem.k), *(each[name] for name in "abd")) for each in copies]
         return ours, given, copies[0]["a"].float() @ copies[0]["b"].float()

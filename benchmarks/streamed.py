@@ -40,6 +40,11 @@ def on_copies(problem, copies):
     return [tensors | {"b": tensors["b"].clone()} for _ in range(copies)]
 
 
+def streamed_copies(problem):
+    """Enough of them that a call finds its weights gone from L2."""
+    return on_copies(problem, max(2, min(64, STREAMED_BYTES // problem.sources[1].nbytes)))
+
+
 def compiled(problem, copies):
     torch.compiler.reset()
     linear = torch.compile(torch.nn.functional.linear, mode="max-autotune-no-cudagraphs", dynamic=False)
@@ -87,7 +92,7 @@ def contest(launches, others=None):
 
 
 def measure(problem, with_compile):
-    copies = on_copies(problem, max(2, min(64, STREAMED_BYTES // problem.sources[1].nbytes)))
+    copies = streamed_copies(problem)
     launches = [calls(problem, tensors)[0] for tensors in copies]
     right = launches[0]().float().clone()
     times = contest(launches, compiled(problem, copies) if with_compile and problem.dtype == "bf16" else None)
