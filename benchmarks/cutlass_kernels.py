@@ -4,7 +4,8 @@
     python -m benchmarks.cutlass_kernels time kernels.so benchmarks/suites/{decode,fp8_rows,fused}.jsonl
 
 CUTLASS computes the bare product, with no bias, scales or activation, so its time is a lower bound. GEMMs are timed
-as in benchmarks/streamed.py, and convolutions in a graph of 20 calls.
+as in benchmarks/streamed.py, and convolutions in a graph of 20 calls. It takes linear layers, and channels-last
+convolutions of stride 1: any other problem fails the comparison with PyTorch's result.
 """
 
 import ctypes

@@ -15,6 +15,8 @@ from pretune.backends.kernels import (
     depthwise_rows_filter,
     pool,
     pool_loop,
+    thin,
+    thin_filter,
 )
 from pretune.backends.program import ProgramSource, program_key
 from pretune.schema.errors import PlanError
@@ -30,6 +32,8 @@ KERNELS: dict[str, dict[str, ModuleType]] = {
         "depthwise_filter": depthwise_filter,
         "depthwise_rows": depthwise_rows,
         "depthwise_rows_filter": depthwise_rows_filter,
+        "thin": thin,
+        "thin_filter": thin_filter,
     },
     "gemm": {"decode_columns": decode_columns, "decode_staged": decode_staged},
     "pool": {"pool": pool, "pool_loop": pool_loop},

@@ -1,0 +1,66 @@
+"""Forward convolutions of few channels, such as stems, on tensor cores and with the epilogue in the same kernel."""
+
+from functools import lru_cache
+from itertools import product
+
+from pretune.backends.kernels.source import blocks_for, widest
+from pretune.backends.kernels.thin_tile import (
+    THREADS,
+    Tiling,
+    Variant,
+    filter_counts,
+    likeliest_first,
+    takes,
+    tile_shapes,
+)
+from pretune.backends.program import ProgramSource, pointers
+from pretune.schema.conv import RESIDUALS, Conv
+from pretune.schema.dtypes import itemsize
+
+_MOST_CHANNELS, _MOST_FILTERS = 8, 1024
+
+
+def variants(problem: Conv) -> list[dict[str, int]]:
+    if problem.direction != "forward" or not takes(problem, _MOST_CHANNELS, _MOST_FILTERS):
+        return []
+    return likeliest_first(problem, _variants)
+
+
+@lru_cache(maxsize=64)
+def _variants(problem: Conv) -> list[Variant]:
+    found = []
+    for filters, strips in product(filter_counts(problem, 8), (1, 2, 4)):
+        for tile_h, tile_w in tile_shapes(problem, strips * THREADS // 2):
+            tiling = Tiling(problem, problem.weight[1], filters, tile_h, tile_w)
+            steps, held = _steps(tiling), tiling.held
+            products = steps * (strips * max(8, filters // 5) + filters // 4)
+            per_tile = 4 * (products + 3 * held + strips * filters // 2 + 40)
+            for resident in tiling.residents(strips * (filters // 2 + 4) + held, _shared_bytes(tiling)):
+                options = {"filters": filters, "tile_h": tile_h, "tile_w": tile_w, "resident": resident}
+                found.append(Variant(options, tiling.slices, per_tile, 4 * steps * filters))
+    return found
+
+
+def source(problem: Conv, filters: int, tile_h: int, tile_w: int, resident: int) -> ProgramSource:
+    tiling = Tiling(problem, problem.weight[1], filters, tile_h, tile_w)
+    neighbours = (problem.weight[0] // problem.groups, filters // 4) if tiling.is_last else (problem.output[-1], 2)
+    more = {
+        "STRIPS": 2 * tile_h * tile_w // THREADS,
+        "VECTOR": widest(problem.alignment // itemsize(problem.dtype), *neighbours),
+        "BIAS": problem.bias,
+        "RESIDUAL": RESIDUALS.index(problem.residual or "none"),
+        "ACTIVATION": problem.activation,
+        "NEGATIVE_SLOPE": repr(problem.negative_slope),
+    }
+    given = pointers(len(problem.operands()))
+    return ProgramSource((tiling.kernel("thin", resident, more, given, _shared_bytes(tiling)),))
+
+
+def _steps(tiling: Tiling) -> int:
+    return blocks_for(tiling.elements * itemsize(tiling.problem.dtype), 32)
+
+
+def _shared_bytes(tiling: Tiling) -> int:
+    """The weights, their elements' places, the biases and the input."""
+    per_step = 32 * tiling.filters + 128 // itemsize(tiling.problem.dtype)
+    return _steps(tiling) * per_step + 4 * tiling.filters + tiling.staged_bytes

@@ -1,0 +1,77 @@
+"""Filter gradients of few channels or narrow groups, on tensor cores, in two passes that repeat bit for bit."""
+
+from functools import lru_cache
+from itertools import product
+from math import prod
+
+from pretune.backends.kernels.finish import sum_kernel
+from pretune.backends.kernels.source import blocks_for, widest
+from pretune.backends.kernels.thin_tile import (
+    THREADS,
+    Tiling,
+    Variant,
+    filter_counts,
+    likeliest_first,
+    takes,
+    tile_shapes,
+)
+from pretune.backends.program import Pointer, ProgramSource, pointers
+from pretune.backends.steps import Sum
+from pretune.schema.conv import Conv
+from pretune.schema.dtypes import itemsize
+from pretune.schema.tensor import Operand
+
+_MOST_CHANNELS, _MOST_FILTERS = 64, 256
+
+
+def variants(problem: Conv) -> list[dict[str, int]]:
+    if problem.direction != "backward_filter" or not takes(problem, _MOST_CHANNELS, _MOST_FILTERS):
+        return []
+    return likeliest_first(problem, _variants)
+
+
+@lru_cache(maxsize=64)
+def _variants(problem: Conv) -> list[Variant]:
+    slicings = [count for count in range(1, 33) if problem.weight[1] % count == 0]
+    found, size = [], itemsize(problem.dtype)
+    for channels, filters, shares, pixels in product(slicings, filter_counts(problem, 16), (1, 2, 4), (64, 128, 256)):
+        for tile_h, tile_w in tile_shapes(problem, pixels):
+            tiling = Tiling(problem, channels, filters, tile_h, tile_w)
+            eights, held = blocks_for(tiling.elements * shares, THREADS // 4), tiling.held
+            sums, slopes = eights * filters // 4, pixels * filters * size // 4 // THREADS
+            products = pixels * size // 32 // shares * (filters // 4 + eights * max(8 // size, filters // 10))
+            per_tile = 4 * (products + 3 * held + 2 * slopes + 40)
+            options = {"channels": channels, "filters": filters, "shares": shares, "tile_h": tile_h, "tile_w": tile_w}
+            for resident in tiling.residents(sums + eights + filters // 4 + held + slopes, _shared_bytes(tiling)):
+                found.append(Variant(options | {"resident": resident}, tiling.slices, per_tile, 64 * sums))
+    return found
+
+
+def source(
+    problem: Conv, channels: int, filters: int, shares: int, tile_h: int, tile_w: int, resident: int
+) -> ProgramSource:
+    """One kernel leaves partial sums in the workspace, and the next adds them up."""
+    tiling, size = Tiling(problem, channels, filters, tile_h, tile_w), prod(problem.weight)
+    neighbours = problem.weight[0] // problem.groups if tiling.is_last else problem.output[-1]
+    more: dict[str, object] = {
+        "SHARES": shares,
+        "VECTOR": widest(problem.alignment // itemsize(problem.dtype), neighbours),
+        "LINE_PITCH": _lines(tiling)[1],
+        "TRANSPOSED": '".trans"' if tiling.is_last else '""',
+    }
+    first = tiling.kernel("thin_filter", resident, more, (*pointers(2), Pointer(None)), _shared_bytes(tiling))
+    partial = Operand("partial", "f32", (1, tiling.parts(resident) * shares, size), (0, size, 1))
+    second = sum_kernel(Sum(partial, Operand("w", problem.result.dtype, (1, size), (size, 1))))
+    return ProgramSource((first, second._replace(arguments=(Pointer(None), Pointer(2)))), partial.nbytes)
+
+
+def _lines(tiling: Tiling) -> tuple[int, int]:
+    """Of the staged dy: how many there are, and how far apart, which spreads an mma's operand over the banks."""
+    pixels = tiling.tile_h * tiling.tile_w
+    if tiling.is_last:
+        return pixels, tiling.filters + 8
+    return tiling.filters, pixels + 16 // itemsize(tiling.problem.dtype)
+
+
+def _shared_bytes(tiling: Tiling) -> int:
+    return prod(_lines(tiling)) * itemsize(tiling.problem.dtype) + tiling.staged_bytes

@@ -1,0 +1,172 @@
+"""What the two tensor-core kernels for convolutions of few channels share. All their sizes are arguments."""
+
+import struct
+from collections.abc import Callable
+from functools import cache, partial
+from math import prod
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pretune.backends.kernels.source import assemble, blocks_for
+from pretune.backends.program import Argument, Kernel, Scalar
+from pretune.schema.conv import Conv
+from pretune.schema.dtypes import itemsize
+
+THREADS = 128
+_LANES = (32, 16, 8, 64, 128)  # threads to a row of the input, the best first
+_SMS = 132  # Hopper's. Blocks stay resident and take tile after tile, so there are a few for each
+_MMA = {
+    "f16": "m16n8k16.row.col.f32.f16.f16.f32",
+    "bf16": "m16n8k16.row.col.f32.bf16.bf16.f32",
+    "tf32": "m16n8k8.row.col.f32.tf32.tf32.f32",
+}
+_REGISTERS, _MOST_OF_A_THREAD, _SHARED_BYTES = 1 << 16, 255, 224 << 10  # of an SM
+_OTHER_REGISTERS, _MOST_RESIDENT = 48, 6
+_LARGEST_SAMPLE = 1 << 30  # so that offsets within one fit 32 bits
+
+
+def takes(problem: Conv, most_channels: int, most_filters: int) -> bool:
+    """The limits are a group's. Depthwise convolutions have kernels of their own."""
+    filters, channels = problem.weight[0] // problem.groups, problem.weight[1]
+    if problem.dtype not in _MMA or problem.accumulate or problem.sm_count or filters * channels == 1:
+        return False
+    padded = (size + sum(pad) for size, pad in zip(problem.input[2:], problem.padding, strict=True))
+    sizes = problem.input[1] * prod(padded), prod(problem.output[1:]), prod(problem.output) // problem.output[1]
+    return channels <= most_channels and filters <= most_filters and max(*sizes, prod(problem.weight)) < _LARGEST_SAMPLE
+
+
+class Tiling(NamedTuple):
+    """A block's channels and filters, a tile's pixels, and the input under it as shared memory holds it."""
+
+    problem: Conv
+    channels: int
+    filters: int
+    tile_h: int
+    tile_w: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.problem.layout == "channels_last"
+
+    @property
+    def elements(self) -> int:
+        return self.channels * prod(self.problem.weight[2:])
+
+    @property
+    def slices(self) -> int:
+        (filters, channels, *_), groups = self.problem.weight, self.problem.groups
+        return groups * channels // self.channels * blocks_for(filters // groups, self.filters)
+
+    def parts(self, resident: int) -> int:
+        """Blocks that share the tiles of one slice."""
+        return _parts(_tiles(self.problem, self.tile_h, self.tile_w), self.slices, resident)
+
+    @property
+    def held(self) -> int:
+        """Elements of the input that a thread stages."""
+        return self._held(self._staging())
+
+    @property
+    def staged_bytes(self) -> int:
+        staging = self._staging()
+        return staging["ROWS"] * staging["PITCH"] * itemsize(self.problem.dtype)
+
+    def residents(self, registers: int, shared_bytes: int) -> list[int]:
+        """How many blocks to give an SM: as many as fit, and one fewer. `registers` are a thread's for its data."""
+        registers += _OTHER_REGISTERS
+        fit = _REGISTERS // registers // THREADS, _SHARED_BYTES // (shared_bytes + 1024)
+        most = min(*fit, _MOST_RESIDENT) if registers <= _MOST_OF_A_THREAD else 0
+        return [count for count in (most, most - 1) if count > 0]
+
+    def kernel(
+        self, name: str, resident: int, more: dict[str, object], given: tuple[Argument, ...], shared: int
+    ) -> Kernel:
+        problem = self.problem
+        definitions: dict[str, object] = {
+            "ELEMENT": problem.result.dtype,
+            "MMA": f'"{_MMA[problem.dtype]}"',
+            "LAST": self.is_last,
+            "GROUPS": problem.groups,
+            "GROUP_CHANNELS": problem.weight[1],
+            "GROUP_FILTERS": problem.weight[0] // problem.groups,
+            "RESIDENT": resident,
+            "THREADS": THREADS,
+        }
+        definitions |= {field.upper(): getattr(self, field) for field in self._fields[1:]}
+        for field, values in {
+            "TAPS": _solid(problem.weight[2:], 1),
+            "STRIDE": _solid(problem.stride, 1),
+            "DILATION": _solid(problem.dilation, 1),
+            "PAD": _solid(tuple(before for before, _ in problem.padding), 0),
+        }.items():
+            definitions |= {f"{field}_{axis}": value for axis, value in zip("DHW", values, strict=True)}
+        text = assemble(f"thin_tile {name}", definitions | self._staging() | more, largest=0)
+        shape = struct.pack("7i", problem.input[0], *_solid(problem.input[2:], 1), *_solid(problem.output[2:], 1))
+        blocks = self.parts(resident) * self.slices
+        return Kernel(text, f"pretune_{name}", (Scalar(shape), *given), blocks, THREADS, shared)
+
+    def _staging(self) -> dict[str, int]:
+        problem = self.problem
+        taps, steps, gaps = (_solid(each, 1) for each in (problem.weight[2:], problem.stride, problem.dilation))
+        height, width = (
+            (tile - 1) * steps[axis] + (taps[axis] - 1) * gaps[axis] + 1
+            for axis, tile in ((1, self.tile_h), (2, self.tile_w))
+        )
+        run = self.channels if self.is_last else 1
+        sizes = {"SPAN_H": height, "ROWS": self.channels // run * taps[0] * height, "ROW": width * run}
+        lanes = min(_LANES, key=lambda count: self._held(sizes | {"LANES": count}))
+        pitch, size = blocks_for(sizes["ROW"], lanes) * lanes, itemsize(problem.dtype)
+        return sizes | {"LANES": lanes, "PITCH": pitch if pitch * size % 128 else pitch + 32 // size}  # for the banks
+
+    def _held(self, staging: dict[str, int]) -> int:
+        lanes = staging["LANES"]
+        return blocks_for(staging["ROWS"], THREADS // lanes) * blocks_for(staging["ROW"], lanes)
+
+
+class Variant(NamedTuple):
+    """What of it does not depend on the input's size. Its work is in an SM's cycles."""
+
+    options: dict[str, int]
+    slices: int
+    per_tile: float
+    per_block: float
+
+
+def likeliest_first(problem: Conv, variants_of: Callable[[Conv], list[Variant]]) -> list[dict[str, int]]:
+    """By the busiest SM's cycles. A range asks at each new size, so `variants_of` gets one problem for all of them."""
+    tiles_of = cache(partial(_tiles, problem))
+
+    def cycles(variant: Variant) -> float:
+        tiles, resident = tiles_of(variant.options["tile_h"], variant.options["tile_w"]), variant.options["resident"]
+        parts = _parts(tiles, variant.slices, resident)
+        blocks = blocks_for(parts * variant.slices, _SMS)
+        waiting = 2 / min(blocks, resident)  # few warps leave its units idle
+        return blocks * (blocks_for(tiles, parts) * variant.per_tile + variant.per_block) * (1 + waiting)
+
+    _, sizes = next(problem.stand_ins())
+    return [variant.options for variant in sorted(variants_of(replace(problem, **sizes)), key=cycles)]
+
+
+def filter_counts(problem: Conv, least: int) -> list[int]:
+    """For a block: as many as hold a group's, up to 64, and half as many."""
+    fitting = min(64, max(least, 1 << (problem.weight[0] // problem.groups - 1).bit_length()))
+    return [count for count in (fitting, fitting // 2) if count >= least]
+
+
+def tile_shapes(problem: Conv, pixels: int) -> list[tuple[int, int]]:
+    widths = (16, 32, 64) if len(problem.stride) > 1 else ()
+    return [(pixels // width, width) for width in widths if width < pixels] + [(1, pixels)]
+
+
+def _tiles(problem: Conv, tile_h: int, tile_w: int) -> int:
+    depth, height, width = _solid(problem.output[2:], 1)
+    return problem.input[0] * depth * blocks_for(height, tile_h) * blocks_for(width, tile_w)
+
+
+def _parts(tiles: int, slices: int, resident: int) -> int:
+    return max(1, min(tiles, _SMS * resident // slices))
+
+
+def _solid(values: tuple[int, ...], missing: int) -> tuple[int, ...]:
+    return (missing, missing, *values)[-3:]
