@@ -17,11 +17,11 @@ from pretune.backends.program import ProgramSource, pointers
 from pretune.schema.conv import RESIDUALS, Conv
 from pretune.schema.dtypes import itemsize
 
-_MOST_CHANNELS, _MOST_FILTERS = 8, 1024
+_MOST_CHANNELS = 8
 
 
 def variants(problem: Conv) -> list[dict[str, int]]:
-    if problem.direction != "forward" or not takes(problem, _MOST_CHANNELS, _MOST_FILTERS):
+    if problem.direction != "forward" or not takes(problem, _MOST_CHANNELS):
         return []
     return likeliest_first(problem, _variants)
 

@@ -21,11 +21,12 @@ from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import Operand
 
-_MOST_CHANNELS, _MOST_FILTERS = 64, 256
+_MOST_CHANNELS = 64
+_WASTEFUL = 1.4  # times the work of the best way to share out the same tile
 
 
 def variants(problem: Conv) -> list[dict[str, int]]:
-    if problem.direction != "backward_filter" or not takes(problem, _MOST_CHANNELS, _MOST_FILTERS):
+    if problem.direction != "backward_filter" or not takes(problem, _MOST_CHANNELS):
         return []
     return likeliest_first(problem, _variants)
 
@@ -44,7 +45,9 @@ def _variants(problem: Conv) -> list[Variant]:
             options = {"channels": channels, "filters": filters, "shares": shares, "tile_h": tile_h, "tile_w": tile_w}
             for resident in tiling.residents(sums + eights + filters // 4 + held + slopes, _shared_bytes(tiling)):
                 found.append(Variant(options | {"resident": resident}, tiling.slices, per_tile, 64 * sums))
-    return found
+    works = [((each.options["tile_h"], each.options["tile_w"]), each.slices * each.per_tile) for each in found]
+    least = dict(sorted(works, reverse=True))
+    return [each for each, (tile, work) in zip(found, works, strict=True) if work < _WASTEFUL * least[tile]]
 
 
 def source(

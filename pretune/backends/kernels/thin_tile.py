@@ -23,17 +23,18 @@ _MMA = {
 }
 _REGISTERS, _MOST_OF_A_THREAD, _SHARED_BYTES = 1 << 16, 255, 224 << 10  # of an SM
 _OTHER_REGISTERS, _MOST_RESIDENT = 48, 6
+_MOST_PAIRS = 2048  # of a group's channels and filters; more fill the libraries' tiles
 _LARGEST_SAMPLE = 1 << 30  # so that offsets within one fit 32 bits
 
 
-def takes(problem: Conv, most_channels: int, most_filters: int) -> bool:
-    """The limits are a group's. Depthwise convolutions have kernels of their own."""
-    filters, channels = problem.weight[0] // problem.groups, problem.weight[1]
-    if problem.dtype not in _MMA or problem.accumulate or problem.sm_count or filters * channels == 1:
+def takes(problem: Conv, most_channels: int) -> bool:
+    """In a group. Depthwise convolutions have kernels of their own."""
+    if problem.dtype not in _MMA or problem.accumulate or problem.sm_count or problem.weight[1] > most_channels:
         return False
     padded = (size + sum(pad) for size, pad in zip(problem.input[2:], problem.padding, strict=True))
     sizes = problem.input[1] * prod(padded), prod(problem.output[1:]), prod(problem.output) // problem.output[1]
-    return channels <= most_channels and filters <= most_filters and max(*sizes, prod(problem.weight)) < _LARGEST_SAMPLE
+    pairs = prod(problem.weight[:2]) // problem.groups
+    return 1 < pairs <= _MOST_PAIRS and max(*sizes, prod(problem.weight)) < _LARGEST_SAMPLE
 
 
 class Tiling(NamedTuple):
