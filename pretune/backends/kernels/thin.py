@@ -6,7 +6,7 @@ from itertools import product
 from pretune.backends.kernels.source import blocks_for, widest
 from pretune.backends.kernels.thin_tile import (
     THREADS,
-    Tiling,
+    ThinTiling,
     Variant,
     filter_counts,
     likeliest_first,
@@ -31,7 +31,7 @@ def _variants(problem: Conv) -> list[Variant]:
     found = []
     for filters, strips in product(filter_counts(problem, 8), (1, 2, 4)):
         for tile_h, tile_w in tile_shapes(problem, strips * THREADS // 2):
-            tiling = Tiling(problem, problem.weight[1], filters, tile_h, tile_w)
+            tiling = ThinTiling(problem, problem.weight[1], filters, tile_h, tile_w)
             steps, held = _steps(tiling), tiling.held
             products = steps * (strips * max(8, filters // 5) + filters // 4)
             per_tile = 4 * (products + 3 * held + strips * filters // 2 + 40)
@@ -42,7 +42,7 @@ def _variants(problem: Conv) -> list[Variant]:
 
 
 def source(problem: Conv, filters: int, tile_h: int, tile_w: int, resident: int) -> ProgramSource:
-    tiling = Tiling(problem, problem.weight[1], filters, tile_h, tile_w)
+    tiling = ThinTiling(problem, problem.weight[1], filters, tile_h, tile_w)
     neighbours = (problem.weight[0] // problem.groups, filters // 4) if tiling.is_last else (problem.output[-1], 2)
     more = {
         "STRIPS": 2 * tile_h * tile_w // THREADS,
@@ -56,11 +56,11 @@ def source(problem: Conv, filters: int, tile_h: int, tile_w: int, resident: int)
     return ProgramSource((tiling.kernel("thin", resident, more, given, _shared_bytes(tiling)),))
 
 
-def _steps(tiling: Tiling) -> int:
+def _steps(tiling: ThinTiling) -> int:
     return blocks_for(tiling.elements * itemsize(tiling.problem.dtype), 32)
 
 
-def _shared_bytes(tiling: Tiling) -> int:
+def _shared_bytes(tiling: ThinTiling) -> int:
     """The weights, their elements' places, the biases and the input."""
     per_step = 32 * tiling.filters + 128 // itemsize(tiling.problem.dtype)
     return _steps(tiling) * per_step + 4 * tiling.filters + tiling.staged_bytes

@@ -8,7 +8,7 @@ from pretune.backends.kernels.finish import sum_kernel
 from pretune.backends.kernels.source import blocks_for, widest
 from pretune.backends.kernels.thin_tile import (
     THREADS,
-    Tiling,
+    ThinTiling,
     Variant,
     filter_counts,
     likeliest_first,
@@ -37,7 +37,7 @@ def _variants(problem: Conv) -> list[Variant]:
     found, size = [], itemsize(problem.dtype)
     for channels, filters, shares, pixels in product(slicings, filter_counts(problem, 16), (1, 2, 4), (64, 128, 256)):
         for tile_h, tile_w in tile_shapes(problem, pixels):
-            tiling = Tiling(problem, channels, filters, tile_h, tile_w)
+            tiling = ThinTiling(problem, channels, filters, tile_h, tile_w)
             eights, held = blocks_for(tiling.elements * shares, THREADS // 4), tiling.held
             sums, slopes = eights * filters // 4, pixels * filters * size // 4 // THREADS
             products = pixels * size // 32 // shares * (filters // 4 + eights * max(8 // size, filters // 10))
@@ -54,7 +54,7 @@ def source(
     problem: Conv, channels: int, filters: int, shares: int, tile_h: int, tile_w: int, resident: int
 ) -> ProgramSource:
     """One kernel leaves partial sums in the workspace, and the next adds them up."""
-    tiling, size = Tiling(problem, channels, filters, tile_h, tile_w), prod(problem.weight)
+    tiling, size = ThinTiling(problem, channels, filters, tile_h, tile_w), prod(problem.weight)
     neighbours = problem.weight[0] // problem.groups if tiling.is_last else problem.output[-1]
     more: dict[str, object] = {
         "SHARES": shares,
@@ -68,7 +68,7 @@ def source(
     return ProgramSource((first, second._replace(arguments=(Pointer(None), Pointer(2)))), partial.nbytes)
 
 
-def _lines(tiling: Tiling) -> tuple[int, int]:
+def _lines(tiling: ThinTiling) -> tuple[int, int]:
     """Of the staged dy: how many there are, and how far apart, which spreads an mma's operand over the banks."""
     pixels = tiling.tile_h * tiling.tile_w
     if tiling.is_last:
@@ -76,5 +76,5 @@ def _lines(tiling: Tiling) -> tuple[int, int]:
     return tiling.filters, pixels + 16 // itemsize(tiling.problem.dtype)
 
 
-def _shared_bytes(tiling: Tiling) -> int:
+def _shared_bytes(tiling: ThinTiling) -> int:
     return prod(_lines(tiling)) * itemsize(tiling.problem.dtype) + tiling.staged_bytes

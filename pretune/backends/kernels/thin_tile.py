@@ -37,7 +37,7 @@ def takes(problem: Conv, most_channels: int) -> bool:
     return 1 < pairs <= _MOST_PAIRS and max(*sizes, prod(problem.weight)) < _LARGEST_SAMPLE
 
 
-class Tiling(NamedTuple):
+class ThinTiling(NamedTuple):
     """A block's channels and filters, a tile's pixels, and the input under it as shared memory holds it."""
 
     problem: Conv
