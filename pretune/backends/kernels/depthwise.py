@@ -3,9 +3,10 @@
 from itertools import product
 from math import prod
 
+from pretune.backends.kernels.conv_ending import epilogue
 from pretune.backends.kernels.source import assemble, blocks_for, counting, widest
 from pretune.backends.program import Kernel, ProgramSource, pointers
-from pretune.schema.conv import RESIDUALS, Conv
+from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 
 THREADS = 128
@@ -67,10 +68,7 @@ def source(problem: Conv, lanes: int, tile_h: int, tile_w: int) -> ProgramSource
     definitions |= geometry(problem, lanes, tile_h, tile_w) | {
         "COUNTERS": counting(extents, "thread"),
         "THREADS": prod(extents),
-        "BIAS": problem.bias,
-        "RESIDUAL": RESIDUALS.index(problem.residual or "none"),
-        "ACTIVATION": problem.activation,
-        "NEGATIVE_SLOPE": repr(problem.negative_slope),
+        **epilogue(problem),
     }
     text = assemble("depthwise", definitions, largest=2 * max(operand.span for operand in operands))
     return ProgramSource(

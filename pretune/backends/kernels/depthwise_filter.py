@@ -1,8 +1,8 @@
 """Depthwise filter gradients of one or two axes, channels last, in two passes that repeat bit for bit."""
 
 from itertools import product
-from math import prod
 
+from pretune.backends.kernels.conv_ending import partial_sums, then_summed
 from pretune.backends.kernels.depthwise import (
     MOST_PRODUCTS,
     MOST_REGISTERS,
@@ -11,13 +11,10 @@ from pretune.backends.kernels.depthwise import (
     is_depthwise,
     planar,
 )
-from pretune.backends.kernels.finish import sum_kernel
 from pretune.backends.kernels.source import assemble, blocks_for, widest
-from pretune.backends.program import Kernel, Pointer, ProgramSource, pointers
-from pretune.backends.steps import Sum
+from pretune.backends.program import Kernel, ProgramSource, pointers
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
-from pretune.schema.tensor import Operand
 
 _BLOCKS = (256, 384, 512, 1024)  # a few for each SM: each costs one more set of partial sums
 
@@ -43,20 +40,17 @@ def variants(problem: Conv) -> list[dict[str, int]]:
 
 def source(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> ProgramSource:
     """One kernel leaves partial sums in the workspace, and the next adds them up."""
-    reduction = _reduction(problem, blocks, lanes, tile_h, tile_w)
-    partial = reduction.source
+    partial = partial_sums(problem, _parts(problem, blocks, lanes, tile_h, tile_w))
     sizes = {"BATCH": problem.input[0], "CHANNELS": problem.groups, "PARTS": partial.shape[1]}
     largest = 2 * max(operand.span for operand in (*problem.operands(), partial))
     text = assemble("depthwise_filter", geometry(problem, lanes, tile_h, tile_w) | sizes, largest=largest)
     slices = blocks_for(problem.groups, 32 * lanes)
-    first = Kernel(text, "pretune_depthwise_filter", (*pointers(2), Pointer(None)), partial.shape[1] * slices, THREADS)
-    return ProgramSource((first, sum_kernel(reduction)._replace(arguments=(Pointer(None), Pointer(2)))), partial.nbytes)
+    first = Kernel(text, "pretune_depthwise_filter", pointers(3), partial.shape[1] * slices, THREADS)
+    return then_summed(problem, first, partial)
 
 
-def _reduction(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> Sum:
+def _parts(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> int:
     height, width = planar(problem.output[2:], 1)
     rounds = blocks_for(problem.input[0] * blocks_for(height, tile_h) * blocks_for(width, tile_w), THREADS // 32)
     most = max(1, blocks // blocks_for(problem.groups, 32 * lanes))
-    parts, size = blocks_for(rounds, blocks_for(rounds, most)), prod(problem.weight)  # an even share for each
-    partial = Operand("partial", "f32", (1, parts, size), (0, size, 1))
-    return Sum(partial, Operand("w", problem.result.dtype, (1, size), (size, 1)))
+    return blocks_for(rounds, blocks_for(rounds, most))  # an even share for each

@@ -1,10 +1,11 @@
 """Channels-first depthwise convolutions and data gradients of one or two axes, with the epilogue in the same kernel."""
 
+from pretune.backends.kernels.conv_ending import epilogue
 from pretune.backends.kernels.depthwise import THREADS
 from pretune.backends.kernels.rows import Tiling, tilings
 from pretune.backends.kernels.source import assemble, blocks_for
 from pretune.backends.program import Kernel, ProgramSource, pointers
-from pretune.schema.conv import RESIDUALS, Conv
+from pretune.schema.conv import Conv
 
 
 def variants(problem: Conv) -> list[dict[str, int]]:
@@ -23,10 +24,7 @@ def source(problem: Conv, tile_h: int, tile_w: int, shifted: int) -> ProgramSour
         "TILES_ACROSS": f"{across}u",
         "THREADS": threads,
         "FLIP": 1 if problem.direction == "forward" else "(-1)",
-        "BIAS": problem.bias,
-        "RESIDUAL": RESIDUALS.index(problem.residual or "none"),
-        "ACTIVATION": problem.activation,
-        "NEGATIVE_SLOPE": repr(problem.negative_slope),
+        **epilogue(problem),
     }
     text = assemble("rows depthwise_rows", definitions, largest=tiling.largest)
     arguments = pointers(len(problem.operands()))

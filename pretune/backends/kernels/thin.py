@@ -3,6 +3,7 @@
 from functools import lru_cache
 from itertools import product
 
+from pretune.backends.kernels.conv_ending import epilogue
 from pretune.backends.kernels.source import blocks_for, widest
 from pretune.backends.kernels.thin_tile import (
     THREADS,
@@ -14,7 +15,7 @@ from pretune.backends.kernels.thin_tile import (
     tile_shapes,
 )
 from pretune.backends.program import ProgramSource, pointers
-from pretune.schema.conv import RESIDUALS, Conv
+from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 
 _MOST_CHANNELS = 8
@@ -47,10 +48,7 @@ def source(problem: Conv, filters: int, tile_h: int, tile_w: int, resident: int)
     more = {
         "STRIPS": 2 * tile_h * tile_w // THREADS,
         "VECTOR": widest(problem.alignment // itemsize(problem.dtype), *neighbours),
-        "BIAS": problem.bias,
-        "RESIDUAL": RESIDUALS.index(problem.residual or "none"),
-        "ACTIVATION": problem.activation,
-        "NEGATIVE_SLOPE": repr(problem.negative_slope),
+        **epilogue(problem),
     }
     given = pointers(len(problem.operands()))
     return ProgramSource((tiling.kernel("thin", resident, more, given, _shared_bytes(tiling)),))

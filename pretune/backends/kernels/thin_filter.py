@@ -4,7 +4,7 @@ from functools import lru_cache
 from itertools import product
 from math import prod
 
-from pretune.backends.kernels.finish import sum_kernel
+from pretune.backends.kernels.conv_ending import partial_sums, then_summed
 from pretune.backends.kernels.source import blocks_for, widest
 from pretune.backends.kernels.thin_tile import (
     THREADS,
@@ -15,11 +15,9 @@ from pretune.backends.kernels.thin_tile import (
     takes,
     tile_shapes,
 )
-from pretune.backends.program import Pointer, ProgramSource, pointers
-from pretune.backends.steps import Sum
+from pretune.backends.program import ProgramSource, pointers
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
-from pretune.schema.tensor import Operand
 
 _MOST_CHANNELS = 64
 _WASTEFUL = 1.4  # times the work of the best way to share out the same tile
@@ -54,7 +52,7 @@ def source(
     problem: Conv, channels: int, filters: int, shares: int, tile_h: int, tile_w: int, resident: int
 ) -> ProgramSource:
     """One kernel leaves partial sums in the workspace, and the next adds them up."""
-    tiling, size = ThinTiling(problem, channels, filters, tile_h, tile_w), prod(problem.weight)
+    tiling = ThinTiling(problem, channels, filters, tile_h, tile_w)
     neighbours = problem.weight[0] // problem.groups if tiling.is_last else problem.output[-1]
     more: dict[str, object] = {
         "SHARES": shares,
@@ -62,10 +60,8 @@ def source(
         "LINE_PITCH": _lines(tiling)[1],
         "TRANSPOSED": '".trans"' if tiling.is_last else '""',
     }
-    first = tiling.kernel("thin_filter", resident, more, (*pointers(2), Pointer(None)), _shared_bytes(tiling))
-    partial = Operand("partial", "f32", (1, tiling.parts(resident) * shares, size), (0, size, 1))
-    second = sum_kernel(Sum(partial, Operand("w", problem.result.dtype, (1, size), (size, 1))))
-    return ProgramSource((first, second._replace(arguments=(Pointer(None), Pointer(2)))), partial.nbytes)
+    first = tiling.kernel("thin_filter", resident, more, pointers(3), _shared_bytes(tiling))
+    return then_summed(problem, first, partial_sums(problem, tiling.parts(resident) * shares))
 
 
 def _lines(tiling: ThinTiling) -> tuple[int, int]:

@@ -1,0 +1,30 @@
+"""How our convolution kernels end: with the epilogue, or with a second kernel that adds up partial sums."""
+
+from pretune.backends.kernels.finish import sum_kernel
+from pretune.backends.program import Kernel, Pointer, ProgramSource
+from pretune.backends.steps import Sum
+from pretune.schema.conv import RESIDUALS, Conv
+from pretune.schema.tensor import Operand
+
+
+def epilogue(problem: Conv) -> dict[str, object]:
+    return {
+        "BIAS": problem.bias,
+        "RESIDUAL": RESIDUALS.index(problem.residual or "none"),
+        "ACTIVATION": problem.activation,
+        "NEGATIVE_SLOPE": repr(problem.negative_slope),
+    }
+
+
+def partial_sums(problem: Conv, parts: int) -> Operand:
+    """Of a filter gradient, in the workspace."""
+    size = problem.result.size
+    return Operand("partial", "f32", (1, parts, size), (0, size, 1))
+
+
+def then_summed(problem: Conv, kernel: Kernel, partial: Operand) -> ProgramSource:
+    """The kernel's last argument, the filter gradient, gives way to its partial sums."""
+    size = problem.result.size
+    total = sum_kernel(Sum(partial, Operand("w", problem.result.dtype, (1, size), (size, 1))))
+    first = kernel._replace(arguments=(*kernel.arguments[:-1], Pointer(None)))
+    return ProgramSource((first, total._replace(arguments=(Pointer(None), Pointer(2)))), partial.nbytes)
