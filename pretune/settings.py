@@ -24,7 +24,6 @@ class Settings:
     run_options: Path | None = None  # where `pretune run` left its options for the processes under it
     signing_key: Path | None = None
     trusted_keys: Path | None = None
-    bf16_products: bool = False  # PyTorch's f32 GEMMs may run as products of bf16 pieces
 
     def checked_baseline(self) -> str:
         if (word := self.baseline.strip().lower()) not in ("auto", "library"):
@@ -49,8 +48,12 @@ def load(url: str | None = None) -> Settings:
         run_options=Path(env["PRETUNE_RUN"]) if "PRETUNE_RUN" in env else None,
         signing_key=_path(env["PRETUNE_SIGNING_KEY_FILE"]) if "PRETUNE_SIGNING_KEY_FILE" in env else None,
         trusted_keys=_path(env["PRETUNE_TRUSTED_KEYS_FILE"]) if "PRETUNE_TRUSTED_KEYS_FILE" in env else None,
-        bf16_products=env.get("PRETUNE_BF16_PRODUCTS", "").strip() == "1",
     )
+
+
+def allows_bf16_products() -> bool:
+    """Whether PyTorch's f32 GEMMs may run as products of bf16 pieces. It is asked at each new shape."""
+    return os.environ.get("PRETUNE_BF16_PRODUCTS", "").strip() == "1"
 
 
 def _path(text: str | Path) -> Path:

@@ -5,6 +5,7 @@ whenever it has changed, and is never touched, since an earlier release may shar
 """
 
 import fcntl
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -36,7 +37,7 @@ def settled_state(home: Path) -> list[tuple[int, ...]] | None:
     state: list[tuple[int, ...]] = [(), ()]
     for place, name in enumerate((DATABASE_NAME, SNAPSHOT_NAME)):
         with suppress(FileNotFoundError):
-            found = (home / name).stat()
+            found = os.stat(f"{home}/{name}")  # noqa: PTH116 - every miss pays for this, and a Path is slow
             if time.time() < found.st_mtime + _COARSEST_CLOCK_S:
                 return None
             state[place] = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)

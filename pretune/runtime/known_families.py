@@ -4,12 +4,11 @@ import time
 from collections.abc import Callable, Collection, Iterable
 
 from pretune.schema.bounded import Recent
-from pretune.schema.family import Family, Span, families
+from pretune.schema.family import MOST_FAMILIES, Family, Span, families
 from pretune.schema.problem import Problem, problem_key
 from pretune.schema.ranges import FamilyRanges, RangedRecord
 from pretune.schema.record import Record
 
-MOST_FAMILIES = 1024
 MOST_LISTED = 10_000  # exact records. Where a target has more, each new size is looked up
 _LISTING_KEEPS_S = 10.0
 _MOST_DOUBTED = 65536

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from math import log2
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from pretune.schema.pool import Pool
 from pretune.schema.tensor import Operand, Shape
 
 Exact = Conv | Gemm | Pool | Attention  # the table of ops
+MOST_FAMILIES = 1024  # that a process remembers
 
 
 class Family(NamedTuple):
@@ -43,9 +45,18 @@ def families(problem: "Exact | Span") -> Iterator[Family]:
     if isinstance(problem, Span):
         yield problem.family
         return
+    named = msgspec.structs.asdict(problem)
     for places, changes in problem.stand_ins():
-        with suppress(ProblemError):  # no other size fits its fixed strides
-            yield Family(msgspec.structs.replace(problem, **changes), places)
+        if stand_in := _stand_in(type(problem), *(named | changes).values()):
+            yield Family(stand_in, places)
+
+
+@lru_cache(MOST_FAMILIES)  # a running program asks at every new size
+def _stand_in(kind: type[Exact], *values: Any) -> Exact | None:
+    """None if no other size fits its fixed strides."""
+    with suppress(ProblemError):
+        return kind(**dict(zip(kind.__struct_fields__, values, strict=True)))
+    return None
 
 
 class Span(Operation, frozen=True, tag="family"):

@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import reprlib
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, get_args
 
 import msgspec
@@ -11,7 +12,7 @@ import msgspec
 from pretune.schema import fields
 from pretune.schema.between import is_between, spans
 from pretune.schema.errors import BadInput, ProblemError
-from pretune.schema.family import Exact, Family, Span
+from pretune.schema.family import MOST_FAMILIES, Exact, Family, Span
 
 Problem = Exact | Span
 
@@ -64,8 +65,8 @@ def problem_fields(problem: Problem) -> dict[str, Any]:
     if isinstance(problem, Span):
         return problem.spelled(problem_fields(problem.of))
     op = problem.op
-    values = ((name, getattr(problem, name), default) for name, default in _DEFAULTS[op].items())
-    return {"op": op} | {name: value for name, value, default in values if value != default}
+    defaults, values = _DEFAULTS[op], msgspec.structs.asdict(problem)
+    return {"op": op} | {name: value for name, value in values.items() if value != defaults[name]}
 
 
 def problem_key(problem: Problem) -> str:
@@ -73,6 +74,7 @@ def problem_key(problem: Problem) -> str:
     return family_key(problem.family) if isinstance(problem, Span) else _key(problem_fields(problem))
 
 
+@lru_cache(MOST_FAMILIES)
 def family_key(family: Family) -> str:
     return _key({"op": "family", "of": problem_fields(family.of), "places": family.places})
 

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 from torch import Tensor
 
-from pretune import settings
 from pretune.schema.gemm import Gemm
+from pretune.settings import allows_bf16_products
 from pretune.torch.binding import BoundProblem
 from pretune.torch.internals import gemm_switches
 from pretune.torch.operators.adapter import Adapter, PyTorchKernel, facts
@@ -67,7 +67,7 @@ def _gelu_is_the_tanh_form(c: Tensor, *_: Tensor, use_gelu: bool = False, **name
 
 
 def _as_permitted(problem: Gemm) -> Gemm:
-    return replace(problem, bf16_products=True) if problem.dtype == "f32" and settings.load().bf16_products else problem
+    return replace(problem, bf16_products=True) if problem.dtype == "f32" and allows_bf16_products() else problem
 
 
 _PRODUCT = Adapter(_signature, gemm_switches, as_permitted=_as_permitted)
