@@ -205,8 +205,8 @@ def test_the_backward_pass_outlasts_disabling_and_takes_saved_tensors_in_any_lay
 
 @on_each_device
 def test_an_unaligned_gradient_is_taken_and_a_second_derivative_refused(device):
-    inputs = tensors(device)
-    dy = torch.randn(1 + inputs[0].numel(), device=device, dtype=HALF)[1:].view(2, 48, 4, 64).transpose(1, 2)
+    inputs = tensors(device, 43)  # no other test's length: PyTorch's cuDNN plan keeps the first dy's strides for good
+    dy = torch.randn(1 + inputs[0].numel(), device=device, dtype=HALF)[1:].view(2, 43, 4, 64).transpose(1, 2)
 
     def run(dy, **options):
         return [each.contiguous() for each in torch.autograd.grad(sdpa(*inputs), inputs, dy, **options)]
