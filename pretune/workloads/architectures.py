@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pretune.schema import fields
+from pretune.schema.dtypes import FLOATS
 from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.tensor import round_up
 from pretune.workloads.linear_layers import Linear
+from pretune.workloads.spellings import word
 from pretune.workloads.tally import Tally
 
 ENGINES = ("transformers", "vllm")
@@ -29,6 +31,10 @@ class Architecture:
     def layers(self, head: str) -> Iterator[Linear]:
         """`head` is how the model's class name ends, such as ForCausalLM, or "" if it names none."""
         raise NotImplementedError
+
+    def pools(self, head: str) -> bool:
+        """Whether vLLM takes it for a model that embeds or classifies, rather than one that generates."""
+        return True
 
     def size(self, name: str, default: int | None = None) -> int:
         value = default if self.config.get(name) is None else self.config[name]
@@ -64,6 +70,16 @@ class Architecture:
         names = self.config.get("id2label")
         return self.size("num_labels", len(names) if isinstance(names, dict) else 2)
 
+    def head_dtype(self, default: str) -> str | None:
+        """The type in which vLLM computes the head, or None for the model's."""
+        written = self.config.get("head_dtype") or default
+        if not self.vllm or written == "model":
+            return None
+        return fields.choice("head_dtype", word("dtype", str(written)), FLOATS)
+
+    def classifying(self, name: str, n: int, bias: bool, rows: str) -> Linear:
+        return Linear(name, self.width, n, bias, rows=rows, dtype=self.head_dtype("f32"))
+
 
 class Decoder(Architecture):
     """Llama, and the families that differ from it in sizes, biases and experts."""
@@ -80,11 +96,17 @@ class Decoder(Architecture):
             yield from self._around_experts(sparse)
         if head in ("", "ForCausalLM", "ForConditionalGeneration"):
             vocabulary = round_up(self.size("vocab_size"), _VLLM_VOCABULARY_MULTIPLE if self.vllm else 1)
-            yield Linear("lm_head", self.width, self.part("the padded vocab_size", vocabulary), quantized=False)
+            own = self.part("the padded vocab_size", vocabulary)
+            out_dtype = "f32" if self.head_dtype("model") == "f32" else None
+            yield Linear("lm_head", self.width, own, quantized=False, out_dtype=out_dtype)
         elif head == "ForSequenceClassification":
-            yield Linear("score", self.width, self.labels(), quantized=False)
+            rows = "sequences" if self.vllm else "tokens"  # vLLM picks each one's last token first
+            yield self.classifying("score", self.labels(), False, rows)._replace(quantized=False)
         elif head != "Model":
             self.tally.note(f"left out the head of a model {head}")
+
+    def pools(self, head: str) -> bool:
+        return head == "Model" or head.endswith("Classification")
 
     def _attention(self, count: int) -> Iterator[Linear]:
         heads = self.size("num_attention_heads")
@@ -148,19 +170,24 @@ class Encoder(Architecture):
         yield from self.summed("attention", own, True, self.depth)
         yield Linear("intermediate", width, inner, True, self.depth)
         yield from self.summed("output", inner, True, self.depth)
-        pooler = [Linear("pooler", width, width, True, rows="first tokens")]
+        yield from self._head(head or "Model")
+
+    def _head(self, head: str) -> Iterator[Linear]:
+        width = self.width
+        pooler = self.classifying("pooler", width, True, "sequences" if self.vllm else "first tokens")
         words = [Linear("transform", width, width, True), Linear("decoder", width, self.size("vocab_size"), True)]
         heads = {
-            "Model": [] if self.vllm else pooler,
-            "ForMaskedLM": words,
-            "ForPreTraining": [*pooler, *words, Linear("seq_relationship", width, 2, True, rows="sequences")],
-            "ForSequenceClassification": [*pooler, Linear("classifier", width, self.labels(), True, rows="sequences")],
-            "ForTokenClassification": [Linear("classifier", width, self.labels(), True)],
-            "ForQuestionAnswering": [Linear("qa_outputs", width, self.labels(), True)],
+            "Model": [] if self.vllm else [pooler],
+            "ForMaskedLM": [] if self.vllm and self.flag("vllm_only_embeds") else words,
+            "ForSequenceClassification": [pooler, self.classifying("classifier", self.labels(), True, "sequences")],
+            "ForTokenClassification": [self.classifying("classifier", self.labels(), True, "tokens")],
         }
-        if head and head not in heads:
+        if not self.vllm:
+            heads["ForPreTraining"] = [pooler, *words, Linear("seq_relationship", width, 2, True, rows="sequences")]
+            heads["ForQuestionAnswering"] = [Linear("qa_outputs", width, self.labels(), True)]
+        if head not in heads:
             self.tally.note(f"left out the head of a model {head}")
-        yield from heads.get(head or "Model", ())
+        yield from heads.get(head, ())
 
 
 class ModelFamily(NamedTuple):
@@ -204,5 +231,6 @@ FAMILIES: dict[str, ModelFamily] = {  # by model_type, less any "_text"
     "gemma": ModelFamily(Decoder, {"head_dim": 256, "num_key_value_heads": 16}),
     "gemma2": _GEMMA._replace(nested_defaults=_sizes(256000, 2304, 9216, 26, 8)),
     "gemma3": _GEMMA._replace(nested_defaults=_sizes(262208, 2304, 9216, 26, 8)),
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), ModelFamily(Encoder)),
+    "bert": ModelFamily(Encoder),
+    **dict.fromkeys(("roberta", "xlm-roberta"), ModelFamily(Encoder, fixed={"vllm_only_embeds": True})),
 }

@@ -18,6 +18,8 @@ class Linear(NamedTuple):
     rows: str = "tokens"  # or "first tokens", read where they lie, or "sequences"
     share: float = 1  # of the GPUs that run it
     quantized: bool = True  # in a quantized model
+    dtype: str | None = None  # if not the model's
+    out_dtype: str | None = None
 
 
 def add_passes(tally: Tally, layers: Iterable[Linear], dtype: str, batch: int, length: int) -> None:
@@ -46,7 +48,9 @@ def linear_problems(tally: Tally, layer: Linear, dtype: str, tokens: int, batch:
         raise BadInput(f"--batch {batch} does not divide --tokens {tokens}")
     m, n, k = tokens if layer.rows == "tokens" else batch, layer.n, layer.k
     x = Strided((m, k), (k * (tokens // batch if layer.rows == "first tokens" else 1), 1))
-    yield "", gemm_call(x, Strided((k, n), (1, k)), dtype=dtype, epilogue="bias" if layer.bias else "none")
+    dtype = tally.math(layer.dtype, Gemm.op) if layer.dtype else dtype
+    epilogue = "bias" if layer.bias else "none"
+    yield "", gemm_call(x, Strided((k, n), (1, k)), dtype=dtype, out_dtype=layer.out_dtype, epilogue=epilogue)
     if tally.option("training"):
         yield " dgrad", gemm_call(Strided((m, n), (n, 1)), Strided((n, k), (k, 1)), dtype=dtype)
         yield " wgrad", gemm_call(Strided((n, m), (1, n)), x, dtype=dtype)

@@ -10,7 +10,7 @@ from pretune.schema.dtypes import FLOATS
 from pretune.schema.errors import BadInput
 from pretune.schema.fields import choice
 from pretune.schema.gemm import Gemm
-from pretune.workloads.architectures import FAMILIES
+from pretune.workloads.architectures import FAMILIES, Architecture
 from pretune.workloads.json_stream import JsonStream
 from pretune.workloads.linear_layers import Linear, add_passes
 from pretune.workloads.source import Source
@@ -41,7 +41,8 @@ def read(source: Source, tally: Tally) -> None:
 
 
 def _add(config: dict[str, Any], tally: Tally) -> None:
-    layers = list(linear_layers(config, tally))
+    model, head = _architecture(config, tally)
+    layers = list(model.layers(head))
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         if tally.option("dtype"):
@@ -53,11 +54,16 @@ def _add(config: dict[str, Any], tally: Tally) -> None:
     if not (tally.option("tokens") or tally.option("seq_len")):
         tally.note(f"assumed sequences of {_length(config):,} tokens (--tokens or --seq-len sets it)")
     tally.note("left out attention itself, which runs in fused kernels")
-    add_passes(tally, layers, _dtype(config, tally), 1, _length(config))
+    add_passes(tally, layers, _dtype(config, tally, model.pools(head)), 1, _length(config))
 
 
 def linear_layers(config: dict[str, Any], tally: Tally) -> Iterator[Linear]:
-    """Of a model that has other parts too, those of its language model."""
+    model, head = _architecture(config, tally)
+    return model.layers(head)
+
+
+def _architecture(config: dict[str, Any], tally: Tally) -> tuple[Architecture, str]:
+    """With its head's name. Of a model that has other parts too, its language model."""
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     classes = config.get("architectures") or config.get("_class_name") or ""
     named = str(classes[0] if isinstance(classes, list) else classes)[:100]
@@ -73,7 +79,7 @@ def linear_layers(config: dict[str, Any], tally: Tally) -> Iterator[Linear]:
             tally.note(f"left out the {part} encoder and its projector")
     defaults = {**family.defaults, **({} if text is config else family.nested_defaults)}
     head = re.search(r"(For[A-Z]\w*|(LMHead)?Model)$", named)
-    return family.architecture({**defaults, **text, **family.fixed}, tally).layers(head[0] if head else "")
+    return family.architecture({**defaults, **text, **family.fixed}, tally), head[0] if head else ""
 
 
 def _length(config: dict[str, Any]) -> int:
@@ -81,13 +87,13 @@ def _length(config: dict[str, Any]) -> int:
     return longest if type(longest) is int and 0 < longest < _DEFAULT_TOKENS else _DEFAULT_TOKENS
 
 
-def _dtype(config: dict[str, Any], tally: Tally) -> str:
+def _dtype(config: dict[str, Any], tally: Tally, pools: bool) -> str:
     if not (dtype := tally.option("dtype")):
         parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
         written = next((part[name] for part in parts for name in ("dtype", "torch_dtype") if part.get(name)), None)
         dtype = word("dtype", str(written or "f32"))
         if dtype == "f32" and tally.option("engine") == "vllm":
-            dtype, written = "bf16", None  # vLLM runs no model in f32 unless it is told to
+            dtype, written = "f16" if pools else "bf16", None  # vLLM runs no model in f32 unless it is told to
         if not written:
             tally.note(f"assumed that the model runs in {dtype} (--dtype sets it)")
     return tally.math(choice("dtype", dtype, FLOATS), Gemm.op)

@@ -98,6 +98,30 @@ def test_vllm_joins_and_splits_layers():
     }
 
 
+@pytest.mark.parametrize(
+    ("kind", "name", "changes", "body", "head"),
+    [
+        ("llama", "LlamaForCausalLM", {}, "bf16", [("bf16", "bf16", 14, 1024)]),
+        ("llama", "LlamaForCausalLM", {"head_dtype": "float32"}, "bf16", [("bf16", "f32", 14, 1024)]),
+        ("llama", "LlamaModel", {}, "f16", []),
+        ("llama", "LlamaForSequenceClassification", {}, "f16", [("f32", "f32", 2, 2)]),
+        ("llama", "LlamaForSequenceClassification", {"head_dtype": "model"}, "f16", [("f16", "f16", 2, 2)]),
+        ("bert", "BertModel", {"dtype": "bfloat16"}, "bf16", []),
+        ("bert", "BertForSequenceClassification", {}, "f16", [("f32", "f32", 2, 96), ("f32", "f32", 2, 2)]),
+        ("bert", "BertForTokenClassification", {"head_dtype": "half"}, "f16", [("f16", "f16", 14, 2)]),
+        ("bert", "BertForMaskedLM", {}, "f16", [("f16", "f16", 14, 1000)]),
+        ("bert", "BertForQuestionAnswering", {}, "f16", []),
+        ("roberta", "RobertaForMaskedLM", {}, "f16", []),
+    ],
+)
+def test_vllms_types_and_heads(kind, name, changes, body, head):
+    text = config(SIZES | {"dtype": "float32"}, model_type=kind, architectures=[name], **changes)
+    problems = read(text, engine="vllm", tokens=(14,), batch=2).problems
+    assert {problem.dtype for problem in problems[:4]} == {body}
+    assert [(problem.dtype, problem.result_dtype, problem.m, problem.n) for problem in problems[4:]] == head
+    assert all(problem.lda is None for problem in problems)
+
+
 def test_a_folder_with_several_token_counts(tmp_path):
     (tmp_path / "config.json").write_text(config())
     done = run("problems", tmp_path, "--tokens", "1,128", "--engine", "vLLM", "--tensor-parallel", 2)
@@ -154,6 +178,7 @@ def test_the_language_model_of_a_vision_model_may_leave_its_sizes_at_their_defau
         (config()[:-9], {}, "line 12: "),
         (config(), {"tensor_parallel": 2}, "needs --engine vllm"),
         (config(), {"engine": "vllm", "tensor_parallel": 3}, "3 does not divide num_attention_heads"),
+        (config(head_dtype="int8"), {"engine": "vllm"}, "field 'head_dtype'"),
         (config(), {"engine": "vllm", "training": True}, "no backward pass"),
         (config(SIZES, model_type="bert"), {"tokens": (7,), "batch": 2}, "2 does not divide --tokens 7"),
     ],
