@@ -27,7 +27,6 @@ from tests.support.reports import CASES, ENTRIES, HOSTILE, UNFUSED, publish, pub
 from tests.support.tuning import keep
 
 TIMES = "\u00d7"
-FRAME_WIDTH = "document.querySelector('.frame').clientWidth"
 UNREADABLE = """() => {
   const walker = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
   const [range, faults] = [document.createRange(), []];
@@ -40,6 +39,13 @@ UNREADABLE = """() => {
   }
   return faults;
 }"""
+
+
+def resize(page, width, section):
+    """Waits for the redrawn plot by a selector: `wait_for_function` polls with eval, which the page forbids."""
+    page.set_viewport_size({"width": width, "height": 800})
+    frame_width = page.locator(f"{section} .frame").evaluate("frame => frame.clientWidth")
+    page.wait_for_selector(f"{section} svg[width='{frame_width}']")
 
 
 @pytest.fixture(scope="module")
@@ -251,8 +257,7 @@ def test_at_any_width_all_text_is_whole_legible_and_inside_the_window(fleet, vis
     assert {long + "held", long + "pool"} < set(page.locator("#speedups .label").all_inner_texts())
     page.click("#problems .row:has-text('851MiB')")
     for width in (320, 600, 1001, 1280):
-        page.set_viewport_size({"width": width, "height": 800})
-        page.wait_for_selector(f"#roofline svg[width='{page.evaluate(FRAME_WIDTH)}']")
+        resize(page, width, "#roofline")
         assert page.evaluate(UNREADABLE) == [], width
 
 
@@ -293,6 +298,5 @@ def test_ranges_show_as_speedup_over_size(visit, tmp_path):
     assert dots[0][0]["x"] < dots[1][0]["x"] < dots[3][0]["x"] and dots[0][0]["y"] == dots[1][0]["y"] < dots[3][0]["y"]
     page.click("#ranges button")
     assert "m=100~4000: the baseline" in page.inner_text(".details:visible")
-    page.set_viewport_size({"width": 360, "height": 700})
-    page.wait_for_function("document.querySelector('#ranges svg').clientWidth < 360")
+    resize(page, 360, "#ranges")
     assert page.evaluate(UNREADABLE) == []
