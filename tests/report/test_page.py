@@ -41,9 +41,9 @@ UNREADABLE = """() => {
 }"""
 
 
-def resize(page, width, section):
+def resize(page, section, width, height):
     """Waits for the redrawn plot by a selector: `wait_for_function` polls with eval, which the page forbids."""
-    page.set_viewport_size({"width": width, "height": 800})
+    page.set_viewport_size({"width": width, "height": height})
     frame_width = page.locator(f"{section} .frame").evaluate("frame => frame.clientWidth")
     page.wait_for_selector(f"{section} svg[width='{frame_width}']")
 
@@ -257,7 +257,7 @@ def test_at_any_width_all_text_is_whole_legible_and_inside_the_window(fleet, vis
     assert {long + "held", long + "pool"} < set(page.locator("#speedups .label").all_inner_texts())
     page.click("#problems .row:has-text('851MiB')")
     for width in (320, 600, 1001, 1280):
-        resize(page, width, "#roofline")
+        resize(page, "#roofline", width, 800)
         assert page.evaluate(UNREADABLE) == [], width
 
 
@@ -298,5 +298,6 @@ def test_ranges_show_as_speedup_over_size(visit, tmp_path):
     assert dots[0][0]["x"] < dots[1][0]["x"] < dots[3][0]["x"] and dots[0][0]["y"] == dots[1][0]["y"] < dots[3][0]["y"]
     page.click("#ranges button")
     assert "m=100~4000: the baseline" in page.inner_text(".details:visible")
-    resize(page, 360, "#ranges")
+    resize(page, "#ranges", 360, 700)
+    assert page.locator("#ranges svg").evaluate("plot => plot.clientWidth") < 360
     assert page.evaluate(UNREADABLE) == []
