@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from socket import AF_UNIX, socket
 from typing import TextIO
 from urllib.parse import quote
 
@@ -39,15 +40,21 @@ def private_redis(log: TextIO) -> Iterator[str]:
         and quote(tempfile.gettempdir()) == tempfile.gettempdir()
     )
     with scratch_folder("redis", None if plain else "/tmp") as folder:
-        socket = folder / "redis.sock"
-        options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--loglevel", "warning"]
+        path = folder / "redis.sock"
+        options = ["--port", "0", "--unixsocket", str(path), "--save", "", "--loglevel", "warning"]
         process = children.spawn([program, *options], cwd=folder, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_S
-            while not socket.exists():
+            while not _listens(path):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise PretuneError(f"redis-server did not start; see {log.name}")
                 time.sleep(0.005)
-            yield f"unix://{socket}"
+            yield f"unix://{path}"
         finally:
             children.kill(process)
+
+
+def _listens(path: Path) -> bool:
+    """The file alone does not say so: it appears at `bind`, and connections are refused until `listen`."""
+    with socket(AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0

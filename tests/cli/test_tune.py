@@ -6,15 +6,24 @@ from pathlib import Path
 
 import pytest
 
+from pretune.cache.connection import connect
 from pretune.cache.home import open_home
-from pretune.cli.private_redis import find_redis_server
+from pretune.cli.private_redis import find_redis_server, private_redis
 from pretune.schema.errors import PretuneError
 from tests.support.faults.sitecustomize import HELD, RAISES
 from tests.support.fleet import descendants, running, write_workload
+from tests.support.programs import wrap_program
 from tests.support.records import gemm
 from tests.support.redis_server import eventually
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+BIND_AND_PAUSE = """
+import socket, time
+
+socket.socket(socket.AF_UNIX).bind(sys.argv[sys.argv.index("--unixsocket") + 1])
+time.sleep(0.5)
+"""
 
 
 def saved(home):
@@ -101,6 +110,18 @@ def test_a_device_that_does_not_start_ends_the_command(lab):
 def test_with_a_url_the_plans_go_to_that_redis(fleet, lab, tmp_path, pretune_home):
     assert lab.run("tune", write_workload(tmp_path / "w", [gemm(8)]), "--device", "cpu").returncode == 0
     assert (fleet.plans.count("cpu"), fleet.jobs("cpu").counts().workers, saved(pretune_home)) == (1, 0, {})
+
+
+def test_it_waits_for_a_redis_whose_socket_is_there_before_it_listens(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", wrap_program("redis-server", BIND_AND_PAUSE, tmp_path))
+    with (tmp_path / "log").open("w") as log, private_redis(log) as url, connect(url) as client:
+        assert client.ping()
+
+
+def test_a_redis_that_leaves_only_its_socket_did_not_start(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", wrap_program("redis-server", BIND_AND_PAUSE + "sys.exit(1)", tmp_path))
+    with (tmp_path / "log").open("w") as log, pytest.raises(PretuneError, match="did not start"), private_redis(log):
+        pass
 
 
 def test_a_missing_redis_server_names_the_install_command(monkeypatch, tmp_path):

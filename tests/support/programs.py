@@ -2,7 +2,9 @@
 
 import importlib
 import os
+import shlex
 import shutil
+import sys
 
 import pytest
 
@@ -15,6 +17,15 @@ def missing(what):
 def need_program(name):
     """The program's path. Without it the test is skipped, or fails if CI=true."""
     return shutil.which(name) or missing(name)
+
+
+def wrap_program(name, code, folder):
+    """A PATH on which `name` first runs Python `code`, which may change `sys.argv`, and then the real program."""
+    code = f"import os, sys\ndel sys.argv[0]\n{code}\nos.execv(sys.argv[0], sys.argv)"
+    wrapper = folder / name
+    wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-c", code, need_program(name)])} "$@"\n')
+    wrapper.chmod(0o755)
+    return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
 def need_module(name):

@@ -7,9 +7,23 @@ import sys
 import tarfile
 from pathlib import Path
 
-from tests.support.programs import missing, need_program
+from tests.support.programs import missing, need_program, wrap_program
 
 COMMIT = "6ba80fe"
+
+# Its `tune` connects as soon as Redis's socket file is there, which on a busy machine is before Redis listens.
+NAME_THE_SOCKET_LATE = """
+import socket, time
+
+at, server = sys.argv.index("--unixsocket") + 1, os.getpid()
+path = sys.argv[at]
+sys.argv[at] += ".new"
+if not os.fork():
+    while os.getppid() == server and socket.socket(socket.AF_UNIX).connect_ex(sys.argv[at]):
+        time.sleep(0.005)
+    os.rename(sys.argv[at], path)
+    sys.exit()
+"""
 
 
 class Release:
@@ -23,13 +37,14 @@ class Release:
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
             files.extractall(folder, filter="data")
         self.folder = Path(folder)
+        self._path = wrap_program("redis-server", NAME_THE_SOCKET_LATE, self.folder)
 
     def python(self, *arguments, status=0, **env):
         """What Python printed. Warnings are errors, since that is how a runtime tells of what it cannot read."""
         done = subprocess.run(
             [sys.executable, "-W", "error::RuntimeWarning", *map(str, arguments)],
             cwd=self.folder,
-            env=os.environ | {"PYTHONPATH": str(self.folder)} | env,
+            env=os.environ | {"PYTHONPATH": str(self.folder), "PATH": self._path} | env,
             capture_output=True,
             text=True,
             timeout=180,
