@@ -17,7 +17,7 @@ from pathlib import Path
 import pretune
 from tests.support.fleet import Command, get
 from tests.support.kubernetes import pod_template
-from tests.support.programs import need_program
+from tests.support.programs import need_program, write_python_command
 from tests.support.redis_server import eventually, free_port
 
 
@@ -35,10 +35,8 @@ class Host:
         paths = [Path(__file__).with_name("faults"), Path(pretune.__file__).parents[1], *sys.path]
         search = "${PYTHONPATH:+$PYTHONPATH:}" + shlex.quote(":".join(map(str, paths)))  # `pretune run` sets one
         variables = f"FAULTS={shlex.quote(str(self.faults))} PYTHONPATH={search}"
-        for name, arguments in (("pretune", "-m pretune"), ("python3", ""), ("python", "")):
-            script = f'#!/bin/sh\n{variables} exec {shlex.quote(sys.executable)} {arguments} "$@"\n'
-            (folder / "bin" / name).write_text(script)
-            (folder / "bin" / name).chmod(0o755)
+        for name, arguments in (("pretune", ["-m", "pretune"]), ("python3", []), ("python", [])):
+            write_python_command(folder / "bin" / name, *arguments, variables=variables)
 
     def close(self):
         for process in reversed(self.processes):

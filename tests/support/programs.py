@@ -19,12 +19,16 @@ def need_program(name):
     return shutil.which(name) or missing(name)
 
 
+def write_python_command(path, *arguments, variables=""):
+    """A command that runs this Python with `arguments` before its own. `variables` are assignments for the shell."""
+    path.write_text(f'#!/bin/sh\n{variables} exec {shlex.join([sys.executable, *arguments])} "$@"\n')
+    path.chmod(0o755)
+
+
 def wrap_program(name, code, folder):
     """A PATH on which `name` first runs Python `code`, which may change `sys.argv`, and then the real program."""
     code = f"import os, sys\ndel sys.argv[0]\n{code}\nos.execv(sys.argv[0], sys.argv)"
-    wrapper = folder / name
-    wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-I", "-c", code, need_program(name)])} "$@"\n')
-    wrapper.chmod(0o755)
+    write_python_command(folder / name, "-I", "-c", code, need_program(name))
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
