@@ -39,7 +39,6 @@ KERNELS: dict[str, dict[str, ModuleType]] = {
     "pool": {"pool": pool, "pool_loop": pool_loop},
 }
 _LISTED = 6
-_UNLISTED = ("thin", "thin_filter")  # a listed kernel can cut the search short, which is unmeasured for these
 
 
 class OwnKernels(Library):
@@ -51,8 +50,7 @@ class OwnKernels(Library):
         return [plan for name in names for plan in _plans(name, problem)[:1]]
 
     def listed(self, problem: Problem, workspace_limit: int) -> Iterable[Plan]:
-        names = (name for name in KERNELS[problem.op] if name not in _UNLISTED)
-        return [plan for name in names for plan in _plans(name, problem)[:_LISTED]]
+        return [plan for name in KERNELS[problem.op] for plan in _plans(name, problem)[:_LISTED]]
 
     def neighbours(self, problem: Problem, plan: KernelPlan) -> Iterable[Plan]:
         return [other for other in _plans(plan.name, problem) if len(set(other.options) - set(plan.options)) == 1]

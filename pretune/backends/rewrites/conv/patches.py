@@ -1,7 +1,7 @@
 """Run a convolution as one GEMM over its input's patches.
 
 A 1x1 convolution needs no copy, and one whose filter equals its stride needs one gather. Where patches overlap the
-gather multiplies the input, which pays only for very few channels.
+gather multiplies the input, which pays only for very few channels, or for so few pixels that the filter outweighs them.
 """
 
 from math import prod
@@ -14,7 +14,7 @@ from pretune.schema.gemm import Gemm
 
 NESTING = Nesting(later=True)
 _EPILOGUES = {(True, "identity"): "bias", (True, "relu"): "relu_bias", (False, "relu"): "relu"}
-_LONGEST_OVERLAPPING_PATCH = 256
+_LONGEST_OVERLAPPING_PATCH, _FEW_PIXELS = 256, 256
 
 
 def is_valid(problem: Conv, per_sample: int) -> bool:
@@ -31,7 +31,8 @@ def is_valid(problem: Conv, per_sample: int) -> bool:
 
 
 def variants(problem: Conv) -> Variants:
-    if _are_apart(problem) or prod(problem.weight[1:]) <= _LONGEST_OVERLAPPING_PATCH:
+    few_pixels = prod(problem.output) // problem.output[1] <= _FEW_PIXELS
+    if _are_apart(problem) or prod(problem.weight[1:]) <= _LONGEST_OVERLAPPING_PATCH or few_pixels:
         yield from ({"per_sample": 0}, {"per_sample": 1})
 
 
