@@ -20,4 +20,5 @@ class Choice:
     time_us: float | None  # as tuned
     _executable: Executable = field(repr=False)
     _capturable: bool | None = field(repr=False)
+    failures: tuple[str, ...] = ()  # the problem's plans that had failed to build or launch, each with its error
     _has_run: bool = field(default=False, repr=False)

@@ -20,7 +20,7 @@ from pretune.runtime.switches import Disabled
 from pretune.schema.bounded import Recent
 from pretune.schema.errors import BadInput, PlanError
 from pretune.schema.family import Span
-from pretune.schema.plan import Plan
+from pretune.schema.plan import Plan, describe_plan
 from pretune.schema.problem import Problem, describe_problem
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Policy, Record
@@ -46,7 +46,7 @@ class Executor:
         self._choosing = threading.RLock()
         self._disabled = Disabled(settings.disable)
         self._lookups = Recent[Problem, Record | Miss](MOST_LOOKUPS)
-        self._failures = Recent[Problem, set[Plan]](MOST_LOOKUPS)
+        self._failures = Recent[Problem, dict[Plan, str]](MOST_LOOKUPS)
         self._ranges = RangePlans(backend, self.source.attachment)
         self.replays: Replays | None = None
         _executors.add(self)
@@ -112,7 +112,7 @@ class Executor:
             if policy.capturable and choice._capturable is False:
                 choice = self.choose(problem, policy)
             if policy.capturable and choice._capturable is False:
-                self.give_up(choice)
+                self.give_up(choice, "it cannot be captured in a CUDA graph")
                 continue
             try:
                 workspace = allocate(choice.workspace_bytes) if choice.workspace_bytes else 0
@@ -123,8 +123,8 @@ class Executor:
                 policy = replace(policy, workspace_limit=choice.workspace_bytes // 2)
                 if not choice.workspace_bytes or self._first(problem, policy, self._candidates) is None:
                     raise
-            except PlanError:
-                self.give_up(choice)
+            except PlanError as error:
+                self.give_up(choice, str(error))
                 if self._first(problem, policy, self._candidates) is None:
                     self.forget([problem])
                     raise
@@ -157,10 +157,10 @@ class Executor:
             if self.replays is not None:
                 self.replays.close()
 
-    def give_up(self, choice: Choice) -> None:
+    def give_up(self, choice: Choice, why: str) -> None:
         """Stop using a plan that failed."""
         with self._choosing:
-            self._fail(choice.problem, choice.plan)
+            self._fail(choice.problem, choice.plan, why)
             for key, other in self.choices.items():
                 if other is choice:
                     self.choices.discard(key)
@@ -189,9 +189,12 @@ class Executor:
         (found,) = self.fetch([problem])  # outside the lock: other threads need not wait for Redis
         with self._choosing, self.backend.building():
             choice = self.choices.get((problem, policy)) or next(candidates(problem, policy, found), None)
-            if choice and choice.reason in _WORTH_TUNING:
+            if choice is None:
+                return None
+            if choice.reason in _WORTH_TUNING:
                 self.source.note_miss(problem)
-            return choice and self.choices.add((problem, policy), choice)
+            choice.failures = tuple(self._failed(problem).values())
+            return self.choices.add((problem, policy), choice)
 
     def _cached(self, problem: Problem, policy: Policy, found: Record | Miss) -> Iterator[Choice]:
         if not isinstance(found, Record):
@@ -207,13 +210,13 @@ class Executor:
                         continue  # its needs differ with the size
                 else:
                     built = planner.build(self.backend, problem, ranked.plan, planner.unpack_code(attachment))
-            except PlanError:
-                built = None
-            if built and built.workspace_bytes <= policy.most_bytes:
-                need = built.workspace_bytes
+            except PlanError as error:
+                self._fail(problem, ranked.plan, str(error))
+                continue
+            if (need := built.workspace_bytes) <= policy.most_bytes:
                 yield Choice(problem, "cache", ranked.plan, need, None, ranked.time_us, built, ranked.capturable)
             else:
-                self._fail(problem, ranked.plan)
+                self._fail(problem, ranked.plan, f"it needs {need} bytes of workspace, more than its record says")
 
     def _candidates(self, problem: Problem, policy: Policy, found: Record | Miss) -> Iterator[Choice]:
         yield from self._cached(problem, policy, found)
@@ -228,11 +231,11 @@ class Executor:
             elif plan not in failed:
                 yield Choice(problem, "heuristic", plan, built.workspace_bytes, reason, None, built, None)
 
-    def _failed(self, problem: Problem) -> frozenset[Plan]:
-        return frozenset(self._failures.get(problem) or ())
+    def _failed(self, problem: Problem) -> dict[Plan, str]:
+        return dict(self._failures.get(problem) or {})
 
-    def _fail(self, problem: Problem, plan: Plan) -> None:
-        self._failures.add(problem, set()).add(plan)
+    def _fail(self, problem: Problem, plan: Plan, why: str) -> None:
+        self._failures.add(problem, {})[plan] = f"{describe_plan(plan, brief=True)}: {why}"
         self.source.count("fallbacks")
 
     def _no_plan(self, problem: Problem, policy: Policy) -> PlanError:

@@ -80,8 +80,8 @@ class BoundProblem:
             return made[0] if len(made) == 1 else tuple(made)
         except (torch.OutOfMemoryError, MemoryError):
             self._short_until = time.monotonic() + SHORT_OF_MEMORY_S
-        except PlanError:
-            self.give_up(choice)
+        except PlanError as error:
+            self.give_up(choice, error)
         finally:
             if workspace:
                 self._return(workspace)
@@ -100,8 +100,8 @@ class BoundProblem:
             if workspace:
                 self._return(workspace)
 
-    def give_up(self, choice: Choice) -> None:
-        self._executor.give_up(choice)
+    def give_up(self, choice: Choice, error: PlanError) -> None:
+        self._executor.give_up(choice, str(error))
         self._choose()
 
     def laid_out(self, place: int, tensor: Any) -> Any:

@@ -83,7 +83,7 @@ def test_a_failure_after_its_lookup_was_evicted_leads_to_the_next_plan(monkeypat
     rt = runtime()
     assert chosen(rt) == ("cache", "split_k", None)
     rt.prefetch([records.gemm(m) for m in (1, 2, 3)])
-    rt._executor(None).give_up(rt.plan(PROBLEM))
+    rt._executor(None).give_up(rt.plan(PROBLEM), "it failed")
     assert chosen(rt) == ("cache", "transposed", None)
 
 
@@ -117,6 +117,9 @@ def test_a_plan_that_does_not_build_gives_way():
     rt = runtime()
     assert chosen(rt) == ("cache", "transposed", None)
     assert rt.stats()["fallbacks"] == 2
+    unknown, foreign = rt.plan(PROBLEM).failures
+    assert unknown.startswith("NumPy unheard_of: ")
+    assert foreign == "cuDNN engine 1: cuDNN engine 1 does not run on cpu"
 
 
 def test_a_plan_that_does_not_launch_gives_way(monkeypatch):
@@ -125,7 +128,9 @@ def test_a_plan_that_does_not_launch_gives_way(monkeypatch):
 
     monkeypatch.setitem(ALGORITHMS["gemm"], "refusing", refuse)
     keep(tuned("refusing"))
-    assert chosen(runtime()) == ("heuristic", "matmul", "failed")
+    rt = runtime()
+    assert chosen(rt) == ("heuristic", "matmul", "failed")
+    assert rt.plan(PROBLEM).failures == ("NumPy refusing: refused",)
     monkeypatch.setitem(ALGORITHMS, "gemm", {"refusing": refuse})
     with pytest.raises(PlanError, match="refused"):
         runtime().matmul(A, B)

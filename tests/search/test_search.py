@@ -37,6 +37,7 @@ def test_heuristic_and_tuned_plans_are_right(device, problem):
     keep(tuned)
     runtime = Runtime(device=device)
     oracle.check(problem, inputs, arrays.call(runtime, device, problem, inputs))
+    assert not runtime.plan(problem).failures, runtime.plan(problem).failures
     assert (runtime.plan(problem).source, runtime.plan(problem).plan) == ("cache", tuned.record.best.plan)
     assert runtime.stats()["misses"] == runtime.stats()["fallbacks"] == 0
 

@@ -41,8 +41,8 @@ class PlannedAttention:
             pointers, is_aligned = self._pointers(tensors, FORWARD)
             if not (is_aligned and self._bound.launch(self.choice, pointers)):
                 return None, None
-        except PlanError:
-            self._bound.give_up(self.choice)
+        except PlanError as error:
+            self._bound.give_up(self.choice, error)
             return None, None
         return _record(self, tensors, q, k, v) if self._training else y, None
 
