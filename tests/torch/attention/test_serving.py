@@ -38,12 +38,15 @@ def padding(device, length=48):
     return (torch.arange(length, device=device) < lengths[:, None])[:, None, None].expand(2, 1, length, length)
 
 
+def gradients(y, inputs):
+    """Of a contiguous dy. PyTorch 2.11's cuDNN plan keeps its first dy's strides, and is wrong for any others."""
+    dy = torch.linspace(-1, 1, y.numel(), device=y.device).reshape(y.shape).to(y.dtype)
+    return [each.contiguous() for each in torch.autograd.grad(y, inputs, dy)]
+
+
 def both_passes(function, inputs, *rest, **named):
     y = function(*inputs, *rest, **named)
-    if not y.requires_grad:
-        return [y]
-    weights = torch.linspace(-1, 1, y.numel(), device=y.device).reshape(y.shape).to(y.dtype)
-    return [y, *(each.contiguous() for each in torch.autograd.grad(y, inputs, weights))]
+    return [y, *gradients(y, inputs)] if y.requires_grad else [y]
 
 
 def plant(device, function, plan=None):
@@ -138,7 +141,7 @@ def test_under_autocast_and_inference_mode(device):
             y = sdpa(*inputs)
             with torch.inference_mode():
                 inferred = sdpa(*inputs)
-        return y, inferred, [each.contiguous() for each in torch.autograd.grad(y.square().sum(), inputs)]
+        return y, inferred, gradients(y, inputs)
 
     assert {(each.dtype, each.training) for each in check_served(device, run, calls=2)} == {
         ("f16", True),
@@ -205,13 +208,13 @@ def test_the_backward_pass_outlasts_disabling_and_takes_saved_tensors_in_any_lay
 
 @on_each_device
 def test_an_unaligned_gradient_is_taken_and_a_second_derivative_refused(device):
-    inputs = tensors(device, 43)  # no other test's length: PyTorch's cuDNN plan keeps the first dy's strides for good
+    inputs = tensors(device, 43)
     dy = torch.randn(1 + inputs[0].numel(), device=device, dtype=HALF)[1:].view(2, 43, 4, 64).transpose(1, 2)
 
     def run(dy, **options):
         return [each.contiguous() for each in torch.autograd.grad(sdpa(*inputs), inputs, dy, **options)]
 
-    theirs, _ = plant(device, partial(run, dy.clone()))
+    theirs, _ = plant(device, partial(run, dy.contiguous()))
     pretune.torch.enable(device=device)
     assert_same(run(dy), theirs, 4e-3)
     with pytest.raises(RuntimeError, match="differentiate twice"):
@@ -382,6 +385,6 @@ def test_a_row_that_is_all_masked_by_the_least_number_keeps_its_gradients_finite
     run = partial(both_passes, sdpa, inputs, mask)
     plant("cuda", run, PyTorchPlan("efficient"))
     pretune.torch.enable()
-    y, *gradients = run()
-    assert all(each.isfinite().all() for each in gradients) and y[:, :, 5].any() and not y[:, :, 6].any()
+    y, *found = run()
+    assert all(each.isfinite().all() for each in found) and y[:, :, 5].any() and not y[:, :, 6].any()
     assert pretune.torch.stats()["served"] == 1
