@@ -13,6 +13,7 @@ from pretune.schema.gemm import Gemm
 from pretune.workloads.architectures import FAMILIES, Architecture
 from pretune.workloads.json_stream import JsonStream
 from pretune.workloads.linear_layers import Linear, add_passes
+from pretune.workloads.sentence_modules import embeds
 from pretune.workloads.source import Source
 from pretune.workloads.spellings import word
 from pretune.workloads.tally import Tally, Unreadable, printable
@@ -29,19 +30,21 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source, tally: Tally) -> None:
+    pooled = source.path is not None and source.path.name == FILE_NAME and embeds(source.path.parent, tally)
     for _, config in JsonStream(source.text, tally, json.JSONDecoder(strict=False)).elements(""):
         try:
             if not isinstance(config, dict):
                 raise BadInput(f"expected a model's configuration, got {reprlib.repr(config)}")
-            _add(config, tally)
+            _add(config, tally, pooled)
         except Unreadable:
             raise
         except BadInput as error:
             raise Unreadable(printable(f"{tally.label}: {error}")) from error
 
 
-def _add(config: dict[str, Any], tally: Tally) -> None:
+def _add(config: dict[str, Any], tally: Tally, pooled: bool) -> None:
     model, head = _architecture(config, tally)
+    head = "Model" if pooled else head
     layers = list(model.layers(head))
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None

@@ -20,7 +20,8 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 
 
 class Source:
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, path: Path | None = None) -> None:
+        self.path = path
         self.head, self.binary = _peek(stream)
         if self.head.startswith(b"\x1f\x8b"):
             self.head, self.binary = _peek(gzip.GzipFile(fileobj=self.binary))
@@ -70,7 +71,7 @@ def open_source(name: str, label: str) -> Iterator[Source]:
         raise Unreadable("standard input is closed")
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as stream:
-            yield Source(stream)
+            yield Source(stream, None if name == "-" else Path(name))
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise Unreadable(f"{label}: the gzip data is damaged or cut short: {error}") from error
     except OSError as error:

@@ -132,6 +132,40 @@ def test_a_folder_with_several_token_counts(tmp_path):
     ]
 
 
+def modules(*kinds):
+    return json.dumps([{"idx": i, "type": f"sentence_transformers.models.{kind}"} for i, kind in enumerate(kinds)])
+
+
+def read_folder(folder, listed, text, **options):
+    (folder / "config.json").write_text(text)
+    (folder / "modules.json").write_text(listed)
+    return read_workloads([str(folder)], ReadOptions(**options))
+
+
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+@pytest.mark.parametrize(("kind", "name"), [("qwen3", "Qwen3ForCausalLM"), ("bert", "BertForMaskedLM")])
+def test_a_model_whose_hidden_states_are_pooled_has_no_head(tmp_path, engine, kind, name):
+    text = config(model_type=kind, architectures=[name], dtype="float32")
+    workload = read_folder(tmp_path, modules("Transformer", "Pooling", "Dense", "Normalize"), text, engine=engine)
+    bare = config(model_type=kind, architectures=["Model"], dtype="float32")
+    assert counts(workload) == counts(read(bare, engine=engine)) != counts(read(text, engine=engine))
+    assert "an embedding model" in noted(workload) and "modules.json: 1 (Dense 1)" in noted(workload)
+    assert counts(read_workloads([str(tmp_path / "config.json")], ReadOptions(engine=engine))) == counts(workload)
+
+
+def test_a_reranker_that_scores_logits_keeps_its_head(tmp_path):
+    assert counts(read_folder(tmp_path, modules("Transformer", "LogitScore"), config())) == counts(read(config()))
+
+
+@pytest.mark.parametrize(
+    ("listed", "message"),
+    [("[3]", 'expected a module with a "type"'), (modules("Transformer")[:-1], "cut short"), ("[{oops}]", "not valid")],
+)
+def test_a_damaged_list_of_modules_is_named(tmp_path, listed, message):
+    with pytest.raises(BadInput, match=f"modules.json, line 1: .*{message}"):
+        read_folder(tmp_path, listed, config(), skip_bad=True)
+
+
 def test_built_in_language_models_take_the_same_options():
     first = read_workloads(["llama-8b"], ReadOptions(tokens=(16,), engine="vllm", tensor_parallel=8)).problems[0]
     assert first == Gemm(dtype="bf16", m=16, n=768, k=4096, trans_b=True)
