@@ -28,6 +28,8 @@ def embeds(folder: Path, tally: Tally) -> bool:
     with open_source(str(path), own.label) as source:
         stream = JsonStream(source.text, own, json.JSONDecoder(strict=False))
         own.each(stream.elements("]" if stream.take("[") else ""), take)
+    if not kinds:
+        own.bad("line 1", "lists no modules")
     if "Pooling" not in kinds:
         return False
     tally.note(f"took it for an embedding model, with no head, since {_FILE_NAME} lists Pooling")

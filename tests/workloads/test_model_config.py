@@ -159,7 +159,12 @@ def test_a_reranker_that_scores_logits_keeps_its_head(tmp_path):
 
 @pytest.mark.parametrize(
     ("listed", "message"),
-    [("[3]", 'expected a module with a "type"'), (modules("Transformer")[:-1], "cut short"), ("[{oops}]", "not valid")],
+    [
+        ("[3]", 'expected a module with a "type"'),
+        (modules("Transformer")[:-1], "cut short"),
+        ("[{oops}]", "not valid"),
+        ("", "lists no modules"),
+    ],
 )
 def test_a_damaged_list_of_modules_is_named(tmp_path, listed, message):
     with pytest.raises(BadInput, match=f"modules.json, line 1: .*{message}"):
