@@ -7,7 +7,7 @@ from pretune.report.explanation import Explanation
 from pretune.report.ranges import RangeResult
 from pretune.report.reasons import baseline_name, rejections
 from pretune.report.results import PlanResult, Result
-from pretune.report.units import duration, figure, size
+from pretune.report.units import counted, duration, figure, size
 from pretune.schema.fusion import Fusion
 from pretune.schema.plan import Plan, describe_plan
 from pretune.schema.problem import describe_problem, problem_key
@@ -57,7 +57,9 @@ def _outcome(result: Result) -> list[str]:
 
 def _range(held: RangeResult) -> str:
     plan = f"{held.speedup:.2f}x by {held.plan_id}  {held.plan}" if held.plan_id else "the baseline runs"
-    return f"{held.sizes}: {plan}, timed at {len(held.samples)} sizes"
+    if not held.plan_id and (served := [each.sizes for each in held.samples if each.served_us != each.baseline_us]):
+        plan = f"{held.speedup:.2f}x; the baseline runs at most sizes, but not at {'; '.join(served)}"
+    return f"{held.sizes}: {plan}, timed at {counted(len(held.samples), 'size')}"
 
 
 def _roofline(result: Result) -> list[str]:

@@ -4,10 +4,12 @@ import csv
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from pretune import Runtime
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import problem_fields, problem_key
+from pretune.schema.record import Timing
 from tests.support.fleet import write_workload
 from tests.support.keys import make_keys
 from tests.support.ranges import made_up, span
@@ -54,6 +56,17 @@ def test_explain_and_the_sheet_list_the_ranges(cli, workload, tmp_path):
         ("tuned", "m=2~99: NumPy split_k; m=100~199: the baseline"),
         ("tuned", "m=100~199: the baseline"),
     ]
+
+
+def test_explain_names_the_sizes_that_are_served_where_a_plan_outgrows_the_limit(cli, tmp_path):
+    family = made_up((2, 99, "split_k"))
+    (held,) = family.record.ranges
+    small, large = held.samples
+    heavy = replace(large, timings={SPLIT: Timing(10.0, 11.0, 1 << 30)})
+    held = replace(held, samples=(small, replace(heavy, sizes=(1, 50, 1)), heavy))
+    keep(replace(family, record=replace(family.record, ranges=(held,))))
+    explained = " ".join(cli("explain", write_workload(tmp_path / "workload", [family.record.problem])).out.split())
+    assert "m=2~99: 1.20x; the baseline runs at most sizes, but not at m=2, timed at 3 sizes" in explained
 
 
 def test_a_ban_for_one_size_is_its_familys(cli, workload):
