@@ -16,14 +16,17 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
+from contextlib import ExitStack
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
+from benchmarks import models
+from benchmarks.remote import Remote, wait_until_ready
 from pretune.schema.problem import describe_problem, parse_problem, workload_line
 from pretune.workloads import ReadOptions, read_workloads
 
 LENGTHS, RECORDED_STEPS, BATCH = (512, 1024), 10, 16
+WARM_UP_STEPS, STEPS_IN_A_TURN = 3, 3
 _CONV = {"op": "conv", "dtype": "bf16", "layout": "channels_last"}
 
 
@@ -106,44 +109,58 @@ def kernels(folder, case, sizes, exact):
         print(json.dumps({"case": case, "sample": exact, "exact_tuning_s": seconds} | saved))
 
 
-def gpt2_steps(lengths, with_pretune):
-    """Prints each step's milliseconds and the counts of calls. The first three steps, of other lengths, warm it up."""
-    import torch
+class Gpt2(models.Trainer):
+    def __init__(self, mode):
+        super().__init__(f"gpt2-batch-{BATCH}", mode)
+        self.torch.backends.cuda.enable_cudnn_sdp(False)
 
-    import pretune.torch
-    from benchmarks import architectures
+    def load(self):
+        super().load()
+        self.tokens = self.x
 
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    model, tokens = architectures.build(f"gpt2-batch-{BATCH}")
-    optimizer, times = torch.optim.SGD(model.parameters(), lr=1e-6), []
-    if with_pretune:
-        pretune.torch.enable()
+    def step_at(self, length):
+        self.x = self.tokens[:, :length].contiguous()
+        return self.step_ms(1)
+
+
+def gpt2_steps(lengths):
+    trainer = Gpt2("default")
+    trainer.load()
     for length in lengths:
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        architectures.forward_and_backward(model, tokens[:, :length].contiguous())
-        optimizer.step()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e3)
-    print(json.dumps({"ms": times[3:], "calls": pretune.torch.stats() if with_pretune else None}))
+        trainer.step_at(length)
 
 
 def train(folder, steps):
-    lengths = random.Random(0).sample(range(LENGTHS[0], LENGTHS[1] + 1), RECORDED_STEPS + 3 + steps)
-    program = [sys.executable, "-m", "benchmarks.ranges", "steps"]
-    pretune_command("run", "--record", folder / "gpt2.jsonl", "--", *program, *lengths[:RECORDED_STEPS])
+    lengths = random.Random(0).sample(range(LENGTHS[0], LENGTHS[1] + 1), RECORDED_STEPS + WARM_UP_STEPS + steps)
+    program = [sys.executable, "-m", "benchmarks.ranges", "steps", *lengths[:RECORDED_STEPS]]
+    pretune_command("run", "--record", folder / "gpt2.jsonl", "--", *program)
     figures = {"tuning_s": tune(folder / "home", folder / "gpt2.jsonl")}
-    fresh = list(map(str, lengths[RECORDED_STEPS:]))
-    default, ours = (json.loads(subprocess.check_output([*program, *fresh, *more])) for more in ([], ["--pretune"]))
-    calls = ours["calls"]
-    hit = 1 - calls["missed"] / (calls["served"] + calls["passed"] + calls["missed"])
-    speedup = sum(default["ms"]) / sum(ours["ms"])
-    print(json.dumps(figures | {"steps": steps, "hit": round(hit, 4), "speedup": round(speedup, 3), "calls": calls}))
+    with ExitStack() as stack:
+        remotes = {mode: Remote(stack, Gpt2, mode) for mode in ("default", "pretune", "again")}
+        wait_until_ready([remotes])
+        print(json.dumps(figures | steps_in_turn(remotes, lengths[RECORDED_STEPS:])))
+
+
+def steps_in_turn(remotes, lengths):
+    """Each process makes a step at each length. `again` is a second one with PyTorch's default."""
+    times = {mode: [] for mode in remotes}
+    for remote in remotes.values():
+        remote("load")
+        remote("enable")
+    for turn, start in enumerate(range(0, len(lengths), STEPS_IN_A_TURN)):
+        for mode in list(remotes)[:: -1 if turn % 2 else 1]:
+            times[mode] += [remotes[mode]("step_at", length) for length in lengths[start : start + STEPS_IN_A_TURN]]
+    step_ms, calls = {mode: fmean(taken[WARM_UP_STEPS:]) for mode, taken in times.items()}, remotes["pretune"]("stats")
+    return {
+        "steps": len(lengths) - WARM_UP_STEPS,
+        "hit": round(1 - calls["missed"] / (calls["served"] + calls["passed"] + calls["missed"]), 4),
+        "step_ms": {mode: round(ms, 2) for mode, ms in step_ms.items()},
+        "speedup": {mode: round(step_ms["default"] / ms, 3) for mode, ms in step_ms.items()},
+        "calls": calls,
+    }
 
 
 def serve(folder):
-    from benchmarks import models
-
     print(json.dumps({"tuning_s": tune(folder, "resnet50", "--batch", "1~128")}), flush=True)
     models.serve(largest=128)
 
@@ -155,11 +172,10 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", type=int, default=200, help="random sizes to time")
     parser.add_argument("--exact", type=int, default=30, help="of them, those that are also tuned one by one")
     parser.add_argument("--steps", type=int, default=60, help="of `train`, each at a new length")
-    parser.add_argument("--pretune", action="store_true", help="for `steps`")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.action == "steps":
-            gpt2_steps(map(int, arguments.cases), arguments.pretune)
+            gpt2_steps(map(int, arguments.cases))
         elif arguments.action == "kernels":
             for name in arguments.cases:
                 kernels(Path(tempfile.mkdtemp(dir=scratch)), name, arguments.sizes, arguments.exact)

@@ -1,7 +1,10 @@
 """What a family's record says of one size, and which sizes it leaves out."""
 
 from bisect import bisect
+from collections.abc import Callable
+from itertools import starmap
 from math import log, prod
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,7 +18,7 @@ from pretune.schema.tensor import Shape
 
 
 class RangedRecord(Record, frozen=True, kw_only=True):
-    """A problem's record as a range gives it, with times estimated from the nearest samples. It is never stored.
+    """A problem's record as a range gives it, with times and memory estimated from the nearest samples. It is never stored.
 
     Its plans have yet to be moved to the problem, and there are none where the baseline runs.
     """
@@ -40,23 +43,28 @@ class FamilyRanges:
 
     def record_at(self, held: Range, sizes: Shape, problem: Problem) -> RangedRecord:
         sample = min(held.samples, key=lambda sample: distance(sample.sizes, sizes))
-        scale = _baseline_us(held.samples, sizes) / sample.baseline.time_us if sizes != sample.sizes else 1.0
+        between = _Between(sample, sample, 0) if sizes == sample.sizes else _Between.of(held.samples, sizes)
+        scale = between.value(lambda each: each.baseline.time_us) / sample.baseline.time_us
 
         def scaled(*times_us: float) -> dict[str, float]:
             return {name: round(us * scale, 3) for name, us in zip(("time_us", "flushed_us"), times_us, strict=True)}
 
-        baseline = replace(sample.baseline, **scaled(sample.baseline.time_us, sample.baseline.flushed_us))
-        timed = ((ranked, sample.timings[name]) for name, ranked in self.plans(held).items())
+        def estimated(name: str, ranked: Ranked) -> Ranked:
+            timing, need = sample.timings[name], between.value(lambda each: each.timings[name].workspace_bytes)
+            return replace(ranked, workspace_bytes=round(need), **scaled(timing.time_us, timing.flushed_us))
+
+        baseline = replace(
+            sample.baseline,
+            memory_bytes=round(between.value(lambda each: each.baseline.memory_bytes)),
+            **scaled(sample.baseline.time_us, sample.baseline.flushed_us),
+        )
         return RangedRecord(
             problem=problem,
             target=self.record.target,
             heuristic=self.record.heuristic,
             heuristic_us=baseline.time_us,
             heuristic_flushed_us=baseline.flushed_us,
-            plans=tuple(
-                replace(ranked, workspace_bytes=timing.workspace_bytes, **scaled(timing.time_us, timing.flushed_us))
-                for ranked, timing in timed
-            ),
+            plans=tuple(starmap(estimated, self.plans(held).items())),
             evidence=replace(self.record.evidence, effort=held.effort),
             baseline=baseline,
             family=self.record,
@@ -120,9 +128,23 @@ def distance(sizes: Shape, others: Shape) -> float:
     return sum(abs(log(size / other)) for size, other in zip(sizes, others, strict=True))
 
 
-def _baseline_us(samples: tuple[Sample, ...], sizes: Shape) -> float:
-    """On the line between the samples that have the next less and the next more work."""
-    points = sorted((prod(sample.sizes), sample.baseline.time_us) for sample in samples)
-    after = bisect(points, (work := prod(sizes), 0.0))
-    (less, less_us), (more, more_us) = points[max(after - 1, 0)], points[min(after, len(points) - 1)]
-    return less_us if less == more else less_us + (more_us - less_us) * (work - less) / (more - less)
+class _Between(NamedTuple):
+    """A size's place on the line between the samples that have the next less and the next more work."""
+
+    less: Sample
+    more: Sample
+    share: float
+
+    @classmethod
+    def of(cls, samples: tuple[Sample, ...], sizes: Shape) -> "_Between":
+        ordered = sorted(samples, key=_work)
+        after = bisect(ordered, work := prod(sizes), key=_work)
+        less, more = ordered[max(after - 1, 0)], ordered[min(after, len(ordered) - 1)]
+        return cls(less, more, 0 if less is more else (work - _work(less)) / (_work(more) - _work(less)))
+
+    def value(self, measure: Callable[[Sample], float]) -> float:
+        return measure(self.less) + self.share * (measure(self.more) - measure(self.less))
+
+
+def _work(sample: Sample) -> int:
+    return prod(sample.sizes)

@@ -18,7 +18,7 @@ from pretune.schema.plan import Plan, plan_id
 from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, Policy, Ranked, Sample, Timing
 from pretune.schema.tensor import Shape
 from pretune.search.baseline import library_runner, pytorch_runner
-from pretune.search.contract import SearchOptions, Untunable, Watch
+from pretune.search.contract import SearchOptions, Step, Untunable, Watch
 from pretune.search.final import race, rounds_within
 from pretune.search.measure.arena import Arena
 from pretune.search.measure.profiler import Profiler
@@ -69,6 +69,14 @@ class Sampler:
             self.tried, self.rejected = self.tried + screen.tried, self.rejected + screen.rejected
             self.workspace_limit = max(self.workspace_limit, screen.workspace_limit)
             return list(dict.fromkeys(map(self._keep, kept)))
+
+    def outgrows_limit(self, name: str, sizes: Shape) -> bool:
+        """Whether that plan runs at this size, but takes more workspace than a runtime allows by default."""
+        self._watch(Step(name, _COMPILING_S))
+        with suppress(PlanError, MemoryError):
+            plan = moved(self.plans[name].plan, problem := self.family.at(sizes))
+            return planner.build(self.profiler.backend, problem, plan).workspace_bytes > DEFAULT_WORKSPACE_LIMIT
+        return False
 
     def time(self, sizes: Shape, names: Iterable[str]) -> Sample:
         """A plan that is refused at this size, or is far behind the baseline, gets no timing."""

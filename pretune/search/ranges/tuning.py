@@ -21,6 +21,7 @@ from pretune.schema.plan import Plan, plan_id
 from pretune.schema.problem import Problem, describe_problem
 from pretune.schema.ranges import FamilyRanges, distance
 from pretune.schema.record import EFFORTS, Effort, Evidence, Range, Record, Tuned
+from pretune.schema.tensor import Shape
 from pretune.search.contract import SearchOptions, Step, Untunable, Watch
 from pretune.search.measure.profiler import Profiler
 from pretune.search.ranges.parting import part
@@ -128,7 +129,7 @@ def _searched(sampler: Sampler, first: Sequence[Cell]) -> Iterator[Region]:
     for cell in first:
         try:
             if sizes := next(cell.between(), None) or next(iter(cell.ends()), None):
-                winners[cell] = sampler.search(sizes, cell.box.high)
+                winners[cell] = _winners(sampler, cell, sizes)
         except Untunable as error:
             failure = error
     if not winners:
@@ -136,6 +137,15 @@ def _searched(sampler: Sampler, first: Sequence[Cell]) -> Iterator[Region]:
     for cell in first:
         nearest = sorted(winners, key=lambda it: (it.aligned != cell.aligned, distance(it.box.middle, cell.box.middle)))
         yield Region(cell, list(dict.fromkeys(name for other in nearest[:_NEIGHBOURS] for name in winners[other])))
+
+
+def _winners(sampler: Sampler, cell: Cell, sizes: Shape) -> list[str]:
+    """Scratch grows with the size, so the greatest may need a search of its own for plans that work in parts."""
+    names, greatest = sampler.search(sizes, cell.box.high), cell.ends()[-1]
+    if names and greatest != sizes and sampler.outgrows_limit(names[0], greatest):
+        with suppress(Untunable):
+            names += [name for name in sampler.search(greatest, greatest) if not sampler.outgrows_limit(name, greatest)]
+    return names
 
 
 def _settled(sampler: Sampler, regions: list[Region], seconds: float) -> list[Region]:
