@@ -1,6 +1,7 @@
 """A GPU as ranges build on it: with kernels that take their sizes as arguments."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from pretune.backends import rewrites
 from pretune.backends.cuda.compiler import Compiler
@@ -14,6 +15,8 @@ from pretune.schema.errors import PlanError
 from pretune.schema.plan import Composite, KernelPlan, Plan
 from pretune.schema.problem import Problem
 
+_MOST_STEPS = 16  # those on the weights are the same at every size
+
 
 class _AnySizeKernels(OwnKernels):
     def __init__(self, compiler: Compiler, code: Code | None) -> None:
@@ -26,6 +29,9 @@ class _AnySizeKernels(OwnKernels):
     def build(self, problem: Problem, plan: KernelPlan, code: Code) -> Executable:
         return self.built(kernel_source(problem, plan))
 
+    def step(self, step: KernelStep) -> Executable:
+        return self.built(ProgramSource((kernel_for(step),)))
+
     def built(self, exact: ProgramSource) -> Executable:
         source = _loosened(exact)
         if self._code is not None and any(self._compiler.digest(k.source) not in self._code for k in source.kernels):
@@ -37,6 +43,7 @@ class AnySizeBackend(Backend):
     def __init__(self, backend: Backend, compiler: Compiler, code: Code | None) -> None:
         self.target, self.driver = backend.target, backend.driver
         self._backend, self._compiler, self._kernels = backend, compiler, _AnySizeKernels(compiler, code)
+        self._step = lru_cache(_MOST_STEPS)(self._kernels.step)
 
     def kinds_of_plan(self, problem: Problem) -> Sequence[type]:
         return self._backend.kinds_of_plan(problem)
@@ -45,7 +52,7 @@ class AnySizeBackend(Backend):
         return self._kernels if kind is KernelPlan else self._backend.library(kind)
 
     def kernel(self, step: KernelStep, code: Code) -> Executable:
-        return self._kernels.built(ProgramSource((kernel_for(step),)))
+        return self._step(step)
 
     def precompile_kernel(self, step: KernelStep) -> Compiling:
         return self._compiler.precompile(_loosened(ProgramSource((kernel_for(step),))))

@@ -1,15 +1,17 @@
 """The steps that composite plans are made of, as plain data. Each back end turns them into its own kernels."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from itertools import starmap
+from operator import add
 from typing import NamedTuple
+
+import msgspec
 
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import Operand, Shape
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(msgspec.Struct, frozen=True, gc=False):
     """(shift + the sum of weight * counter) / divisor, over a nest of loops. An inexact division is out of bounds."""
 
     weights: Shape
@@ -18,28 +20,32 @@ class Index:
 
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
-            return replace(self, shift=self.shift + other)
-        return Index(tuple(a + b for a, b in zip(self.weights, other.weights, strict=True)), self.shift + other.shift)
+            return Index(self.weights, self.shift + other, self.divisor)
+        return Index(tuple(starmap(add, zip(self.weights, other.weights, strict=True))), self.shift + other.shift)
 
     def __sub__(self, other: "Index | int") -> "Index":
         return self + other * -1
 
     def __mul__(self, factor: int) -> "Index":
-        return Index(tuple(weight * factor for weight in self.weights), self.shift * factor)
+        return Index(tuple([weight * factor for weight in self.weights]), self.shift * factor)
 
     def __truediv__(self, divisor: int) -> "Index":
-        return replace(self, divisor=divisor)
+        return Index(self.weights, self.shift, divisor)
 
     def always_below(self, limit: int, extents: Shape) -> bool:
         """Whether it stays in [0, limit) all through these loops."""
-        reaches = [weight * (extent - 1) for weight, extent in zip(self.weights, extents, strict=True)]
-        lowest, highest = (self.shift + sum(pick(0, reach) for reach in reaches) for pick in (min, max))
+        lowest = highest = self.shift
+        for weight, extent in zip(self.weights, extents, strict=True):
+            if weight < 0:
+                lowest += weight * (extent - 1)
+            else:
+                highest += weight * (extent - 1)
         return self.divisor == 1 and lowest >= 0 and highest < limit
 
 
 def counters(extents: Sequence[int]) -> list[Index]:
     """The counter of each loop."""
-    return [Index(tuple(int(loop == other) for other in range(len(extents)))) for loop in range(len(extents))]
+    return [Index((0,) * loop + (1,) + (0,) * (len(extents) - loop - 1)) for loop in range(len(extents))]
 
 
 def flatten(indices: Iterable[Index], extents: Iterable[int]) -> Index:

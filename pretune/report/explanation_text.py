@@ -57,8 +57,6 @@ def _outcome(result: Result) -> list[str]:
 
 def _range(held: RangeResult) -> str:
     plan = f"{held.speedup:.2f}x by {held.plan_id}  {held.plan}" if held.plan_id else "the baseline runs"
-    if not held.plan_id and (served := [each.sizes for each in held.samples if each.served_us != each.baseline_us]):
-        plan = f"{held.speedup:.2f}x; the baseline runs at most sizes, but not at {'; '.join(served)}"
     return f"{held.sizes}: {plan}, timed at {counted(len(held.samples), 'size')}"
 
 

@@ -16,7 +16,11 @@ function drawRanges(row, width) {
       { class: `mark ${range.plan_id ? hue(row.problem.op) : "partial"}` },
       range.varying.length === 1 && svg("polyline", { points: range.samples.map((each) => `${x(each.work)},${y(ratio(each))}`).join(" ") }),
       range.samples.map((each) =>
-        svg("circle", { cx: x(each.work), cy: y(ratio(each)), r: 3.5 }, svg("title", {}, `${each.sizes}: ${times(ratio(each))}, ${range.plan}`)),
+        svg(
+          "circle",
+          { class: ratio(each) === 1 ? "mark partial" : "", cx: x(each.work), cy: y(ratio(each)), r: 3.5 },
+          svg("title", {}, `${each.sizes}: ${times(ratio(each))}, ${ratio(each) === 1 ? "the baseline" : range.plan}`),
+        ),
       ),
     ),
   );

@@ -26,7 +26,7 @@ class RangeResult(msgspec.Struct):
     sizes: str
     family_key: str
     varying: list[str]
-    plan_id: str | None  # what a runtime with default options serves at most of its samples; None for the baseline
+    plan_id: str | None  # what a runtime with default options serves most often; None if only the baseline runs
     plan: str
     speedup: float
     samples: list[SizeResult]
@@ -74,8 +74,9 @@ def overall(family: Record, span: Span) -> RangedRecord | None:
 
 def _range_result(family: Family, records: Sequence[RangedRecord], box: Box) -> RangeResult:
     held, served = records[0].held, [serving(record) for record in records]
-    plans = [each.plan.plan if each.plan else None for each in served]
-    plan, axes = max(plans, key=plans.count), box.varying or range(len(box.low))
+    plans = [each.plan.plan for each in served if each.plan]
+    plan, axes = max(plans, key=plans.count, default=None), box.varying or range(len(box.low))
+    rest = f" (the baseline at {left} of {len(served)} sizes)" if (left := len(served) - len(plans)) else ""
     samples = []
     for record, each in zip(records, served, strict=True):
         sizes = record.problem.sizes(family.places)
@@ -86,7 +87,7 @@ def _range_result(family: Family, records: Sequence[RangedRecord], box: Box) -> 
         problem_key(records[0].family.problem),
         [_name(family, axis) for axis in axes],
         plan_id(plan) if plan else None,
-        describe_plan(plan, brief=True) if plan else "the baseline",
+        describe_plan(plan, brief=True) + rest if plan else "the baseline",
         sum(each.baseline.time_us for each in served) / sum(each.time_us for each in served),
         sorted(samples, key=lambda sample: sample.work),
     )

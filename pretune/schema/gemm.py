@@ -1,5 +1,6 @@
 """The matrix product problem, in row-major terms."""
 
+from functools import lru_cache
 from math import gcd, log2
 from typing import Any, NamedTuple
 
@@ -185,6 +186,7 @@ class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
     def words(self, fields: dict[str, Any]) -> list[str]:
         return [f"{name}={fields.pop(name)}" for name in "mnk"]
 
+    @lru_cache(maxsize=64)  # noqa: B019  building a plan at a new size asks many times
     def operands(self) -> tuple[Operand, ...]:
         """The pointers in launch order: a, b, d, then bias, aux, bias_grad, scale_a and scale_b where present.
 

@@ -18,7 +18,7 @@ from pretune.schema.tensor import Shape
 
 
 class RangedRecord(Record, frozen=True, kw_only=True):
-    """A problem's record as a range gives it, with times and memory estimated from the nearest samples. It is never stored.
+    """A problem's record as a range gives it, estimated from the nearest samples. It is never stored.
 
     Its plans have yet to be moved to the problem, and there are none where the baseline runs.
     """

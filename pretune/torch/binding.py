@@ -36,7 +36,7 @@ class BoundProblem:
                     self.relaid[place] = strides
         self.choice: Choice | None = None
         self.missed = self.in_range = False
-        self.saved_us = 0.0
+        self.saved_us = self.baseline_us = 0.0
         self.must_stay = policy.deterministic  # PyTorch's own call would be wrong, or not repeat our results
         self._acceptable: list[Ranked] = []
         self._short_until = 0.0

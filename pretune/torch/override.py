@@ -9,6 +9,7 @@ import torch
 
 from pretune.schema.bounded import Recent
 from pretune.torch.internals import C, hidden_from_dynamo
+from pretune.torch.new_sizes import NewSizes
 from pretune.torch.operators import ADAPTERS
 from pretune.torch.payoff import SharedSamples, Window
 from pretune.torch.registration import Registration
@@ -43,11 +44,13 @@ class Override:
         self.routes = Recent[Any, Route](MOST_ROUTES, owner.retire)
         self.registration = Registration(name, device.upper(), self.kernel)
         self._signature, self._serve = ADAPTERS[name].signature, ADAPTERS[name].serve
+        self._family, self._switches = ADAPTERS[name].family, ADAPTERS[name].switches
         self._hot = self.routes.hot
         self._keys = C.DispatchKeySet(getattr(C.DispatchKey, device.upper()))  # by now no other key is left
         self._pytorchs: Callable[..., Any]
         self._active = False
         self._missed_families = Recent[Hashable, bool](MOST_ROUTES)
+        self._new_sizes, self._put_off = NewSizes(), Route(None, -1)  # one route counts all calls that are put off
         self._credit_us = 0.0  # the builds that PyTorch has been spared, less the host's time that was lost since
         self.watch()
 
@@ -65,6 +68,8 @@ class Override:
         self._until_sample = _SAMPLE_EVERY if self._owner.hands_back else 1 << 62
         self._window: Window | None = None
         self._settled, self._unsettled_windows, self._new_routes = True, 0, 0
+        self._finding_us = 0.0  # the host's time for new sizes in ranges, since the last window
+        self._judged_at = time.perf_counter()
 
     def give_back(self, reason: str) -> None:
         self._owner.hand_back(self, reason)
@@ -79,7 +84,16 @@ class Override:
         if self._until_sample <= 0:
             return self._sample(arguments, named)
         signature = self._signature(*arguments, **named)
-        route = self._hot.get(signature) or self.routes.get(signature) or self._add_route(signature, arguments, named)
+        route = self._hot.get(signature) or self.routes.get(signature)
+        if route is None:
+            family, elements = self._family(*arguments, **named)
+            family = family, (dtype := arguments[0].dtype), self._switches(dtype)
+            if calls := self._calls_put_off(signature, family, elements):
+                began, result = time.perf_counter(), self._pytorchs(*arguments, **named)
+                if calls == 1:
+                    self._new_sizes.note_first_call(family, (time.perf_counter() - began) * 1e6)
+                return result
+            route = self._add_route(signature, family, elements, arguments, named)
         route.calls += 1
         if route.on_call:
             route.on_call()
@@ -96,13 +110,27 @@ class Override:
                 return result
         return self._pytorchs(*arguments, **named)
 
-    def _add_route(self, signature: Any, arguments: Any, named: dict[str, Any]) -> Route:
-        return self._keep_route(signature, self._owner.learn(self.name, arguments, named))
+    def _calls_put_off(self, signature: Any, family: Hashable, elements: int) -> int:
+        calls = self._new_sizes.put_off(signature, family, elements, self._owner.samples.host_weight)
+        if not calls or (self._on_gpu and C._cuda_isCurrentStreamCapturing()):  # a graph keeps what it captures
+            return 0
+        (self._hot.get(None) or self.routes.add(None, self._put_off)).calls += 1
+        return calls
 
-    def _keep_route(self, signature: Any, route: Route) -> Route:
+    def _add_route(self, signature: Any, family: Hashable, elements: int, arguments: Any, named: Any) -> Route:
+        began, route = time.perf_counter(), self._owner.learn(self.name, arguments, named)
+        host_us, is_known = (time.perf_counter() - began) * 1e6, False
+        if route.bound and all(each.in_range and not each.must_stay for each in route.bound):
+            is_known = self._new_sizes.note_lookup(family, elements, host_us, route.saved_us if route.serving else 0)
+            self._finding_us += self._new_sizes.net_host_us(family)
+        else:
+            self._new_sizes.forget(family)
+        return self._keep_route(signature, route, is_known=is_known)
+
+    def _keep_route(self, signature: Any, route: Route, *, is_known: bool = False) -> Route:
         note_caller()
         missed = route.families if route.missed else ()
-        self._settled &= bool(self._missed_families.get(missed))  # one more size of those is no news
+        self._settled &= is_known or bool(self._missed_families.get(missed))  # one more size of those is no news
         if missed:
             self._missed_families.add(missed, True)
         route = self.routes.add(signature, route)
@@ -132,17 +160,23 @@ class Override:
         routes = [(route, *route.take_window()) for route in self.routes.values()]
         settled = self._settled and not any(route.pending for route, _, _ in routes)
         calls, served = sum(calls for _, calls, _ in routes), sum(served for _, _, served in routes)
-        self._window, self._settled = None, True
+        finding_us, self._finding_us, self._window, self._settled = self._finding_us, 0.0, None, True
+        began, self._judged_at = self._judged_at, time.perf_counter()
         self._unsettled_windows = (
             0 if settled and not (served and window.saw_recording) else self._unsettled_windows + 1
         )
         # A program that is still meeting new shapes or addresses is warming up, unless it never stops.
         if 0 < self._unsettled_windows < _MOST_UNSETTLED_WINDOWS:
             return
-        gain_us = window.gain_us(sum(served * route.saved_us for route, _, served in routes), served, calls - served)
+        saved_us = sum(served * route.saved_us for route, _, served in routes)
+        gain_us = window.gain_us(saved_us - finding_us * self._owner.samples.host_weight, served, calls - served)
+        # However idle the GPU is found, as after each wait for a result, PyTorch's kernels may outlast all this time.
+        sure_us = sum(served * route.baseline_us for route, _, served in routes) - (self._judged_at - began) * 1e6
+        gain_us = max(gain_us, sure_us) if sure_us > 0 else gain_us
         self._credit_us += sum(route.take_build_us() for route, _, _ in routes) + min(0, gain_us)
         lasts = int(calls * self._credit_us / -gain_us) if gain_us < 0 < self._credit_us else _CALLS_BETWEEN_WINDOWS
         self._until_sample, self._credit_us = min(1 + lasts, _CALLS_BETWEEN_WINDOWS), max(0, self._credit_us)
         if gain_us <= 0 and not self._credit_us and not any(route.must_stay for route, _, _ in routes):
             untuned = any(route.missed for route, called, _ in routes if called)
-            self.give_back(_HOST_BOUND if served else _NOT_TUNED if untuned else _NO_GAIN)
+            waited = served or any(called for route, called, _ in routes if route is self._put_off)
+            self.give_back(_HOST_BOUND if waited else _NOT_TUNED if untuned else _NO_GAIN)

@@ -7,6 +7,7 @@ from statistics import median
 _ADDED, _ADDED_BY_A_REPLAY = 0.4, 0.1
 # The host's time is also lost in calls that find the GPU busy, if it runs dry later in the step.
 _IDLE_WEIGHT = 4
+_LATELY = 32  # samples
 
 
 def gain_us(
@@ -23,6 +24,13 @@ class SharedSamples:
     def __init__(self, replays: Callable[[], tuple[int, int]] = lambda: (0, 0)) -> None:
         self.replays = replays  # launches replayed, and recordings made, so far
         self.samples = self.idle = 0
+        self.host_weight = 0.0  # the share of the host's time that the program has lately waited for
+        self._lately_idle = 0.0
+
+    def add(self, *, idle: bool) -> None:
+        self.samples, self.idle = self.samples + 1, self.idle + idle
+        self._lately_idle += (idle - self._lately_idle) / min(self.samples, _LATELY)
+        self.host_weight = min(1.0, _IDLE_WEIGHT * self._lately_idle)
 
 
 class Window:
@@ -40,8 +48,7 @@ class Window:
     def add(self, call_us: float, *, idle: bool, replayed: bool) -> None:
         self._calls_us.append(call_us)
         self._replayed += replayed
-        self._shared.samples += 1
-        self._shared.idle += idle
+        self._shared.add(idle=idle)
 
     @property
     def idle_share(self) -> float:

@@ -38,6 +38,10 @@ class Route:
         return sum(each.saved_us for each in self.bound if each.choice)
 
     @property
+    def baseline_us(self) -> float:
+        return sum(each.baseline_us for each in self.bound if each.choice)
+
+    @property
     def missed(self) -> bool:
         return any(each.missed for each in self.bound)
 
@@ -92,7 +96,7 @@ class Route:
                 baseline = self._baseline(found)
                 if baseline.wrong or is_no_worse(plans[0], baseline):
                     offers[each] = [ranked for ranked in plans if baseline.wrong or is_no_worse(ranked, baseline)]
-                    each.saved_us = baseline.time_us - plans[0].time_us
+                    each.baseline_us, each.saved_us = baseline.time_us, baseline.time_us - plans[0].time_us
                     each.must_stay |= baseline.wrong
                     self._build_us += (baseline.build_us or _USUAL_BUILD_US) * baseline.compiled
                     better |= is_worth_serving(plans[0], baseline)

@@ -58,7 +58,7 @@ def test_explain_and_the_sheet_list_the_ranges(cli, workload, tmp_path):
     ]
 
 
-def test_explain_names_the_sizes_that_are_served_where_a_plan_outgrows_the_limit(cli, tmp_path):
+def test_a_range_that_is_served_in_part_is_named_by_its_plan(cli, tmp_path):
     family = made_up((2, 99, "split_k"))
     (held,) = family.record.ranges
     small, large = held.samples
@@ -66,7 +66,7 @@ def test_explain_names_the_sizes_that_are_served_where_a_plan_outgrows_the_limit
     held = replace(held, samples=(small, replace(heavy, sizes=(1, 50, 1)), heavy))
     keep(replace(family, record=replace(family.record, ranges=(held,))))
     explained = " ".join(cli("explain", write_workload(tmp_path / "workload", [family.record.problem])).out.split())
-    assert "m=2~99: 1.20x; the baseline runs at most sizes, but not at m=2, timed at 3 sizes" in explained
+    assert f"m=2~99: 1.20x by {SPLIT} NumPy split_k (the baseline at 2 of 3 sizes), timed at 3 sizes" in explained
 
 
 def test_a_ban_for_one_size_is_its_familys(cli, workload):

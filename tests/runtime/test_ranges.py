@@ -13,6 +13,7 @@ from pretune.cache.transfer import export_snapshot
 from pretune.runtime import executor, known_families
 from pretune.schema.errors import BadInput, PlanError
 from pretune.schema.plan import NumpyPlan, plan_id
+from pretune.schema.ranges import FamilyRanges
 from tests.support import records
 from tests.support.ranges import made_up, span
 from tests.support.records import gemm
@@ -146,3 +147,16 @@ def test_a_damaged_family_is_warned_of_and_misses(store, redis_url, redis_client
 def test_a_range_has_no_one_plan():
     with pytest.raises(BadInput, match="is a range"):
         Runtime(device="cpu").plan(span(gemm(), 1, 9))
+
+
+def test_workspace_is_estimated_on_the_line_between_two_samples():
+    family = made_up((10, 110, "matmul")).record
+    (held,) = family.ranges
+    samples = tuple(
+        replace(
+            each, timings={name: replace(it, workspace_bytes=each.sizes[1] << 20) for name, it in each.timings.items()}
+        )
+        for each in held.samples
+    )
+    ranges = FamilyRanges(replace(family, ranges=(replace(held, samples=samples),)))
+    assert [ranges.record_for(records.gemm(m)).best.workspace_bytes >> 20 for m in (10, 50, 110)] == [10, 50, 110]

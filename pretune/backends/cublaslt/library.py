@@ -61,6 +61,7 @@ class CublasLt(Library):
     def __init__(self, target: Target) -> None:
         self._target = target
         self._matmul = lru_cache(16)(Matmul)  # for questions, never for launches
+        self._algorithm = lru_cache(256)(self._new_algorithm)  # the same for every size, and only read
 
     @cached_property
     def _handle(self) -> int:
@@ -85,7 +86,7 @@ class CublasLt(Library):
     def neighbours(self, problem: Problem, plan: CublasLtPlan) -> Iterable[Plan]:
         if not _accepts(problem) or problem.sm_count:  # an algorithm that was not proposed may not heed the SM count
             return ()
-        algorithm = self._algorithm(problem, plan)
+        algorithm = self._algorithm(self._matmul(problem).types, plan)
         customs = range(_capability(algorithm, Cap.CUSTOM_OPTION_MAX)[0] + 1)
         stages = _capability(algorithm, Cap.STAGES_IDS)
         clusters = _CLUSTERS if plan.cluster_shape else []
@@ -122,8 +123,8 @@ class CublasLt(Library):
         if not _accepts(problem):
             raise PlanError("cuBLASLt does not take this problem as it stands")
         try:
-            algorithm = self._algorithm(problem, plan)
-            return MatmulExecutable(self._handle, Matmul(problem), plan, algorithm, self._check(problem, algorithm))
+            algorithm = self._algorithm((matmul := Matmul(problem)).types, plan)
+            return MatmulExecutable(self._handle, matmul, plan, algorithm, self._check(matmul, algorithm))
         except lt.cuBLASLtError as error:
             raise PlanError(f"cuBLASLt: {error}") from None
 
@@ -145,25 +146,23 @@ class CublasLt(Library):
         lt.matmul_preference_destroy(preference)
         return [_plan_of(results[index:].ctypes.data) for index in range(count.value) if not results["state"][index]]
 
-    def _algorithm(self, problem: Gemm, plan: CublasLtPlan) -> Any:
+    def _new_algorithm(self, types: tuple[int, ...], plan: CublasLtPlan) -> Any:
         algorithm = np.zeros(8, np.uint64)
         address = algorithm.ctypes.data
-        lt.matmul_algo_init(self._handle, *self._matmul(problem).types, plan.algorithm, address)
+        lt.matmul_algo_init(self._handle, *types, plan.algorithm, address)
         for name, (attribute, kind) in islice(_ATTRIBUTES.items(), 1, None):
             put(lt.matmul_algo_config_set_attribute, address, attribute, kind(getattr(plan, name)))
         return algorithm
 
-    def _check(self, problem: Gemm, algorithm: Any) -> int:
+    def _check(self, matmul: Matmul, algorithm: Any) -> int:
         """The workspace that it needs. Raises cuBLASLtError if it cannot run the problem."""
         result = np.zeros(1, lt.matmul_heuristic_result_dtype)
-        lt.matmul_algo_check(
-            self._handle, *self._matmul(problem).descriptors, algorithm.ctypes.data, result.ctypes.data
-        )
+        lt.matmul_algo_check(self._handle, *matmul.descriptors, algorithm.ctypes.data, result.ctypes.data)
         return int(result["workspace_size"][0])
 
     def _is_valid(self, problem: Gemm, plan: CublasLtPlan) -> bool:
         try:
-            self._check(problem, self._algorithm(problem, plan))
+            self._check(matmul := self._matmul(problem), self._algorithm(matmul.types, plan))
         except lt.cuBLASLtError:
             return False
         return True
@@ -184,7 +183,7 @@ class CublasLt(Library):
     def _tilings(self, problem: Gemm, plan: CublasLtPlan) -> Iterator[CublasLtPlan]:
         """One valid plan for each of an algorithm's tiles."""
         with suppress(lt.cuBLASLtError):
-            algorithm = self._algorithm(problem, plan)
+            algorithm = self._algorithm(self._matmul(problem).types, plan)
             # The check does not look at pointers, and a kernel that needs more alignment than they have would fault.
             needs = (_capability(algorithm, Cap[f"MIN_ALIGNMENT_{name}_BYTES"])[0] for name in "ABCD")
             if max(needs) > problem.alignment:

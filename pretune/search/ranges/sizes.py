@@ -3,19 +3,20 @@
 import random
 from collections.abc import Iterator
 from itertools import count, product
-from math import prod
+from math import gcd, prod
 from operator import mod
 from typing import NamedTuple
 
 from pretune.schema.box import Box, with_size
 from pretune.schema.dtypes import itemsize
 from pretune.schema.family import Family
-from pretune.schema.tensor import Shape, round_up
+from pretune.schema.tensor import Operand, Shape, round_up
 
 _VECTOR_BYTES = 16
 _ROUND = 64  # programs favour such sizes, and so do the libraries' heuristics
 _DRAWS = 400
 _LISTED = 256
+_NEARBY = 65  # sizes from an odd one on, among which a strided result has an odd width too
 
 
 class Cell(NamedTuple):
@@ -85,14 +86,30 @@ def cells(family: Family, box: Box, widest: float, most: int) -> list[Cell]:
     return found
 
 
+def searched_size(family: Family, cell: Cell) -> Shape | None:
+    """The least aligned near its middle, since a plan for that runs the others too. After a stride or a window, a
+    result's rows can be aligned where the size is odd."""
+    first = next(cell.between(), None) or next(iter(cell.ends()), None)
+    if first is None:
+        return None
+    axis = max(cell.box.varying, default=0)
+    nearby = (with_size(first, axis, first[axis] + more) for more in range(_NEARBY))
+
+    def alignments(sizes: Shape) -> list[int]:
+        largest_first = sorted(family.at(sizes).operands(), key=lambda operand: -operand.nbytes)
+        return [gcd(_VECTOR_BYTES, _pitch(each) * itemsize(each.dtype)) for each in largest_first]
+
+    return min(filter(cell.holds, nearby), key=alignments)
+
+
+def _pitch(operand: Operand) -> int:
+    """Elements from one row to the next."""
+    return min((step for step, n in zip(operand.strides, operand.shape, strict=True) if step > 1 < n), default=0)
+
+
 def _multiple(family: Family, box: Box, axis: int) -> int:
     """Of which a size must be one for the rows of every operand to start on whole vectors, if the size has a say."""
-
-    def pitches(size: int) -> list[tuple[int, int]]:
-        operands = family.at(with_size(box.high, axis, size)).operands()
-        rows = ((step for step, n in zip(each.strides, each.shape, strict=True) if step > 1 < n) for each in operands)
-        return [(min(steps, default=0), itemsize(each.dtype)) for steps, each in zip(rows, operands, strict=True)]
-
-    pairs = zip(pitches(box.high[axis] - 1), pitches(box.high[axis]), strict=True)
-    moved = [size for (less, size), (more, _) in pairs if less and (more - less) * size % _VECTOR_BYTES]
+    operands = (family.at(with_size(box.high, axis, box.high[axis] - less)).operands() for less in (1, 0))
+    pairs = ((_pitch(less), _pitch(more), itemsize(less.dtype)) for less, more in zip(*operands, strict=True))
+    moved = [size for less, more, size in pairs if less and (more - less) * size % _VECTOR_BYTES]
     return _VECTOR_BYTES // min(moved, default=_VECTOR_BYTES)

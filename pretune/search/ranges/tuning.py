@@ -27,7 +27,7 @@ from pretune.search.measure.profiler import Profiler
 from pretune.search.ranges.parting import part
 from pretune.search.ranges.regions import Region, joined
 from pretune.search.ranges.sampling import Sampler
-from pretune.search.ranges.sizes import Cell, cells
+from pretune.search.ranges.sizes import Cell, cells, searched_size
 
 
 class RangeEffort(NamedTuple):
@@ -128,7 +128,7 @@ def _searched(sampler: Sampler, first: Sequence[Cell]) -> Iterator[Region]:
     winners, failure = {}, Untunable("it has no size")
     for cell in first:
         try:
-            if sizes := next(cell.between(), None) or next(iter(cell.ends()), None):
+            if sizes := searched_size(sampler.family, cell):
                 winners[cell] = _winners(sampler, cell, sizes)
         except Untunable as error:
             failure = error

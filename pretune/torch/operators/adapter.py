@@ -1,6 +1,6 @@
 """How one ATen operator is served."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,8 +21,12 @@ def facts(tensor: Tensor | None) -> Any:
     return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())
 
 
+def by_channels(x: Tensor, *_: Any, **named: Any) -> tuple[Hashable, int]:
+    return x.shape[1:2], x.numel()
+
+
 class Adapter(NamedTuple):
-    """`signature` and the two checks take the operator's arguments. The checks run once, on real tensors."""
+    """`signature`, `family` and the two checks take the operator's arguments. The checks run once, on real tensors."""
 
     signature: Callable[..., Any]  # all that decides the problems; it runs at every call
     switches: Callable[[Any], tuple[bool, ...]]  # from the first argument's dtype, the fields of Switches
@@ -32,3 +36,5 @@ class Adapter(NamedTuple):
     uses_library: Callable[..., bool] = lambda *arguments, **named: True
     unfused_us: Callable[[Any], float] = lambda problem: 0.0  # what PyTorch then adds to the library's time, at least
     as_permitted: Callable[[Any], Any] = lambda problem: problem  # with what pretune's own settings allow
+    # A quick guess at what the calls of a family share, and the elements that grow with its size. It picks no plan.
+    family: Callable[..., tuple[Hashable, int]] = by_channels

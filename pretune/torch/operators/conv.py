@@ -72,7 +72,12 @@ def _serve_backward(bound: list[BoundProblem], pytorchs: PyTorchKernel, argument
 
 ADAPTERS = {
     "convolution": Adapter(
-        _signature, conv_switches, matches_pytorch=_has_our_layout, uses_library=_uses_cudnn, unfused_us=_bias_us
+        _signature,
+        conv_switches,
+        matches_pytorch=_has_our_layout,
+        uses_library=_uses_cudnn,
+        unfused_us=_bias_us,
+        family=lambda x, w, bias, stride, *_: ((w.shape, *stride), x.numel()),
     ),
     "convolution_backward": Adapter(
         lambda grad, x, w, bias_sizes, *rest: _signature(x, w, grad, *rest),
@@ -80,5 +85,6 @@ ADAPTERS = {
         _serve_backward,
         lambda grad, x, w, bias_sizes, *rest: _has_our_layout(x, w, None, *rest[:6]),
         lambda grad, x, w, bias_sizes, *rest: _uses_cudnn(x, w, None, *rest[:6]),
+        family=lambda grad, x, w, bias_sizes, stride, *rest: ((w.shape, *stride, *rest[-1]), x.numel()),
     ),
 }

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from pretune import Runtime
 from pretune.backends.numpy.algorithms import ALGORITHMS
+from pretune.schema.conv import Conv
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import describe_problem
 from pretune.schema.ranges import FamilyRanges
+from pretune.search.ranges.sizes import cells, searched_size
 from pretune.search.ranges.tuning import recheck_ranges
 from tests.support import arrays, oracle, records
 from tests.support.cases import AVERAGE, DEPTHWISE, MATRICES, MAXIMUM, PLAIN, STEM
@@ -77,3 +79,13 @@ def test_a_wider_span_tunes_only_the_new_sizes_and_a_banned_plan_holds_none():
     *new, old = wider.record.ranges
     assert (old,) == first.record.ranges and wider.record.problem == span(records.gemm(), 20, 99)
     assert min(held.low[1] for held in new) == 61 and not any(barred.keys() & held.plans for held in new)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 4, 5, 8, 16])
+def test_a_cell_is_searched_where_the_rows_of_a_strided_result_are_least_aligned(stride):
+    audio = Conv(dtype="bf16", input=(8, 1, 16000), weight=(512, 1, 10), stride=stride)
+    wanted = span(audio, (8, 16000), (8, 480000))
+    for cell in cells(wanted.family, wanted.box, 4, 8):
+        sizes = searched_size(wanted.family, cell)
+        widths = (wanted.family.at(each).output[-1] for each in cell.variety(64))
+        assert cell.holds(sizes) and wanted.family.at(sizes).output[-1] % 2 == max(width % 2 for width in widths)

@@ -1,5 +1,6 @@
 """Run a large unaligned GEMM some rows or columns at a time, so that its padded copies fit a runtime's workspace."""
 
+from functools import cache, partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -39,9 +40,10 @@ def recipe(problem: Gemm, columns: int, size: int) -> Recipe:
         axes = axes | {f"scale_{'ab'[columns]}": 0}
     steps = [each.strides[axes[each.name]] * itemsize(each.dtype) if each.name in axes else 0 for each in operands]
     names = tuple(operand.name for operand in operands)
+    part = cache(partial(_part, problem, columns))
     return Recipe(
         tuple(
-            Call(_part(problem, columns, min(size, whole - start)), names, tuple(start * step for step in steps))
+            Call(part(min(size, whole - start)), names, tuple(start * step for step in steps))
             for start in range(0, whole, size)
         )
     )
