@@ -17,8 +17,9 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from operator import truediv
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import fmean, geometric_mean, median
 
 from benchmarks import models
 from benchmarks.remote import Remote, wait_until_ready
@@ -150,14 +151,27 @@ def steps_in_turn(remotes, lengths):
     for turn, start in enumerate(range(0, len(lengths), STEPS_IN_A_TURN)):
         for mode in list(remotes)[:: -1 if turn % 2 else 1]:
             times[mode] += [remotes[mode]("step_at", length) for length in lengths[start : start + STEPS_IN_A_TURN]]
-    step_ms, calls = {mode: fmean(taken[WARM_UP_STEPS:]) for mode, taken in times.items()}, remotes["pretune"]("stats")
+    times = {mode: taken[WARM_UP_STEPS:] for mode, taken in times.items()}
     return {
-        "steps": len(lengths) - WARM_UP_STEPS,
-        "hit": round(1 - calls["missed"] / (calls["served"] + calls["passed"] + calls["missed"]), 4),
-        "step_ms": {mode: round(ms, 2) for mode, ms in step_ms.items()},
-        "speedup": {mode: round(step_ms["default"] / ms, 3) for mode, ms in step_ms.items()},
-        "calls": calls,
+        "steps": len(times["default"]),
+        "step_ms": {mode: round(fmean(taken), 2) for mode, taken in times.items()},
+        "worst_ms": {mode: round(max(taken), 1) for mode, taken in times.items()},
+        "speedup": {mode: round(sum(times["default"]) / sum(taken), 3) for mode, taken in times.items()},
+        "median_speedup": {
+            mode: round(median(map(truediv, times["default"], taken)), 3) for mode, taken in times.items()
+        },
+        "calls": remotes["pretune"]("stats"),
+        "hit": hit_share(remotes["pretune"], lengths),
     }
+
+
+def hit_share(remote, lengths):
+    """Untimed, with every call looked up."""
+    remote("enable", hand_back=False)
+    for length in lengths:
+        remote("step_at", length)
+    calls = remote("stats")
+    return round(1 - calls["missed"] / (calls["served"] + calls["passed"] + calls["missed"]), 4)
 
 
 def serve(folder):

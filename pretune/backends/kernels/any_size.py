@@ -41,6 +41,7 @@ _KERNELS = {
     "pretune_depthwise_filter": _Loosening(
         f"BATCH PARTS {_IMAGE}", respelled=(("constexpr position_t", "const position_t"),)
     ),
+    "pretune_depthwise_tall_filter": _Loosening(f"BATCH ROWS_PER_PART {_IMAGE}"),
     "pretune_depthwise_rows": _Loosening(f"THREADS {_PLANES}"),
     "pretune_depthwise_rows_filter": _Loosening(f"TILES TILES_PER_PART PARTS {_PLANES}"),
     "pretune_pool": _Loosening(

@@ -13,6 +13,7 @@ from pretune.backends.kernels import (
     depthwise_filter,
     depthwise_rows,
     depthwise_rows_filter,
+    depthwise_tall_filter,
     pool,
     pool_loop,
     thin,
@@ -29,6 +30,7 @@ from pretune.schema.record import Policy
 KERNELS: dict[str, dict[str, ModuleType]] = {
     "conv": {
         "depthwise": depthwise,
+        "depthwise_tall_filter": depthwise_tall_filter,
         "depthwise_filter": depthwise_filter,
         "depthwise_rows": depthwise_rows,
         "depthwise_rows_filter": depthwise_rows_filter,

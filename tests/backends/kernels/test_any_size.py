@@ -6,7 +6,15 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.backends import planner, rewrites
-from pretune.backends.kernels import depthwise, depthwise_filter, depthwise_rows, depthwise_rows_filter, pool, pool_loop
+from pretune.backends.kernels import (
+    depthwise,
+    depthwise_filter,
+    depthwise_rows,
+    depthwise_rows_filter,
+    depthwise_tall_filter,
+    pool,
+    pool_loop,
+)
 from pretune.backends.kernels.any_size import division, for_any_size
 from pretune.backends.kernels.steps import kernel_for
 from pretune.backends.moving import moved
@@ -27,6 +35,11 @@ OWN = [
     (replace(DEPTHWISE, bias=True, residual="before_activation"), depthwise, TILE),
     (replace(DEPTHWISE, layout="channels_first", stride=2), depthwise, TILE | {"lanes": 1}),
     (replace(DEPTHWISE, direction="backward_filter"), depthwise_filter, TILE | {"blocks": 256}),
+    (
+        replace(DEPTHWISE, direction="backward_filter", dtype="bf16", weight=(16, 1, 7, 7), padding=3),
+        depthwise_tall_filter,
+        {"blocks": 264, "across": 8, "lanes": 2, "tile_w": 7},
+    ),
     (replace(PLANES, bias=True), depthwise_rows, {"tile_h": 1, "tile_w": 8, "shifted": 1}),
     (replace(PLANES, direction="backward_data", stride=2), depthwise_rows, {"tile_h": 4, "tile_w": 4, "shifted": 0}),
     (

@@ -87,7 +87,14 @@ def test_what_they_decline(fields):
 
 def test_the_first_release_declines_these_kernels_and_so_runs_a_records_next_plan(release):
     need_module("cuda.bindings")
-    names = [*KERNELS["gemm"], "depthwise_rows", "depthwise_rows_filter", "thin", "thin_filter"]
+    names = [
+        *KERNELS["gemm"],
+        "depthwise_rows",
+        "depthwise_rows_filter",
+        "depthwise_tall_filter",
+        "thin",
+        "thin_filter",
+    ]
     program = f"""
 import pretune
 from pretune.backends.gpu.own_kernels import KernelPlan, OwnKernels, PlanError
