@@ -82,7 +82,7 @@ def totals_of(target_id: str, ceilings: Ceilings | None, rows: Sequence[Row], pl
         statuses=dict(Counter(row.results[place].status for row in rows)),
         heuristic_us=sum(calls * (result.heuristic_us or 0.0) for calls, result in tuned),
         best_us=sum(calls * (result.best_us or 0.0) for calls, result in tuned),
-        tuning_s=sum(result.evidence.seconds for _, result in tuned if result.evidence),
+        tuning_s=_tuning_s([result for _, result in tuned]),
         calls=sum(row.calls for row in rows),
         tuned_calls=sum(row.calls for row in tuned_rows),
         flops=sum(float(row.calls) * row.flops for row in rows),
@@ -93,6 +93,12 @@ def totals_of(target_id: str, ceilings: Ceilings | None, rows: Sequence[Row], pl
         measured=_gain([(calls, result) for calls, result in tuned if result.is_measured]),
         held_back=_freeable(tuned),
     )
+
+
+def _tuning_s(results: Sequence[Result]) -> float:
+    """A family counts once, however many sizes it serves."""
+    searches = {each.ranges[0].family_key if each.ranges else place: each for place, each in enumerate(results)}
+    return sum(each.evidence.seconds for each in searches.values() if each.evidence)
 
 
 def _gain(tuned: Sequence[tuple[float, Result]]) -> Gain:

@@ -69,6 +69,11 @@ def test_a_range_that_is_served_in_part_is_named_by_its_plan(cli, tmp_path):
     assert f"m=2~99: 1.20x by {SPLIT} NumPy split_k (the baseline at 2 of 3 sizes), timed at 3 sizes" in explained
 
 
+def test_a_familys_tuning_time_counts_once(cli, workload):
+    findings = json.loads(cli("report", workload(gemm(7), gemm(8), gemm(9)), "--json").out)
+    assert findings["totals"][0]["tuning_s"] == 0.5
+
+
 def test_a_ban_for_one_size_is_its_familys(cli, workload):
     assert json.loads(cli("ban", workload(gemm(7)), "--plan", SPLIT, "--json").out)["keys"] == [problem_key(WHOLE)]
     assert Runtime(device="cpu").plan(gemm(8)).plan == NumpyPlan("transposed")
