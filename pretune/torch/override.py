@@ -1,7 +1,7 @@
 """One ATen operator, overridden: the path of every call, and the windows in which that path is watched."""
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from pretune.schema.bounded import Recent
 from pretune.torch.internals import C, hidden_from_dynamo
 from pretune.torch.new_sizes import NewSizes
 from pretune.torch.operators import ADAPTERS
-from pretune.torch.payoff import SharedSamples, Window
+from pretune.torch.payoff import Ledger, SharedSamples, Window
 from pretune.torch.registration import Registration
 from pretune.torch.router import Router
 from pretune.torch.routes import Route
@@ -37,8 +37,13 @@ class Owner(Protocol):
     def retire(self, route: Route) -> None: ...
     def hand_back(self, override: "Override", reason: str) -> None: ...
 
+    @property
+    def overrides(self) -> Sequence["Override"]: ...
+
 
 class Override:
+    needs_plans = True  # to gain anything
+
     def __init__(self, name: str, device: str, owner: Owner) -> None:
         self.name, self._owner, self._on_gpu = name, owner, device == "cuda"
         self.routes = Recent[Any, Route](MOST_ROUTES, owner.retire)
@@ -51,8 +56,12 @@ class Override:
         self._active = False
         self._missed_families = Recent[Hashable, bool](MOST_ROUTES)
         self._new_sizes, self._put_off = NewSizes(), Route(None, -1)  # one route counts all calls that are put off
-        self._credit_us = 0.0  # the builds that PyTorch has been spared, less the host's time that was lost since
+        self._ledger = Ledger(owner.samples)
         self.watch()
+
+    @property
+    def has_plans(self) -> bool:
+        return any(route.serving or route.wants_check for route in self.routes.values())
 
     def switch(self, *, on: bool) -> None:
         if on:
@@ -68,8 +77,7 @@ class Override:
         self._until_sample = _SAMPLE_EVERY if self._owner.hands_back else 1 << 62
         self._window: Window | None = None
         self._settled, self._unsettled_windows, self._new_routes = True, 0, 0
-        self._finding_us = 0.0  # the host's time for new sizes in ranges, since the last window
-        self._judged_at = time.perf_counter()
+        self._ledger.begin()
 
     def give_back(self, reason: str) -> None:
         self._owner.hand_back(self, reason)
@@ -122,7 +130,7 @@ class Override:
         host_us, is_known = (time.perf_counter() - began) * 1e6, False
         if route.bound and all(each.in_range and not each.must_stay for each in route.bound):
             is_known = self._new_sizes.note_lookup(family, elements, host_us, route.saved_us if route.serving else 0)
-            self._finding_us += self._new_sizes.net_host_us(family)
+            self._ledger.finding_us += self._new_sizes.net_host_us(family)
         else:
             self._new_sizes.forget(family)
         return self._keep_route(signature, route, is_known=is_known)
@@ -135,10 +143,19 @@ class Override:
             self._missed_families.add(missed, True)
         route = self.routes.add(signature, route)
         self._new_routes += 1
-        fruitless = self._new_routes == FRUITLESS_ROUTES and not self._owner.router.waits
-        if fruitless and not any(each.serving or each.wants_check for each in self.routes.values()):
-            self.give_back(_NOT_TUNED)
+        if self._new_routes == FRUITLESS_ROUTES and not self._owner.router.waits:
+            self._give_back_if_fruitless()
         return route
+
+    def _give_back_if_fruitless(self) -> None:
+        """An operator with one call in a request would take as many requests to tell, so with no plans all go."""
+        if self.has_plans or self._ledger.credit_us:
+            return
+        self.give_back(_NOT_TUNED)
+        if not any(other.has_plans for other in self._owner.overrides):
+            for other in self._owner.overrides:
+                if other.needs_plans and any(route.missed or route.pending for route in other.routes.values()):
+                    other.give_back(_NOT_TUNED)
 
     def _sample(self, arguments: Any, named: dict[str, Any]) -> Any:
         """Make one call, and watch it."""
@@ -160,23 +177,20 @@ class Override:
         routes = [(route, *route.take_window()) for route in self.routes.values()]
         settled = self._settled and not any(route.pending for route, _, _ in routes)
         calls, served = sum(calls for _, calls, _ in routes), sum(served for _, _, served in routes)
-        finding_us, self._finding_us, self._window, self._settled = self._finding_us, 0.0, None, True
-        began, self._judged_at = self._judged_at, time.perf_counter()
+        saved_us = sum(served * route.saved_us for route, _, served in routes)
+        baseline_us = sum(served * route.baseline_us for route, _, served in routes)
+        gain_us = self._ledger.gain_us(window, served, calls - served, saved_us, baseline_us)
+        self._ledger.begin()
+        self._window, self._settled = None, True
         self._unsettled_windows = (
             0 if settled and not (served and window.saw_recording) else self._unsettled_windows + 1
         )
         # A program that is still meeting new shapes or addresses is warming up, unless it never stops.
         if 0 < self._unsettled_windows < _MOST_UNSETTLED_WINDOWS:
             return
-        saved_us = sum(served * route.saved_us for route, _, served in routes)
-        gain_us = window.gain_us(saved_us - finding_us * self._owner.samples.host_weight, served, calls - served)
-        # However idle the GPU is found, as after each wait for a result, PyTorch's kernels may outlast all this time.
-        sure_us = sum(served * route.baseline_us for route, _, served in routes) - (self._judged_at - began) * 1e6
-        gain_us = max(gain_us, sure_us) if sure_us > 0 else gain_us
-        self._credit_us += sum(route.take_build_us() for route, _, _ in routes) + min(0, gain_us)
-        lasts = int(calls * self._credit_us / -gain_us) if gain_us < 0 < self._credit_us else _CALLS_BETWEEN_WINDOWS
-        self._until_sample, self._credit_us = min(1 + lasts, _CALLS_BETWEEN_WINDOWS), max(0, self._credit_us)
-        if gain_us <= 0 and not self._credit_us and not any(route.must_stay for route, _, _ in routes):
+        self._ledger.credit_us += sum(route.take_build_us() for route, _, _ in routes)
+        self._until_sample = int(min(1 + self._ledger.charge(gain_us, calls), _CALLS_BETWEEN_WINDOWS))
+        if gain_us <= 0 and not self._ledger.credit_us and not any(route.must_stay for route, _, _ in routes):
             untuned = any(route.missed for route, called, _ in routes if called)
             waited = served or any(called for route, called, _ in routes if route is self._put_off)
             self.give_back(_HOST_BOUND if waited else _NOT_TUNED if untuned else _NO_GAIN)

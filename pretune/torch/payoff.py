@@ -1,5 +1,6 @@
 """Whether overriding an operator pays, from a sample of its calls."""
 
+import time
 from collections.abc import Callable
 from statistics import median
 
@@ -60,3 +61,29 @@ class Window:
 
     def gain_us(self, saved_us: float, served: int, passed: int) -> float:
         return gain_us(saved_us, served, passed, self.idle_share, median(self._calls_us), self._replayed / len(self))
+
+
+class Ledger:
+    """What one operator's override costs and spares beside the calls themselves."""
+
+    def __init__(self, shared: SharedSamples) -> None:
+        self._shared = shared
+        self.credit_us = 0.0  # the builds that PyTorch has been spared, less the host's time that was lost since
+        self.begin()
+
+    def begin(self) -> None:
+        """The time that the next window is judged on."""
+        self.finding_us = 0.0  # the host's time for new sizes in ranges
+        self._began = time.perf_counter()
+
+    def gain_us(self, window: Window, served: int, passed: int, saved_us: float, baseline_us: float) -> float:
+        """`baseline_us` is what PyTorch's kernels would have taken for the calls that were served."""
+        sampled_us = window.gain_us(saved_us - self.finding_us * self._shared.host_weight, served, passed)
+        # However idle the GPU is found, as after each wait for a result, PyTorch's kernels may outlast all this time.
+        sure_us = baseline_us - (time.perf_counter() - self._began) * 1e6
+        return max(sampled_us, sure_us) if sure_us > 0 else sampled_us
+
+    def charge(self, gain_us: float, calls: int) -> float:
+        """Take a loss from the credit. Returns for how many more such calls that lasts, if it is running out."""
+        self.credit_us = max(0.0, self.credit_us + min(0.0, gain_us))
+        return calls * self.credit_us / -gain_us if gain_us < 0 < self.credit_us else float("inf")

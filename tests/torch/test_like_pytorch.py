@@ -142,6 +142,18 @@ def test_a_server_with_nothing_tuned_is_handed_back_early_and_a_late_plan_takes_
     eventually(lambda: (a @ a)[0, 0] == 16 and served())
 
 
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_servers_rarer_operators_are_handed_back_with_the_first_unless_any_has_a_plan(tuned):
+    a, image = served_on("cpu", wait=False), torch.ones(1, 2, 8, 8)
+    if tuned:
+        eventually(lambda: (a @ a)[0, 0] == 16 and served())
+    torch.nn.functional.avg_pool2d(image, 2)
+    torch.nn.functional.scaled_dot_product_attention(image, image, image)
+    for batch in range(1, 1 + override.FRUITLESS_ROUTES):
+        torch.conv2d(torch.ones(batch, 2, 8, 8), image)
+    assert pretune.torch.stats()["handed_back"] == ["convolution"] + ["avg_pool2d"] * (not tuned)
+
+
 @pytest.mark.gpu
 def test_a_convolution_that_pytorch_runs_in_its_own_kernel_is_served():
     layer, x = (

@@ -9,7 +9,7 @@ import torch
 import pretune.torch
 from pretune.schema.errors import BadInput
 from pretune.torch import control
-from pretune.torch.payoff import SharedSamples, Window, gain_us
+from pretune.torch.payoff import Ledger, SharedSamples, Window, gain_us
 
 
 def test_a_slower_host_needs_a_larger_saving():
@@ -27,6 +27,14 @@ def test_an_operator_that_finds_the_gpu_busy_answers_for_what_the_others_find():
     for _ in range(16):
         forward.add(50, idle=True, replayed=False)
     assert backward.gain_us(1000, 100, 156) <= 0 and backward.idle_share == 0.5
+
+
+def test_spared_builds_pay_for_losses_until_they_are_used_up():
+    ledger = Ledger(SharedSamples())
+    ledger.credit_us = 1000
+    assert ledger.charge(50, calls=10) == float("inf") and ledger.credit_us == 1000
+    assert ledger.charge(-200, calls=10) == 40
+    assert ledger.charge(-900, calls=10) == float("inf") and ledger.credit_us == 0
 
 
 @pytest.mark.gpu

@@ -20,6 +20,8 @@ from pretune.torch.routes import Route
 class AttentionOverride(Override):
     """The operator is a composite, which PyTorch takes apart before autograd unless `inference_mode` skips that."""
 
+    needs_plans = False  # it also spares the builds for new lengths
+
     def __init__(self, name: str, device: str, owner: Owner) -> None:
         super().__init__(name, device, owner)
         self._before_autograd = Registration(name, f"Autograd{device.upper()}", self.kernel)
@@ -82,11 +84,11 @@ class AttentionOverride(Override):
     def _add_course(self, known: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Route:
         course = Course(self._lengths, given, named.get("enable_gqa", False), known[-1])
         if course.run and (shared := self._runs.get(course.run)):
-            self._credit_us += BUILD_US
+            self._ledger.credit_us += BUILD_US
             return self.routes.add(known, shared)
         route = self._owner.learn(self.name, given[:6], named | {"training": known[-1]})
         route.course = course
-        self._credit_us += BUILD_US * course.spares_a_build(route)
+        self._ledger.credit_us += BUILD_US * course.spares_a_build(route)
         if course.run and not route.on_call:  # a recording has every length
             self._runs.add(course.run, route)
         return self._keep_route(known, route)

@@ -15,7 +15,7 @@ from pretune.backends.devices import open_backend
 from pretune.schema.between import covering
 from pretune.schema.plan import CudnnAttentionPlan, PyTorchPlan
 from pretune.schema.record import Policy
-from pretune.torch import control
+from pretune.torch import control, override
 from pretune.torch.attention import new_lengths
 from tests.support import records
 from tests.support.attention import attention
@@ -349,6 +349,19 @@ def test_decoding_looks_few_lengths_up_and_runs_no_plan_of_another_length(masked
     torch.testing.assert_close([run(keys).float() for keys in range(61, 100)], theirs, atol=4e-3, rtol=4e-3)
     assert kernels(partial(run, 100)) == {"efficient" if masked else "flash"}
     assert len({route for each in control.current.overrides for route in each.routes.values()}) == 5
+
+
+@pytest.mark.gpu
+def test_a_server_with_nothing_tuned_keeps_avoiding_cudnn_at_new_lengths():
+    def run(length):
+        return sdpa(*tensors("cuda", length, grad=False))
+
+    if kernels(partial(run, 40)) != {"cudnn"}:
+        pytest.skip("on this GPU, PyTorch does not choose cuDNN")
+    pretune.torch.enable(wait=False)
+    for length in range(40, 40 + 2 * override.FRUITLESS_ROUTES):
+        run(length)
+    assert pretune.torch.stats()["handed_back"] == [] and kernels(partial(run, 300)) == {"flash"}
 
 
 @pytest.mark.gpu
