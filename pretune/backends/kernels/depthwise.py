@@ -13,6 +13,7 @@ THREADS = 128
 MOST_REGISTERS = 200
 MOST_PRODUCTS = 4000  # unrolled in one thread; more takes seconds to compile and overflows the instruction cache
 _ENOUGH_THREADS = 1 << 16
+_ROOMY_WEIGHTS = 80  # a thread keeps its lanes' whole filters, and with more of them few threads fit an SM
 
 
 def is_depthwise(problem: Conv) -> bool:
@@ -47,9 +48,9 @@ def variants(problem: Conv) -> list[dict[str, int]]:
         threads = problem.input[0] * problem.groups // lanes * blocks_for(height, tile_h) * blocks_for(width, tile_w)
         inputs = ((tile_h - 1) * planar(problem.stride, 1)[0] + taps_h) * span_w + taps_h * taps_w
         scattered = tile_w if problem.layout == "channels_first" else 1
-        costs[lanes, tile_h, tile_w] = max(threads, _ENOUGH_THREADS) * (
-            products + inputs * (lanes + 4 * scattered) + 2 * registers
-        )
+        crowded = 2 if lanes * taps_h * taps_w > _ROOMY_WEIGHTS else 1
+        each = products + inputs * (lanes + 4 * scattered) + 2 * registers
+        costs[lanes, tile_h, tile_w] = max(threads, _ENOUGH_THREADS) * each * crowded
     return [
         dict(zip(("lanes", "tile_h", "tile_w"), shape, strict=True)) for shape in sorted(costs, key=costs.__getitem__)
     ]

@@ -30,6 +30,10 @@ NESTING: dict[str, Nesting] = {
 }
 
 
+def exist_for(problem: Problem) -> bool:
+    return problem.op in _REWRITES
+
+
 def variants(problem: Problem, without: Collection[str] = ()) -> Iterator[tuple[str, Options]]:
     return _offered("variants", problem, without)
 

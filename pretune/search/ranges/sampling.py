@@ -73,10 +73,12 @@ class Sampler:
     def outgrows_limit(self, name: str, sizes: Shape) -> bool:
         """Whether that plan runs at this size, but takes more workspace than a runtime allows by default."""
         self._watch(Step(name, _COMPILING_S))
+        need = 0
         with suppress(PlanError, MemoryError):
             plan = moved(self.plans[name].plan, problem := self.family.at(sizes))
-            return planner.build(self.profiler.backend, problem, plan).workspace_bytes > DEFAULT_WORKSPACE_LIMIT
-        return False
+            need = planner.build(self.profiler.backend, problem, plan).workspace_bytes
+        self._watch(Step(None, _COMPILING_S))  # or a crash in what comes next would be blamed on the plan
+        return need > DEFAULT_WORKSPACE_LIMIT
 
     def time(self, sizes: Shape, names: Iterable[str]) -> Sample:
         """A plan that is refused at this size, or is far behind the baseline, gets no timing."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pretune import __version__
-from pretune.backends import planner
+from pretune.backends import planner, rewrites
 from pretune.backends.interface import Code
 from pretune.backends.moving import moved
 from pretune.schema import wire
@@ -140,9 +140,10 @@ def _searched(sampler: Sampler, first: Sequence[Cell]) -> Iterator[Region]:
 
 
 def _winners(sampler: Sampler, cell: Cell, sizes: Shape) -> list[str]:
-    """Scratch grows with the size, so the greatest may need a search of its own for plans that work in parts."""
+    """Scratch grows with the size, so the greatest may need a search of its own for rewrites that work in parts."""
     names, greatest = sampler.search(sizes, cell.box.high), cell.ends()[-1]
-    if names and greatest != sizes and sampler.outgrows_limit(names[0], greatest):
+    may_part = greatest != sizes and rewrites.exist_for(sampler.family.at(greatest))
+    if names and may_part and sampler.outgrows_limit(names[0], greatest):
         with suppress(Untunable):
             names += [name for name in sampler.search(greatest, greatest) if not sampler.outgrows_limit(name, greatest)]
     return names

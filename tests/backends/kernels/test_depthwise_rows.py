@@ -5,15 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends import planner
 from pretune.backends.kernels.library import KERNELS
 from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
 from pretune.schema.errors import ProblemError
-from pretune.schema.plan import KernelPlan, options
 from pretune.schema.problem import describe_problem
-from tests.support import arrays, oracle
+from tests.support import arrays
 from tests.support.programs import need_module
-from tests.support.tuning import profiler_on
 
 
 def planes(dtype, size, taps, batch=2, channels=3, **fields):
@@ -68,24 +65,18 @@ def variants(problem):
     return KERNELS["conv"][name_of(problem)].variants(problem)
 
 
-def check(problem, chosen):
-    inputs = oracle.random_inputs(problem)
-    executable = planner.build(profiler_on(0).backend, problem, KernelPlan(name_of(problem), options(**chosen)))
-    oracle.check(problem, inputs, arrays.launch(0, problem, executable, inputs))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("problem", KINDS, ids=describe_problem)
 def test_the_likeliest_tiles(problem):
     for chosen in variants(problem)[:2]:
-        check(problem, chosen)
+        arrays.check_kernel(problem, name_of(problem), chosen)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(40))
 def test_any_tile_of_any_problem(seed):
     problem = random_planes(seed)
-    check(problem, random.Random(seed).choice(variants(problem)))
+    arrays.check_kernel(problem, name_of(problem), random.Random(seed).choice(variants(problem)))
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (12, 0)])

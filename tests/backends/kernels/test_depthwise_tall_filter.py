@@ -5,15 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends import planner
 from pretune.backends.kernels import depthwise_tall_filter
 from pretune.schema.conv import Conv
 from pretune.schema.errors import ProblemError
-from pretune.schema.plan import KernelPlan, options
 from pretune.schema.problem import describe_problem
-from tests.support import arrays, oracle
+from tests.support import arrays
 from tests.support.programs import need_module
-from tests.support.tuning import profiler_on
 
 
 def gradient(dtype, batch, channels, size, taps, **fields):
@@ -45,23 +42,18 @@ def random_gradient(seed):
             return problem
 
 
-def check(problem, chosen):
-    inputs, plan = oracle.random_inputs(problem), KernelPlan("depthwise_tall_filter", options(**chosen))
-    executable = planner.build(profiler_on(0).backend, problem, plan)
-    oracle.check(problem, inputs, arrays.launch(0, problem, executable, inputs))
-
-
 @pytest.mark.gpu
 def test_the_likeliest_tiles():
     for chosen in depthwise_tall_filter.variants(CONVNEXT)[:3]:
-        check(CONVNEXT, chosen)
+        arrays.check_kernel(CONVNEXT, "depthwise_tall_filter", chosen)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(24))
 def test_any_tile_of_any_problem(seed):
     problem = random_gradient(seed)
-    check(problem, random.Random(seed).choice(depthwise_tall_filter.variants(problem)))
+    chosen = random.Random(seed).choice(depthwise_tall_filter.variants(problem))
+    arrays.check_kernel(problem, "depthwise_tall_filter", chosen)
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (12, 0)])

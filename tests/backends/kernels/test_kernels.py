@@ -15,11 +15,11 @@ from pretune.backends.knobs import in_turn, nearest_first
 from pretune.backends.steps import Call, Copy
 from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
-from pretune.schema.plan import KernelPlan, options
+from pretune.schema.plan import options
 from pretune.schema.problem import describe_problem
 from pretune.search.measure.contraction import contraction_source
 from pretune.search.measure.references.conv import contraction_of
-from tests.support import arrays, oracle
+from tests.support import arrays
 from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, POOLS, STEM
 from tests.support.programs import need_module
 from tests.support.tuning import profiler_on
@@ -97,10 +97,16 @@ def test_the_depthwise_kernel(problem):
     name, module = (
         ("depthwise", depthwise) if problem.direction == "forward" else ("depthwise_filter", depthwise_filter)
     )
-    inputs, variants = oracle.random_inputs(problem), module.variants(problem)
+    variants = module.variants(problem)
     for chosen in variants[:: len(variants) // 3]:
-        executable = planner.build(profiler_on(0).backend, problem, KernelPlan(name, options(**chosen)))
-        oracle.check(problem, inputs, arrays.launch(0, problem, executable, inputs))
+        arrays.check_kernel(problem, name, chosen)
+
+
+@pytest.mark.parametrize(("taps", "one_lane"), [(3, False), (7, True)])
+def test_a_large_depthwise_filter_is_first_tried_with_one_channel_to_a_thread(taps, one_lane):
+    shapes = {"input": (26, 96, 73, 83), "weight": (96, 1, taps, taps), "groups": 96}
+    first, *_ = depthwise.variants(Conv(dtype="bf16", layout="channels_last", padding=taps // 2, **shapes))
+    assert (first["lanes"] == 1) == one_lane
 
 
 @pytest.mark.gpu

@@ -11,6 +11,8 @@ from pretune.schema.conv import Conv
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import describe_problem
 from pretune.schema.ranges import FamilyRanges
+from pretune.search.contract import SearchOptions
+from pretune.search.ranges.sampling import Sampler
 from pretune.search.ranges.sizes import cells, searched_size
 from pretune.search.ranges.tuning import recheck_ranges
 from tests.support import arrays, oracle, records
@@ -89,3 +91,11 @@ def test_a_cell_is_searched_where_the_rows_of_a_strided_result_are_least_aligned
         sizes = searched_size(wanted.family, cell)
         widths = (wanted.family.at(each).output[-1] for each in cell.variety(64))
         assert cell.holds(sizes) and wanted.family.at(sizes).output[-1] % 2 == max(width % 2 for width in widths)
+
+
+def test_a_plan_whose_workspace_was_asked_for_is_not_blamed_for_what_comes_next():
+    steps, wanted = [], SPANS[0]
+    sampler = Sampler(wanted, profiler_on("cpu"), SearchOptions(), steps.append)
+    name, *_ = sampler.search(wanted.box.low, wanted.box.high)
+    assert not sampler.outgrows_limit(name, wanted.box.high)
+    assert [step.plan_id for step in steps[-2:]] == [name, None]
