@@ -8,8 +8,8 @@ and with a tuned one. Each has a fresh process, and they take turns step by step
 
 A case is recorded at other lengths than it is timed at, and only its attention is kept. After `first_s`, its first
 step, and two more, `new_ms` is the mean step at lengths that the process has not seen, `worst_ms` the slowest of
-those, and `seen_ms` the mean when they come again. A fixed length is new only once. `errors` are those of one
-attention call's output and gradients against f32, relative to their norms.
+those, and `seen_ms` the mean when each comes again, in the next turn. At a fixed length they are the earlier and the
+later steps. `errors` are those of one attention call's output and gradients against f32, relative to their norms.
 """
 
 import argparse
@@ -170,11 +170,12 @@ def contest(case, remotes, timed):
     lengths, *_ = [remote("load", WARM_UP + timed) for remote in remotes.values()]
     first_s = {side: remote("first_s", lengths[0]) for side, remote in remotes.items()}
     times = {side: [] for side in remotes}
-    for turn, length in enumerate(lengths[1:] + lengths[WARM_UP:]):
-        for side in list(remotes)[:: -1 if turn % 2 else 1]:
+    for turn, length in enumerate(lengths[1:WARM_UP] + [length for length in lengths[WARM_UP:] for _ in range(2)]):
+        for side in list(remotes)[:: -1 if turn // 2 % 2 else 1]:
             times[side].append(remotes[side]("step_ms", length))
     for side, remote in remotes.items():
-        new, seen = times[side][-2 * timed : -timed], times[side][-timed:]
+        taken = times[side][WARM_UP - 1 :]
+        new, seen = (taken[::2], taken[1::2]) if len(set(lengths)) > 1 else (taken[:timed], taken[timed:])
         found = {"first_s": first_s[side], "new_ms": fmean(new), "worst_ms": max(new), "seen_ms": fmean(seen)}
         rounded = {name: round(value, 2) for name, value in found.items()}
         print(json.dumps({"case": case, "side": side} | rounded | remote("errors", lengths[-1])), flush=True)

@@ -11,8 +11,9 @@ is PyTorch's own call with pretune enabled, which serves that plan only where it
 import argparse
 import json
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -35,6 +36,7 @@ from pretune.workloads import read_workloads
 
 ROUNDS = 11
 FLOOR = 0.98
+PAUSE_S = 0.005
 
 
 def random_tensors(problem):
@@ -147,16 +149,18 @@ def measure(profiler, runtime, problem, second_thread, with_tuners, with_compile
                 torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False), tensors
             )
         for name, launch in launches.items():
-            with enabled(name == "enabled"):
-                launch()
+            switch(name == "enabled")
+            launch()
+        switch(False)
         default_us = profiler.time_us(launches["default"], 2)[-1]
         repeats, times = max(1, min(12, round(500 / default_us))), {name: ([], []) for name in launches}
         for turn in range(ROUNDS if default_us < 1e5 else 1):
             names = list(launches)[turn % len(launches) :] + list(launches)[: turn % len(launches)]
             for name in names[:: -1 if turn % 2 else 1]:
-                with enabled(name == "enabled"):
-                    times[name][0].append(profiler.time_us(launches[name], 2, repeats)[-1])
-                    times[name][1].append(median(profiler.time_us(launches[name], min(3, repeats), flush=True)))
+                switch(name == "enabled", PAUSE_S if repeats == 1 else 0.0)
+                times[name][0].append(profiler.time_us(launches[name], 2, repeats)[-1])
+                times[name][1].append(median(profiler.time_us(launches[name], min(3, repeats), flush=True)))
+        switch(False)
     return {name: [round(median(taken), 2) for taken in pair] for name, pair in times.items()}
 
 
@@ -182,13 +186,12 @@ def summarise(suite, rows):
         )
 
 
-@contextmanager
-def enabled(wanted):
-    if wanted:
-        control.current.switch(on=True)
-    yield
-    if wanted:
-        control.current.switch(on=False)
+def switch(on, pause_s=0.0):
+    """It takes milliseconds. A long kernel runs otherwise after the GPU has rested, so all contenders rest as long."""
+    until = time.perf_counter() + pause_s
+    control.current.switch(on=on)
+    while time.perf_counter() < until:
+        pass
 
 
 def speedup(row, name="pretune"):

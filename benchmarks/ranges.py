@@ -24,6 +24,7 @@ from statistics import fmean, geometric_mean, median
 from benchmarks import models
 from benchmarks.remote import Remote, wait_until_ready
 from pretune.schema.problem import describe_problem, parse_problem, workload_line
+from pretune.schema.record import EFFORTS
 from pretune.workloads import ReadOptions, read_workloads
 
 LENGTHS, RECORDED_STEPS, BATCH = (512, 1024), 10, 16
@@ -174,8 +175,8 @@ def hit_share(remote, lengths):
     return round(1 - calls["missed"] / (calls["served"] + calls["passed"] + calls["missed"]), 4)
 
 
-def serve(folder):
-    print(json.dumps({"tuning_s": tune(folder, "resnet50", "--batch", "1~128")}), flush=True)
+def serve(folder, effort):
+    print(json.dumps({"tuning_s": tune(folder, "resnet50", "--batch", "1~128", "--effort", effort)}), flush=True)
     models.serve(largest=128)
 
 
@@ -186,6 +187,7 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", type=int, default=200, help="random sizes to time")
     parser.add_argument("--exact", type=int, default=30, help="of them, those that are also tuned one by one")
     parser.add_argument("--steps", type=int, default=60, help="of `train`, each at a new length")
+    parser.add_argument("--effort", choices=EFFORTS, default="standard", help="of the tuning for `serve`")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.action == "steps":
@@ -193,5 +195,7 @@ if __name__ == "__main__":
         elif arguments.action == "kernels":
             for name in arguments.cases:
                 kernels(Path(tempfile.mkdtemp(dir=scratch)), name, arguments.sizes, arguments.exact)
+        elif arguments.action == "train":
+            train(Path(scratch), arguments.steps)
         else:
-            train(Path(scratch), arguments.steps) if arguments.action == "train" else serve(Path(scratch))
+            serve(Path(scratch), arguments.effort)
