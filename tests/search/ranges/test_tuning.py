@@ -98,4 +98,4 @@ def test_a_plan_whose_workspace_was_asked_for_is_not_blamed_for_what_comes_next(
     sampler = Sampler(wanted, profiler_on("cpu"), SearchOptions(), steps.append)
     name, *_ = sampler.search(wanted.box.low, wanted.box.high)
     assert not sampler.outgrows_limit(name, wanted.box.high)
-    assert [step.plan_id for step in steps[-2:]] == [name, None]
+    assert [step.candidate for step in steps[-2:]] == [name, None]
