@@ -66,26 +66,17 @@ class Executor:
         known |= {problem: _DISABLED for problem in wanted if self._disabled.covers(problem)}
         new = [problem for problem in dict.fromkeys(wanted) if problem not in known]
         for problem, found in zip(new, self.source.fetch(new, timeout_s), strict=True):
-            if (
-                isinstance(found, Record)
-                and (family := found.family if isinstance(found, RangedRecord) else found).ranges
-            ):
-                if self._disabled.covers(family.problem):
-                    found = _DISABLED
-                else:
-                    self._ranges.prepare(family)
-            known[problem] = self._lookups.add(problem, found)
-            self.source.count("hits" if isinstance(found, Record) else "misses")
-            if isinstance(found, RangedRecord):
-                self.source.count("range_hits")
+            known[problem] = self._remember(problem, found)
         return [known[problem] for problem in wanted]
 
     def has_ranges_for(self, problems: Iterable[Problem]) -> bool:
         """Whether ranges in memory hold them all, so that their plans can be had with no lookup, compiling or wait."""
         for problem in problems:
-            found = self._lookups.get(problem) or self.source.families.without_asking(problem)
+            found = (known := self._lookups.get(problem)) or self.source.families.without_asking(problem)
             if not (isinstance(found, RangedRecord) and self._ranges.is_ready(found.family)):
                 return False
+            if not known and not self._disabled.covers(problem):
+                self._remember(problem, found)  # the caller's thread is about to ask for it
         if is_free := self._choosing.acquire(timeout=_BRIEF_S):
             self._choosing.release()
         return is_free
@@ -180,6 +171,17 @@ class Executor:
             for key, _ in self.choices.items() if everything or chosen else ():
                 if everything or key[0] in chosen:
                     self.choices.discard(key)
+
+    def _remember(self, problem: Problem, found: Record | Miss) -> Record | Miss:
+        if isinstance(found, Record) and (family := found.family if isinstance(found, RangedRecord) else found).ranges:
+            if self._disabled.covers(family.problem):
+                found = _DISABLED
+            else:
+                self._ranges.prepare(family)
+        self.source.count("hits" if isinstance(found, Record) else "misses")
+        if isinstance(found, RangedRecord):
+            self.source.count("range_hits")
+        return self._lookups.add(problem, found)
 
     def _first(
         self, problem: Problem, policy: Policy, candidates: Callable[[Problem, Policy, Record | Miss], Iterator[Choice]]

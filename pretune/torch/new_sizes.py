@@ -26,7 +26,9 @@ class _Lookups:
 class NewSizes:
     """A size is put off until its calls have forgone as much GPU time as its lookup would cost the program."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, loaded_elsewhere: bool = False) -> None:
+        """`loaded_elsewhere`: another thread makes each family's first lookup, which is never noted here."""
+        self._unnoted = int(loaded_elsewhere)
         self._families = Recent[Hashable, _Lookups](MOST_FAMILIES)
         self._calls = Recent[Hashable, list[int]](_MOST_PUT_OFF)
 
@@ -55,7 +57,7 @@ class NewSizes:
 
     def note_lookup(self, family: Hashable, elements: int, host_us: float, saved_us: float) -> bool:
         """Of a size that a range holds. Returns whether an earlier one was of this family."""
-        known = self._families.add(family, _Lookups())
+        known = self._families.add(family, _Lookups(self._unnoted))
         known.count, known.host_us = known.count + 1, min(host_us, _RISE * known.host_us)
         known.saved_us_per_element = max(0.0, saved_us) / elements
         return known.count > 1

@@ -55,7 +55,8 @@ class Override:
         self._pytorchs: Callable[..., Any]
         self._active = False
         self._missed_families = Recent[Hashable, bool](MOST_ROUTES)
-        self._new_sizes, self._put_off = NewSizes(), Route(None, -1)  # one route counts all calls that are put off
+        self._new_sizes = NewSizes(loaded_elsewhere=not owner.router.waits)
+        self._put_off = Route(None, -1)  # one route counts all calls that are put off
         self._ledger = Ledger(owner.samples)
         self.watch()
 

@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,8 +24,8 @@ from pretune.torch.threads import unknown_thread
 _MOST_PENDING = 1024
 _BACKGROUND_TIMEOUT_S = 5.0
 # A lookup in the background holds Python's lock against the program, and is several times slower after a rest. So
-# misses are taken some in a row, and then it rests this many times as long.
-_MISSES_IN_A_ROW, _REST, _LONGEST_REST_S = 32, 100, 0.5
+# misses are taken in a row, but too few to hold one request up by more than a millisecond or two.
+_MISSES_IN_A_ROW, _REST_S = 4, 0.1
 REPLAY: dict[str, Callable[[], str | None] | None] = {"auto": unknown_thread, "always": lambda: None, "never": None}
 
 
@@ -114,20 +113,16 @@ class Router:
             executor.source.flush()
 
     def _fetch(self) -> None:
-        spent_s, misses = 0.0, 0
+        misses = 0
         while route := self._pending.get():
-            began = time.thread_time()
             with self._contained():
                 route.pose(self._limit)
                 self._resolve(route, _BACKGROUND_TIMEOUT_S)
             route.pending = False
             if route.serving or route.wants_check:
                 self.on_late_plan(route)
-                continue
-            spent_s, misses = spent_s + time.thread_time() - began, misses + 1
-            if misses == _MISSES_IN_A_ROW or self._pending.empty():
-                self._closing.wait(min(_LONGEST_REST_S, _REST * spent_s))
-                spent_s, misses = 0.0, 0
+            elif (misses := misses + 1) % _MISSES_IN_A_ROW == 0:
+                self._closing.wait(_REST_S)
 
     def _resolve(self, route: Route, timeout_s: float | None = None) -> None:
         if route.bound and (executor := self._executor(route.index)):

@@ -31,6 +31,11 @@ def test_loading_a_family_and_a_pause_are_not_taken_for_the_cost_of_a_size():
     assert calls_put_off(after_lookups(1e6, 1000, 4e5, saved_us=100)) <= 11
 
 
+def test_one_lookup_tells_where_another_thread_has_loaded_the_family():
+    sizes = NewSizes(loaded_elsewhere=True)
+    assert sizes.note_lookup("family", 100, 1000, 100) and calls_put_off(sizes) == 9
+
+
 def test_some_sizes_are_looked_up_anyway_and_all_after_one_that_no_range_holds():
     sizes = after_lookups(1024, 1024, saved_us=0)
     due = [size for size in range(3 * (LOOK_AGAIN_EVERY + 1)) if not sizes.put_off(size, "family", 100, 1)]
