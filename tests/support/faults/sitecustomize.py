@@ -33,8 +33,7 @@ def plant_in_algorithms():
     def faulty(problem, a, b):
         if problem.m == SEGFAULTS:
             segfault()
-        if problem.m == HANGS:
-            time.sleep(3600)
+        time.sleep(3600 if problem.m == HANGS else 0.005)  # it must never win, since no runtime has it
         return a @ b
 
     def on_this_device(algorithm):
