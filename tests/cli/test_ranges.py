@@ -12,7 +12,7 @@ from pretune.schema.problem import problem_fields, problem_key
 from pretune.schema.record import Timing
 from tests.support.fleet import write_workload
 from tests.support.keys import make_keys
-from tests.support.ranges import made_up, span
+from tests.support.ranges import made_up, resampled, span
 from tests.support.records import gemm, tuned
 from tests.support.tuning import keep
 
@@ -59,12 +59,12 @@ def test_explain_and_the_sheet_list_the_ranges(cli, workload, tmp_path):
 
 
 def test_a_range_that_is_served_in_part_is_named_by_its_plan(cli, tmp_path):
-    family = made_up((2, 99, "split_k"))
-    (held,) = family.record.ranges
-    small, large = held.samples
-    heavy = replace(large, timings={SPLIT: Timing(10.0, 11.0, 1 << 30)})
-    held = replace(held, samples=(small, replace(heavy, sizes=(1, 50, 1)), heavy))
-    keep(replace(family, record=replace(family.record, ranges=(held,))))
+    def mostly_heavy(samples):
+        small, large = samples
+        heavy = replace(large, timings={SPLIT: Timing(10.0, 11.0, 1 << 30)})
+        return small, replace(heavy, sizes=(1, 50, 1)), heavy
+
+    keep(family := resampled(made_up((2, 99, "split_k")), mostly_heavy))
     explained = " ".join(cli("explain", write_workload(tmp_path / "workload", [family.record.problem])).out.split())
     assert f"m=2~99: 1.20x by {SPLIT} NumPy split_k (the baseline at 2 of 3 sizes), timed at 3 sizes" in explained
 

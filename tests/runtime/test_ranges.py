@@ -15,7 +15,7 @@ from pretune.schema.errors import BadInput, PlanError
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.ranges import FamilyRanges
 from tests.support import records
-from tests.support.ranges import made_up, span
+from tests.support.ranges import made_up, resampled, span
 from tests.support.records import gemm
 from tests.support.tuning import keep
 
@@ -150,13 +150,10 @@ def test_a_range_has_no_one_plan():
 
 
 def test_workspace_is_estimated_on_the_line_between_two_samples():
-    family = made_up((10, 110, "matmul")).record
-    (held,) = family.ranges
-    samples = tuple(
-        replace(
-            each, timings={name: replace(it, workspace_bytes=each.sizes[1] << 20) for name, it in each.timings.items()}
-        )
-        for each in held.samples
-    )
-    ranges = FamilyRanges(replace(family, ranges=(replace(held, samples=samples),)))
+    def growing(samples):
+        for each in samples:
+            timings = {name: replace(it, workspace_bytes=each.sizes[1] << 20) for name, it in each.timings.items()}
+            yield replace(each, timings=timings)
+
+    ranges = FamilyRanges(resampled(made_up((10, 110, "matmul")), growing).record)
     assert [ranges.record_for(records.gemm(m)).best.workspace_bytes >> 20 for m in (10, 50, 110)] == [10, 50, 110]

@@ -37,6 +37,13 @@ def made_up(*parts, problem=None, target="cpu", effort="standard", workspace=0):
     return replace(base, record=replace(base.record, problem=whole, plans=plans, ranges=tuple(ranges)))
 
 
+def resampled(family, change):
+    """A made-up family of one range, with the samples that `change` makes of that range's."""
+    (held,) = family.record.ranges
+    held = replace(held, samples=tuple(change(held.samples)))
+    return replace(family, record=replace(family.record, ranges=(held,)))
+
+
 def tune_favouring(device, wanted, is_favoured=None, **options):
     """Really searched, built and verified. But whatever the clock says, the favoured plans beat the baseline: by
     default ours, where there are some."""

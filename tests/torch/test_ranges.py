@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 import pretune.torch
 from pretune.schema.between import covering
-from pretune.torch import override
+from pretune.torch import override, payoff
 from pretune.torch.router import Router
 from tests.support import records
 from tests.support.pytorch import DEVICES, assert_same, recorded
-from tests.support.ranges import made_up, tune_favouring
+from tests.support.ranges import made_up, resampled, tune_favouring
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
 
@@ -53,13 +53,16 @@ SLIGHT, GREAT = (replace(records.gemm(), n=n, k=16) for n in (24, 40))
 def waiting_for_the_host(monkeypatch):
     """A range that saves 10 us a call and one that saves a second, on a device that is always found idle.
     Whatever is timed takes a millisecond."""
-    great = made_up((2, 999, "matmul"), problem=GREAT)
-    (held,) = great.record.ranges
-    samples = tuple(replace(each, baseline=replace(each.baseline, time_us=1e6)) for each in held.samples)
-    keep(replace(great, record=replace(great.record, ranges=(replace(held, samples=samples),))))
+
+    def slow_baselines(samples):
+        return (replace(each, baseline=replace(each.baseline, time_us=1e6)) for each in samples)
+
+    keep(resampled(made_up((2, 999, "matmul"), problem=GREAT), slow_baselines))
     keep(made_up((2, 999, "matmul"), problem=SLIGHT))
     monkeypatch.setattr(Router, "is_idle", lambda router, index: True)
-    monkeypatch.setattr(override, "time", SimpleNamespace(perf_counter=partial(next, count(0, 1e-3))))
+    clock = SimpleNamespace(perf_counter=partial(next, count(0, 1e-3)))
+    for module in (override, payoff):
+        monkeypatch.setattr(module, "time", clock)
 
 
 def served_of(problem, sizes):
