@@ -163,24 +163,24 @@ def contest(remotes, turns=ROUNDS):
     return {**row, "calls": remotes["pretune"]("stats"), "errors": remotes["pretune"]("errors")}
 
 
-def serve(requests=600, largest=128, turn=REQUESTS_IN_A_TURN):
+def serve(requests=600, largest=128):
     """ResNet-50 inference on random batch sizes, each new the first time it comes, with lookups that never wait."""
     with ExitStack() as stack:
         remotes = {mode: Remote(stack, Trainer, "resnet50", mode) for mode in ("default", "pretune", "again")}
         wait_until_ready([remotes])
-        serve_in_turn(remotes, requests, largest, turn)
+        serve_in_turn(remotes, requests, largest)
 
 
-def serve_in_turn(remotes, requests, largest, turn):
+def serve_in_turn(remotes, requests, largest):
     rng = random.Random(0)
     batches, times = [rng.randint(1, largest) for _ in range(requests)], {mode: [] for mode in remotes}
     for remote in remotes.values():
         remote("load")
         remote("enable", wait=False)
         remote("latencies_ms", [largest] * 3)
-    for start in range(0, requests, turn):
+    for start in range(0, requests, REQUESTS_IN_A_TURN):
         for mode, remote in remotes.items():
-            times[mode] += remote("latencies_ms", batches[start : start + turn])
+            times[mode] += remote("latencies_ms", batches[start : start + REQUESTS_IN_A_TURN])
     for mode, taken in times.items():
         again = [ms for place, ms in enumerate(taken) if batches.index(batches[place]) < place]
         row = {
@@ -209,12 +209,9 @@ if __name__ == "__main__":
     parser.add_argument("--no-benchmark", action="store_true", help="leave cudnn.benchmark out")
     parser.add_argument("--control", action="store_true", help="run the default twice, to show the noise")
     parser.add_argument("--turns", type=int, default=ROUNDS, help="host-bound steps vary, and need more")
-    parser.add_argument(
-        "--requests-in-a-turn", type=int, default=REQUESTS_IN_A_TURN, help="fewer, if the host's speed drifts"
-    )
     arguments = parser.parse_args()
     if arguments.action == "train":
         wanted = {"benchmark": not arguments.no_benchmark, "again": arguments.control}
         train(arguments.cases, [mode for mode in WARM_UP if wanted.get(mode, True)], arguments.turns)
     else:
-        serve(turn=arguments.requests_in_a_turn) if arguments.action == "serve" else record(arguments.cases)
+        serve() if arguments.action == "serve" else record(arguments.cases)

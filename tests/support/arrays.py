@@ -75,6 +75,18 @@ def check_kernel(problem, name, chosen):
     oracle.check(problem, inputs, launch(0, problem, planner.build(profiler_on(0).backend, problem, plan), inputs))
 
 
+def check_on_hopper(problem, name, variants):
+    """Each is right, and repeats bit for bit."""
+    backend, inputs, result = profiler_on(0).backend, oracle.random_inputs(problem), problem.result.name
+    if backend.target.compute_capability != (9, 0):
+        pytest.skip("it needs Hopper")
+    for chosen in variants:
+        executable = planner.build(backend, problem, KernelPlan(name, options(**chosen)))
+        first, second = (launch(0, problem, executable, inputs) for _ in range(2))
+        oracle.check(problem, inputs, first)
+        assert first[result].tobytes() == second[result].tobytes()
+
+
 def to_host(array):
     return array if isinstance(array, np.ndarray) else array.view(f"u{array.itemsize}").get().view(array.dtype)
 

@@ -21,9 +21,9 @@ def is_decode(problem: Gemm) -> bool:
 
 
 def program(
-    problem: Gemm, name: str, tile: dict[str, int], more: dict[str, object], staged_bytes: int
+    problem: Gemm, templates: str, tile: dict[str, int], more: dict[str, object], staged_bytes: int
 ) -> ProgramSource:
-    """`tile` has TOKENS, COLUMNS, FRAGMENTS, SPLIT, SHARES and THREADS."""
+    """`tile` has TOKENS, COLUMNS, FRAGMENTS, SPLIT, SHARES and THREADS. The last template has the kernel."""
     epilogue, operands = EPILOGUES[problem.epilogue], problem.operands()
     types = {"a": "const u8", "b": "const u8", "d": "RESULT", "bias": "const RESULT"}
     definitions = {**tile, **more} | {
@@ -41,7 +41,7 @@ def program(
     shape = Scalar(struct.pack("6i", problem.m, problem.n, *_row_bytes(problem), problem.result.strides[1]))
     blocks = blocks_for(problem.m, tile["TOKENS"]) * blocks_for(problem.n, tile["COLUMNS"]) * tile["SPLIT"]
     shared_bytes = staged_bytes + inbox_bytes(tile["FRAGMENTS"], tile["SPLIT"], tile["SHARES"])
-    text = assemble(f"decode_sum {name}", definitions, largest=0)
+    text, name = assemble(f"decode_sum {templates}", definitions, largest=0), templates.split()[-1]
     kernel = Kernel(text, f"pretune_{name}", (shape, *pointers(len(operands))), blocks, tile["THREADS"], shared_bytes)
     return ProgramSource((kernel,))
 

@@ -7,7 +7,8 @@ from pretune.backends.program import ProgramSource
 from pretune.schema.gemm import Gemm
 
 _MOST_TOKENS = 16
-_SHARINGS = ((4, 2), (4, 8), (8, 4), (8, 2), (4, 4), (8, 8))  # of k, among warps and blocks; the best first
+# A block's columns, and the warps and blocks that share k; the best first. Narrow blocks are spared a cluster's sum.
+_SHARINGS = ((32, 8, 1), (16, 8, 1), (16, 4, 1), (128, 4, 8), (128, 8, 4), (128, 8, 2), (128, 4, 4), (128, 4, 2))
 
 
 def variants(problem: Gemm) -> list[dict[str, int]]:
@@ -16,9 +17,10 @@ def variants(problem: Gemm) -> list[dict[str, int]]:
     if problem.m > _MOST_TOKENS or not in_fours or not is_decode(problem):
         return []
     tiles = sorted((1, 2, 4, 8), key=lambda tokens: (tokens < problem.m, abs(tokens - problem.m)))
-    return [{"tokens": tokens, "warps": warps, "split": split} for tokens, (warps, split) in product(tiles, _SHARINGS)]
+    names = ("tokens", "columns", "warps", "split")
+    return [dict(zip(names, (tokens, *sharing), strict=True)) for tokens, sharing in product(tiles, _SHARINGS)]
 
 
-def source(problem: Gemm, tokens: int, warps: int, split: int) -> ProgramSource:
-    tile = {"TOKENS": tokens, "COLUMNS": 128, "FRAGMENTS": tokens, "SPLIT": split, "SHARES": warps}
+def source(problem: Gemm, tokens: int, columns: int, warps: int, split: int) -> ProgramSource:
+    tile = {"TOKENS": tokens, "COLUMNS": columns, "FRAGMENTS": tokens, "SPLIT": split, "SHARES": warps}
     return program(problem, "decode_columns", tile | {"THREADS": 32 * warps}, {"DEPTH": 8, "ELEMENT": "f32"}, 0)

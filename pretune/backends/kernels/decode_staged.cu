@@ -2,20 +2,7 @@
 // that an instruction must have, and the tokens its columns, of which 8 will do. Both pass through STAGES stages of
 // shared memory, each DEPTH panels of 128 bytes a row, swizzled as the tensor cores read them.
 
-constexpr int PANEL = (COLUMNS + TOKENS) * 128, STAGE = DEPTH * PANEL, SUMS = TOKENS / 2;
-
-// Addresses count 16 bytes. Eight rows take 1024 bytes, and the swizzle is that of 128.
-inline unsigned long long descriptor(unsigned address) { return (64ull << 32 | 1ull << 62) | (address + (1u << 16)); }
-
-inline void multiply(float (&sums)[SUMS], unsigned weights, unsigned tokens, bool adds) {
-    asm volatile(WGMMA : ACCUMULATORS : "l"(descriptor(weights)), "l"(descriptor(tokens)), "r"((unsigned)adds) : "memory");
-}
-
-// Keeps the compiler from moving the sums' other uses past this point, since the tensor cores write them unseen.
-inline void pin(float (&sums)[SUMS]) {
-#pragma unroll
-    for (int i = 0; i < SUMS; i++) asm volatile("" : "+f"(sums[i]) :: "memory");
-}
+constexpr int PANEL = (COLUMNS + TOKENS) * 128, STAGE = DEPTH * PANEL;
 
 // A thread's share of copying ROWS rows of a matrix into a stage. Rows past the matrix's end are left alone, since only
 // sums that are dropped meet them. Bytes past the end of k become zeros.
@@ -53,7 +40,7 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1) pretune_decod
             copy_weights(stages + stage * STAGE, at, end);
             copy_tokens(stages + stage * STAGE + COLUMNS * 128, at, end);
         }
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        commit_copies();
     };
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++) copy(stage, start + stage * DEPTH * 128);
@@ -65,20 +52,17 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1) pretune_decod
     float (&running)[SUMS] = PROMOTED ? latest : sums;
 #pragma unroll 1
     for (int at = start, stage = 0; at < end; at += DEPTH * 128, stage = stage == STAGES - 1 ? 0 : stage + 1) {
-        asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        await_copies<STAGES - 2>();
         __syncthreads();
-        pin(running);
-        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        begin_products(running);
 #pragma unroll
         for (int i = 0; i < 4 * DEPTH; i++) {
             const unsigned panel = described + stage * (STAGE / 16) + (i / 4 * PANEL + i % 4 * 32) / 16;
-            multiply(running, panel + group * (64 * 128 / 16), panel + COLUMNS * 128 / 16, i || !PROMOTED);
+            multiply(running, descriptor(panel + group * (64 * 128 / 16)), descriptor(panel + COLUMNS * 128 / 16), i || !PROMOTED);
         }
-        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        commit_products();
         copy(stage ? stage - 1 : STAGES - 1, at + (STAGES - 1) * DEPTH * 128);
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-        pin(running);
+        await_products(running);
         if (PROMOTED)
 #pragma unroll
             for (int i = 0; i < SUMS; i++) sums[i] += latest[i];

@@ -5,8 +5,9 @@ from math import log
 
 from pretune.backends.kernels.decode import inbox_bytes, is_decode, program
 from pretune.backends.kernels.source import blocks_for
+from pretune.backends.kernels.wgmma import wgmma
 from pretune.backends.program import ProgramSource
-from pretune.schema.dtypes import FP8, itemsize
+from pretune.schema.dtypes import FP8
 from pretune.schema.gemm import DECODE_TOKENS, Gemm
 
 _STAGINGS = ((64, 5, 2), (64, 3, 2), (64, 8, 1), (64, 4, 1), (128, 4, 1))  # columns, stages and depth; the best first
@@ -34,24 +35,10 @@ def variants(problem: Gemm) -> list[dict[str, int]]:
 def source(problem: Gemm, tokens: int, columns: int, stages: int, depth: int, split: int) -> ProgramSource:
     tile = {"TOKENS": tokens, "COLUMNS": columns, "SPLIT": split, "SHARES": 1, "THREADS": 2 * columns}
     tile["FRAGMENTS"] = columns * tokens // 128
-    more = {
-        "STAGES": stages,
-        "DEPTH": depth,
-        "PROMOTED": problem.dtype in FP8 and not problem.fast_accum,
-        "WGMMA": _instruction(problem, tokens),
-        "ACCUMULATORS": ", ".join(f'"+f"(sums[{place}])' for place in range(tokens // 2)),
-    }
-    return program(problem, "decode_staged", tile, more, _staged_bytes(tokens, columns, stages, depth))
+    more = wgmma(problem.sources[1].dtype, problem.sources[0].dtype, tokens)
+    more |= {"STAGES": stages, "DEPTH": depth, "PROMOTED": problem.dtype in FP8 and not problem.fast_accum}
+    return program(problem, "wgmma decode_staged", tile, more, _staged_bytes(tokens, columns, stages, depth))
 
 
 def _staged_bytes(tokens: int, columns: int, stages: int, depth: int) -> int:
     return stages * depth * (columns + tokens) * 128
-
-
-def _instruction(problem: Gemm, tokens: int) -> str:
-    """Its operands are the sums, the two descriptors, and whether to add to the sums."""
-    (a, b), count = (each.dtype for each in problem.sources), tokens // 2
-    name = f"wgmma.mma_async.sync.aligned.m64n{tokens}k{32 // itemsize(a)}.f32.{b}.{a}"
-    sums, as_they_are = ", ".join(f"%{place}" for place in range(count)), "1, 1" if a in FP8 else "1, 1, 0, 0"
-    adds = f".reg .pred adds; setp.ne.u32 adds, %{count + 2}, 0;"
-    return f'"{{ {adds} {name} {{{sums}}}, %{count}, %{count + 1}, adds, {as_they_are}; }}"'

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pretune.backends.kernels.source import assemble, blocks_for
+from pretune.backends.kernels.source import HOPPER_SMS, assemble, blocks_for
 from pretune.backends.program import Argument, Kernel, Scalar
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 
 THREADS = 128
 _LANES = (32, 16, 8, 64, 128)  # threads to a row of the input, the best first
-_SMS = 132  # Hopper's. Blocks stay resident and take tile after tile, so there are a few for each
 _MMA = {
     "f16": "m16n8k16.row.col.f32.f16.f16.f32",
     "bf16": "m16n8k16.row.col.f32.bf16.bf16.f32",
@@ -141,7 +140,7 @@ def likeliest_first(problem: Conv, variants_of: Callable[[Conv], list[Variant]])
     def cycles(variant: Variant) -> float:
         tiles, resident = tiles_of(variant.options["tile_h"], variant.options["tile_w"]), variant.options["resident"]
         parts = _parts(tiles, variant.slices, resident)
-        blocks = blocks_for(parts * variant.slices, _SMS)
+        blocks = blocks_for(parts * variant.slices, HOPPER_SMS)
         waiting = 2 / min(blocks, resident)  # few warps leave its units idle
         return blocks * (blocks_for(tiles, parts) * variant.per_tile + variant.per_block) * (1 + waiting)
 
@@ -166,7 +165,8 @@ def _tiles(problem: Conv, tile_h: int, tile_w: int) -> int:
 
 
 def _parts(tiles: int, slices: int, resident: int) -> int:
-    return max(1, min(tiles, _SMS * resident // slices))
+    """Blocks stay resident and take tile after tile, so there are a few for each SM."""
+    return max(1, min(tiles, HOPPER_SMS * resident // slices))
 
 
 def _solid(values: tuple[int, ...], missing: int) -> tuple[int, ...]:

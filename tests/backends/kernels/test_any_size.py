@@ -12,6 +12,8 @@ from pretune.backends.kernels import (
     depthwise_rows,
     depthwise_rows_filter,
     depthwise_tall_filter,
+    halo,
+    halo_filter,
     pool,
     pool_loop,
 )
@@ -31,6 +33,7 @@ from tests.support.tuning import profiler_on
 TILE = {"lanes": 2, "tile_h": 2, "tile_w": 2}
 FUSED = replace(PLAIN, layout="channels_first", bias=True, activation="swish", residual="after_activation")
 PLANES = replace(DEPTHWISE, layout="channels_first")
+WIDE = replace(PLAIN, input=(2, 64, 12, 16), weight=(64, 64, 3, 3))
 OWN = [
     (replace(DEPTHWISE, bias=True, residual="before_activation"), depthwise, TILE),
     (replace(DEPTHWISE, layout="channels_first", stride=2), depthwise, TILE | {"lanes": 1}),
@@ -47,6 +50,8 @@ OWN = [
         depthwise_rows_filter,
         {"tile_h": 2, "tile_w": 8, "shifted": 1, "warps": 16384},
     ),
+    (WIDE, halo, {"tile_h": 8, "tile_w": 14}),
+    (replace(WIDE, direction="backward_filter"), halo_filter, {"tile_h": 14, "tile_w": 8}),
     (MAXIMUM, pool, TILE),
     (replace(MAXIMUM, direction="backward", layout="channels_first"), pool, TILE | {"lanes": 1}),
     (replace(AVERAGE, direction="backward", count_padding=False), pool, TILE),
@@ -54,7 +59,7 @@ OWN = [
 ]
 REWRITTEN = [
     (STEM, "layout", {}),
-    (replace(PLAIN, input=(2, 64, 12, 16), weight=(64, 64, 3, 3)), "layout", {}),
+    (WIDE, "layout", {}),
     (replace(STEM, layout="channels_last"), "space_to_depth", {"fold": 2, "unroll": 1, "vectors": 1}),
     (replace(STEM, direction="backward_data"), "space_to_depth", {"fold": 1, "unroll": 0, "vectors": 1}),
     (FUSED, "unfuse", {}),

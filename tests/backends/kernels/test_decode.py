@@ -3,14 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends import planner
 from pretune.backends.kernels.library import KERNELS
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import KernelPlan, options
 from pretune.schema.problem import describe_problem
-from tests.support import arrays, oracle
+from tests.support import arrays
 from tests.support.programs import need_module
-from tests.support.tuning import profiler_on
 
 LINEAR = Gemm(dtype="bf16", m=13, n=301, k=2096, trans_b=True)
 KINDS = [
@@ -37,14 +35,9 @@ def source(problem, plan):
 @pytest.mark.gpu
 @pytest.mark.parametrize("problem", KINDS, ids=describe_problem)
 def test_they_are_right_and_repeat_bit_for_bit(problem):
-    backend, inputs, offered = profiler_on(0).backend, oracle.random_inputs(problem), plans(problem)
-    if backend.target.compute_capability != (9, 0):
-        pytest.skip("they need Hopper")
-    for plan in (*offered[:3], *offered[3 :: len(offered) // 8 + 1]):
-        executable = planner.build(backend, problem, plan)
-        first, second = (arrays.launch(0, problem, executable, inputs) for _ in range(2))
-        oracle.check(problem, inputs, first)
-        assert first["d"].tobytes() == second["d"].tobytes()
+    name = "decode_staged" if problem.trans_b else "decode_columns"
+    offered = KERNELS["gemm"][name].variants(problem)
+    arrays.check_on_hopper(problem, name, (*offered[:3], *offered[3 :: len(offered) // 8 + 1]))
 
 
 @pytest.mark.parametrize("problem", KINDS[::2], ids=describe_problem)
@@ -92,6 +85,8 @@ def test_the_first_release_declines_these_kernels_and_so_runs_a_records_next_pla
         "depthwise_rows",
         "depthwise_rows_filter",
         "depthwise_tall_filter",
+        "halo",
+        "halo_filter",
         "thin",
         "thin_filter",
     ]

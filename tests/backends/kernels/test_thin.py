@@ -5,15 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends import planner
 from pretune.backends.kernels.library import KERNELS
 from pretune.schema.conv import ACTIVATIONS, Conv
 from pretune.schema.errors import ProblemError
-from pretune.schema.plan import KernelPlan, options
 from pretune.schema.problem import describe_problem
-from tests.support import arrays, oracle
+from tests.support import arrays
 from tests.support.programs import need_module
-from tests.support.tuning import profiler_on
 
 NAMES = {"forward": "thin", "backward_filter": "thin_filter", "backward_data": "thin"}
 STEM = Conv(dtype="bf16", input=(2, 3, 37, 48), weight=(64, 3, 7, 7), stride=2, padding=3, layout="channels_last")
@@ -64,13 +61,7 @@ def source(problem, chosen):
 
 
 def check(problem, chosen):
-    backend, inputs = profiler_on(0).backend, oracle.random_inputs(problem)
-    if backend.target.compute_capability != (9, 0):
-        pytest.skip("their tiles are sized for Hopper")
-    executable = planner.build(backend, problem, KernelPlan(NAMES[problem.direction], options(**chosen)))
-    first, second = (arrays.launch(0, problem, executable, inputs) for _ in range(2))
-    oracle.check(problem, inputs, first)
-    assert first[problem.result.name].tobytes() == second[problem.result.name].tobytes()
+    arrays.check_on_hopper(problem, NAMES[problem.direction], [chosen])
 
 
 @pytest.mark.gpu

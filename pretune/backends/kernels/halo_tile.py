@@ -1,0 +1,79 @@
+"""What the two kernels for small filters of stride 1 share. All their sizes are arguments."""
+
+import struct
+from math import prod
+from typing import NamedTuple
+
+from pretune.backends.kernels.source import HOPPER_SMS, assemble, blocks_for
+from pretune.backends.program import Argument, Kernel, Scalar, pointers
+from pretune.schema.conv import Conv
+
+SLICE = 64  # channels or filters: one line of shared memory, and a product's rows
+LINE_BYTES, MOST_LINES = 128, 227 * 8
+_LEAST_CHANNELS, _MOST_TAPS = 32, 3
+_LARGEST = 1 << 30  # so that offsets within a sample, and tiles' numbers, fit 32 bits
+
+
+def takes(problem: Conv, most_channels: int) -> bool:
+    """In a group."""
+    if problem.dtype not in ("f16", "bf16") or problem.layout != "channels_last" or problem.stride != (1, 1):
+        return False
+    if problem.accumulate or problem.sm_count or problem.alignment < 16:
+        return False
+    filters, channels, *taps = problem.weight
+    in_vectors = all(count % 8 == 0 and count >= _LEAST_CHANNELS for count in (filters // problem.groups, channels))
+    sizes = prod(problem.input[1:]), prod(problem.output[1:]), prod(problem.output) // filters, prod(problem.weight)
+    return in_vectors and channels <= most_channels and 1 < max(taps) <= _MOST_TAPS and max(sizes) < _LARGEST
+
+
+class HaloTiling(NamedTuple):
+    problem: Conv
+    tile_h: int
+    tile_w: int
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The rows and columns of the input under a tile."""
+        (taps_h, taps_w), (gap_h, gap_w) = self.problem.weight[2:], self.problem.dilation
+        return self.tile_h + (taps_h - 1) * gap_h, self.tile_w + (taps_w - 1) * gap_w
+
+    @property
+    def slices(self) -> int:
+        (filters, channels, *_), groups = self.problem.weight, self.problem.groups
+        return groups * blocks_for(filters // groups, SLICE) * blocks_for(channels, SLICE)
+
+    @property
+    def tiles(self) -> int:
+        batch, _, height, width = self.problem.output
+        return batch * blocks_for(height, self.tile_h) * blocks_for(width, self.tile_w)
+
+    @property
+    def parts(self) -> int:
+        """Blocks that share the tiles of one slice."""
+        return max(1, min(self.tiles, HOPPER_SMS // self.slices))
+
+    def kernel(self, name: str, more: dict[str, object], threads: int, lines: int) -> Kernel:
+        problem = self.problem
+        definitions: dict[str, object] = {
+            "ELEMENT": problem.dtype,
+            "GROUPS": problem.groups,
+            "GROUP_CHANNELS": problem.weight[1],
+            "GROUP_FILTERS": problem.weight[0] // problem.groups,
+        }
+        for field, values in {
+            "TILE": (self.tile_h, self.tile_w),
+            "TAPS": problem.weight[2:],
+            "DILATION": problem.dilation,
+            "PAD": [before for before, _ in problem.padding],
+        }.items():
+            definitions |= {f"{field}_{axis}": value for axis, value in zip("HW", values, strict=True)}
+        text = assemble(f"wgmma halo_tile {name}", definitions | more, largest=0)
+        shape = Scalar(struct.pack("5i", problem.input[0], *problem.input[2:], *problem.output[2:]))
+        arguments: tuple[Argument, ...] = (shape, *pointers(len(problem.operands())))
+        return Kernel(text, f"pretune_{name}", arguments, self.parts * self.slices, threads, lines * LINE_BYTES)
+
+
+def likeliest_first(tilings: list[HaloTiling]) -> list[dict[str, int]]:
+    """By the lines that the busiest SM copies, which its products follow."""
+    ordered = sorted(tilings, key=lambda each: blocks_for(each.tiles, each.parts) * prod(each.span))
+    return [{"tile_h": each.tile_h, "tile_w": each.tile_w} for each in ordered]
