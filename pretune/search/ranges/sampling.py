@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
+from itertools import islice
 from statistics import median
 
 from msgspec.structs import replace
@@ -30,8 +31,16 @@ from pretune.search.verify import Verified, Verifier
 _FASTEST, _ENGINES, _NEAR_THE_BEST = 3, 3, 1.3
 _HOPELESS, _FAR_BEHIND = 1.15, 3.0  # times the baseline: at one size, and so at its neighbours too
 _WITNESSES = 3
+_MOST_ASKED = 32  # plans, for their traits, which takes a library a millisecond
 _COMPILING_S = 60.0
 _DEMANDS = (Policy(DEFAULT_WORKSPACE_LIMIT), Policy(32 << 20), Policy(DEFAULT_WORKSPACE_LIMIT, True, True, True))
+
+
+def fastest_for_demands(leaders: list[Candidate]) -> Iterator[Candidate]:
+    """Any number of variations of one plan may lead, and all need the same workspace."""
+    for policy in _DEMANDS:
+        lean = (each for each in leaders if each.executable.workspace_bytes <= policy.most_bytes)
+        yield from islice((each for each in islice(lean, _MOST_ASKED) if planner.meets(each.executable, policy)), 1)
 
 
 class Sampler:
@@ -63,9 +72,8 @@ class Sampler:
             engines = sorted({family_of(each.plan): each for each in near[::-1]}.values(), key=near.index)
             kept = near[:_FASTEST] + engines[:_ENGINES]
             baseline = pytorch.candidate if pytorch else heuristic
-            hopeful = [each for each in leaders[:32] if not baseline or each.time_us < _FAR_BEHIND * baseline.time_us]
-            for policy in _DEMANDS:
-                kept += next(([each] for each in hopeful if planner.meets(each.executable, policy)), [])
+            hopeful = [each for each in leaders if not baseline or each.time_us < _FAR_BEHIND * baseline.time_us]
+            kept += fastest_for_demands(hopeful)
             self.tried, self.rejected = self.tried + screen.tried, self.rejected + screen.rejected
             self.workspace_limit = max(self.workspace_limit, screen.workspace_limit)
             return list(dict.fromkeys(map(self._keep, kept)))
