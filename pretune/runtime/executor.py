@@ -69,14 +69,14 @@ class Executor:
             known[problem] = self._remember(problem, found)
         return [known[problem] for problem in wanted]
 
-    def has_ranges_for(self, problems: Iterable[Problem]) -> bool:
-        """Whether ranges in memory hold them all, so that their plans can be had with no lookup, compiling or wait."""
+    def fetch_from_ranges(self, problems: Iterable[Problem]) -> bool:
+        """Take their records from ranges in memory. Returns whether all plans can be had with no compiling or wait."""
         for problem in problems:
             found = (known := self._lookups.get(problem)) or self.source.families.without_asking(problem)
             if not (isinstance(found, RangedRecord) and self._ranges.is_ready(found.family)):
                 return False
             if not known and not self._disabled.covers(problem):
-                self._remember(problem, found)  # the caller's thread is about to ask for it
+                self._remember(problem, found)
         if is_free := self._choosing.acquire(timeout=_BRIEF_S):
             self._choosing.release()
         return is_free

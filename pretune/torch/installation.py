@@ -17,7 +17,7 @@ from pretune.torch.attention.override import AttentionOverride
 from pretune.torch.call_counts import CallCounts
 from pretune.torch.internals import hidden_from_dynamo
 from pretune.torch.operators import ADAPTERS
-from pretune.torch.override import MOST_ROUTES, Override
+from pretune.torch.override import MOST_ROUTES, NOT_TUNED, Override
 from pretune.torch.payoff import SharedSamples
 from pretune.torch.recording import Recorder
 from pretune.torch.router import Router
@@ -124,6 +124,14 @@ class Installation:
             rest_s = self._rest_s[override] = min(_LONGEST_REST_S, 2 * self._rest_s.get(override, FIRST_REST_S / 2))
             self._resting[override] = (time.monotonic() + rest_s, reason)
             _on_main_thread(partial(self._refresh, override))
+
+    def hand_back_untuned(self, override: Override) -> None:
+        """An operator with one call in a request would take as many requests to tell, so with no plans all go."""
+        override.give_back(NOT_TUNED)
+        if not any(other.has_plans for other in self.overrides):
+            for other in self.overrides:
+                if other.needs_plans and any(route.missed or route.pending for route in other.routes.values()):
+                    other.give_back(NOT_TUNED)
 
     def _take_back_for(self, route: Route) -> None:
         """A plan has come for a call whose operator may have been handed back while it was looked up."""

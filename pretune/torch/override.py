@@ -1,7 +1,7 @@
 """One ATen operator, overridden: the path of every call, and the windows in which that path is watched."""
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Protocol
 
@@ -23,7 +23,7 @@ FRUITLESS_ROUTES = 64  # a server that has met this many signatures and no plan 
 _SAMPLE_EVERY = 16
 _CALLS_BETWEEN_WINDOWS = 4096  # once judged, since watching a call costs host time
 _MOST_UNSETTLED_WINDOWS = 8
-_NOT_TUNED, _NO_GAIN, _HOST_BOUND = "not tuned", "no plan beats PyTorch", "the program waits for the host"
+NOT_TUNED, _NO_GAIN, _HOST_BOUND = "not tuned", "no plan beats PyTorch", "the program waits for the host"
 # A subclass may redefine `shape`, or anything else that a signature reads.
 are_plain = {torch.Tensor, torch.nn.Parameter, list, int, bool, float, type(None), torch.dtype}.issuperset
 
@@ -36,9 +36,7 @@ class Owner(Protocol):
     def learn(self, name: str, arguments: Any, named: dict[str, Any]) -> Route: ...
     def retire(self, route: Route) -> None: ...
     def hand_back(self, override: "Override", reason: str) -> None: ...
-
-    @property
-    def overrides(self) -> Sequence["Override"]: ...
+    def hand_back_untuned(self, override: "Override") -> None: ...
 
 
 class Override:
@@ -144,19 +142,10 @@ class Override:
             self._missed_families.add(missed, True)
         route = self.routes.add(signature, route)
         self._new_routes += 1
-        if self._new_routes == FRUITLESS_ROUTES and not self._owner.router.waits:
-            self._give_back_if_fruitless()
+        is_due = self._new_routes == FRUITLESS_ROUTES and not self._owner.router.waits
+        if is_due and not (self.has_plans or self._ledger.credit_us):
+            self._owner.hand_back_untuned(self)
         return route
-
-    def _give_back_if_fruitless(self) -> None:
-        """An operator with one call in a request would take as many requests to tell, so with no plans all go."""
-        if self.has_plans or self._ledger.credit_us:
-            return
-        self.give_back(_NOT_TUNED)
-        if not any(other.has_plans for other in self._owner.overrides):
-            for other in self._owner.overrides:
-                if other.needs_plans and any(route.missed or route.pending for route in other.routes.values()):
-                    other.give_back(_NOT_TUNED)
 
     def _sample(self, arguments: Any, named: dict[str, Any]) -> Any:
         """Make one call, and watch it."""
@@ -194,4 +183,4 @@ class Override:
         if gain_us <= 0 and not self._ledger.credit_us and not any(route.must_stay for route, _, _ in routes):
             untuned = any(route.missed for route, called, _ in routes if called)
             waited = served or any(called for route, called, _ in routes if route is self._put_off)
-            self.give_back(_HOST_BOUND if waited else _NOT_TUNED if untuned else _NO_GAIN)
+            self.give_back(_HOST_BOUND if waited else NOT_TUNED if untuned else _NO_GAIN)

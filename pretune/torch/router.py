@@ -68,7 +68,7 @@ class Router:
                 route.check(arguments, named)
             if self.waits:
                 self._resolve(route)
-            elif executor and route.bound and executor.has_ranges_for(each.problem for each in route.bound):
+            elif executor and route.bound and executor.fetch_from_ranges(each.problem for each in route.bound):
                 route.resolve(executor, self._device)  # a size may come only once
             else:
                 self.resolve_soon(route)

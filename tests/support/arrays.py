@@ -3,12 +3,8 @@
 import numpy as np
 import pytest
 
-from pretune.backends import planner
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import numpy_dtype
-from pretune.schema.plan import KernelPlan, options
-from tests.support import oracle
-from tests.support.tuning import profiler_on
 
 DEVICES = ["cpu", pytest.param(0, marks=pytest.mark.gpu, id="gpu")]
 _MARGIN = 256
@@ -67,24 +63,6 @@ def launch(device, problem, executable, inputs):
     executable.launch([tensor.pointer for tensor in placed.values()], workspace.pointer, 0)
     workspace.read()
     return read_outputs(placed)
-
-
-def check_kernel(problem, name, chosen):
-    """One of our kernels, with those options, against the oracle."""
-    inputs, plan = oracle.random_inputs(problem), KernelPlan(name, options(**chosen))
-    oracle.check(problem, inputs, launch(0, problem, planner.build(profiler_on(0).backend, problem, plan), inputs))
-
-
-def check_on_hopper(problem, name, variants):
-    """Each is right, and repeats bit for bit."""
-    backend, inputs, result = profiler_on(0).backend, oracle.random_inputs(problem), problem.result.name
-    if backend.target.compute_capability != (9, 0):
-        pytest.skip("it needs Hopper")
-    for chosen in variants:
-        executable = planner.build(backend, problem, KernelPlan(name, options(**chosen)))
-        first, second = (launch(0, problem, executable, inputs) for _ in range(2))
-        oracle.check(problem, inputs, first)
-        assert first[result].tobytes() == second[result].tobytes()
 
 
 def to_host(array):

@@ -47,7 +47,7 @@ extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, 1) pretune_decod
     tile.begin();
 
     // FP8's tensor cores keep few bits of a sum, so with PROMOTED each stage's is added up outside them.
-    const unsigned group = COLUMNS == 64 ? 0 : __shfl_sync(0xffffffff, threadIdx.x / 128, 0), described = stages % (1 << 18) / 16;
+    const unsigned group = COLUMNS == 64 ? 0 : __shfl_sync(0xffffffff, threadIdx.x / 128, 0), described = address_of(memory);
     float sums[SUMS] = {}, latest[SUMS] = {};
     float (&running)[SUMS] = PROMOTED ? latest : sums;
 #pragma unroll 1

@@ -48,13 +48,7 @@ inline void add_filter_rows(
 }
 
 extern "C" __global__ void BOUNDED pretune_depthwise_rows(
-    const T* __restrict__ source, const T* __restrict__ w, T* __restrict__ target
-#if BIAS
-    , const T* __restrict__ bias
-#endif
-#if RESIDUAL
-    , const T* __restrict__ residual
-#endif
+    const T* __restrict__ source, const T* __restrict__ w, T* __restrict__ target AND_EPILOGUE
 ) {
     const position_t thread = (position_t)blockIdx.x * 128 + threadIdx.x, strip = thread / TILES_ACROSS;
     if (thread >= THREADS) return;
@@ -79,8 +73,8 @@ extern "C" __global__ void BOUNDED pretune_depthwise_rows(
 #pragma unroll
     for (int i = 0; i < TILE_H; i++) {
         const bool is_there = TILE_H == 1 || p + i < TARGET_HEIGHT;
+        float skipped[TILE_W] = {};
 #if RESIDUAL
-        float skipped[TILE_W];
         read_run<0, REALIGNED ? 0 : STORED>(skipped, residual + start + i * TARGET_WIDTH, q, TARGET_WIDTH, is_there);
 #endif
 #pragma unroll
@@ -92,14 +86,7 @@ extern "C" __global__ void BOUNDED pretune_depthwise_rows(
 #if BIAS
                 value += widen(bias[c]);
 #endif
-#if RESIDUAL == 1
-                value += skipped[j + lane];
-#endif
-                value = activate<ACTIVATION, float>(value, NEGATIVE_SLOPE);
-#if RESIDUAL == 2
-                value += skipped[j + lane];
-#endif
-                narrow(result.at[lane], value);
+                narrow(result.at[lane], finished(value, skipped[j + lane]));
             }
             T* const place = target + start + i * TARGET_WIDTH + q + j;
             if (is_there && (!REALIGNED || q + j >= 0) && q + j + STORED <= TARGET_WIDTH) write_run(place, result);

@@ -26,6 +26,6 @@ def source(problem: Conv, tile_h: int, tile_w: int, shifted: int) -> ProgramSour
         "FLIP": 1 if problem.direction == "forward" else "(-1)",
         **epilogue(problem),
     }
-    text = assemble("rows depthwise_rows", definitions, largest=tiling.largest)
+    text = assemble("rows epilogue depthwise_rows", definitions, largest=tiling.largest)
     arguments = pointers(len(problem.operands()))
     return ProgramSource((Kernel(text, "pretune_depthwise_rows", arguments, blocks_for(threads, THREADS), THREADS),))

@@ -4,16 +4,15 @@ from itertools import product
 
 from pretune.backends.kernels.conv_ending import partial_sums, then_summed
 from pretune.backends.kernels.depthwise import geometry, is_depthwise
-from pretune.backends.kernels.source import HOPPER_SMS, assemble, blocks_for, widest
+from pretune.backends.kernels.occupancy import HOPPER_SMS, blocks_by_registers
+from pretune.backends.kernels.source import assemble, blocks_for, widest
 from pretune.backends.program import Kernel, ProgramSource, pointers
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
-from pretune.schema.tensor import round_up
 
 _BLOCKS = (528, 792, 396, 1056, 264)  # a few for each of Hopper's SMs: each costs one more set of partial sums
 _LEAST_ROWS = 4
 _MOST_THREADS, _MOST_REGISTERS, _MOST_SHARED_BYTES = 256, 180, 48 << 10
-_REGISTERS, _OTHER_REGISTERS = 1 << 16, 48  # an SM's, and a thread's besides its sums
 
 
 def variants(problem: Conv) -> list[dict[str, int]]:
@@ -39,7 +38,7 @@ def source(problem: Conv, blocks: int, across: int, lanes: int, tile_w: int) -> 
     per_part = blocks_for(rows, max(1, blocks // slices))
     partial = partial_sums(problem, blocks_for(rows, per_part))
     threads = across * problem.weight[2]
-    fit = _REGISTERS // round_up(threads, 32) // (lanes * problem.weight[3] + _OTHER_REGISTERS)
+    fit = blocks_by_registers(threads, lanes * problem.weight[3])
     definitions = geometry(problem, lanes, 1, tile_w) | {
         "BATCH": problem.input[0],
         "CHANNELS": problem.groups,

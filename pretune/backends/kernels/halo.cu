@@ -16,13 +16,7 @@ inline unsigned transposed(unsigned pair) {
 inline void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
 
 extern "C" __global__ void __launch_bounds__(256, 1) pretune_halo(
-    const Shape shape, const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y
-#if BIAS
-    , const T* __restrict__ bias
-#endif
-#if RESIDUAL
-    , const T* __restrict__ residual
-#endif
+    const Shape shape, const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y AND_EPILOGUE
 ) {
     extern __shared__ __align__(1024) u8 memory[];
     const int side = __shfl_sync(0xffffffff, threadIdx.x / 128, 0), turns = turns_of(shape);
@@ -90,8 +84,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) pretune_halo(
                     const float added = widen(T{(unsigned short)(own >> 16 * j)});
                     float value = sums[4 * eight + 2 * half + j];
                     if (BIAS) value += biases[half];
-                    value = activate<ACTIVATION, float>(RESIDUAL == 1 ? value + added : value, NEGATIVE_SLOPE);
-                    values[j] = RESIDUAL == 2 ? value + added : value;
+                    values[j] = finished(value, added);
                 }
                 asm("cvt.rn." PAIR ".f32 %0, %2, %1;" : "=r"(results.at[half]) : "f"(values[0]), "f"(values[1]));
                 results.at[half] = transposed(results.at[half]);

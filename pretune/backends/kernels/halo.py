@@ -27,7 +27,7 @@ def source(problem: Conv, tile_h: int, tile_w: int) -> ProgramSource:
     tiling = HaloTiling(problem, tile_h, tile_w)
     more = wgmma(problem.dtype, problem.dtype, _columns(tiling)) | epilogue(problem)
     more |= {"STAGE_LINES": _stage_lines(tiling), "PAIR": f'"{problem.dtype}x2"'}
-    return ProgramSource((tiling.kernel("halo", more, 256, _lines(tiling)),))
+    return ProgramSource((tiling.kernel("epilogue halo", more, 256, _lines(tiling)),))
 
 
 def _columns(tiling: HaloTiling) -> int:

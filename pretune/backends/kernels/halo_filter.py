@@ -5,7 +5,8 @@ from itertools import product
 from math import prod
 
 from pretune.backends.kernels.halo_tile import MOST_LINES, SLICE, HaloTiling, likeliest_first, takes
-from pretune.backends.kernels.source import HOPPER_SMS, blocks_for
+from pretune.backends.kernels.occupancy import HOPPER_SMS
+from pretune.backends.kernels.source import blocks_for
 from pretune.backends.kernels.wgmma import wgmma
 from pretune.backends.program import Kernel, Pointer, ProgramSource, Scalar
 from pretune.schema.conv import Conv

@@ -39,8 +39,6 @@ inline int turns_of(const Shape& shape) {
     return (tiles - 1 - blockIdx.x / SLICES) / (gridDim.x / SLICES) + 1;
 }
 
-inline unsigned address_of(const void* shared) { return __cvta_generic_to_shared(shared) % (1 << 18) / 16; }
-
 // The calling thread's eighth of a line, or zeros. `lines` begins at a multiple of 8 lines.
 inline void copy_vector(u8* lines, unsigned line, const T* source, int offset, bool is_there) {
     const unsigned target = __cvta_generic_to_shared(lines) + line * 128 + (line ^ threadIdx.x) % 8 * 16;

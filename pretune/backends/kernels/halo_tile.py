@@ -4,7 +4,8 @@ import struct
 from math import prod
 from typing import NamedTuple
 
-from pretune.backends.kernels.source import HOPPER_SMS, assemble, blocks_for
+from pretune.backends.kernels.occupancy import parts_of_a_slice
+from pretune.backends.kernels.source import assemble, blocks_for
 from pretune.backends.program import Argument, Kernel, Scalar, pointers
 from pretune.schema.conv import Conv
 
@@ -49,10 +50,9 @@ class HaloTiling(NamedTuple):
 
     @property
     def parts(self) -> int:
-        """Blocks that share the tiles of one slice."""
-        return max(1, min(self.tiles, HOPPER_SMS // self.slices))
+        return parts_of_a_slice(self.tiles, self.slices)
 
-    def kernel(self, name: str, more: dict[str, object], threads: int, lines: int) -> Kernel:
+    def kernel(self, templates: str, more: dict[str, object], threads: int, lines: int) -> Kernel:
         problem = self.problem
         definitions: dict[str, object] = {
             "ELEMENT": problem.dtype,
@@ -67,7 +67,7 @@ class HaloTiling(NamedTuple):
             "PAD": [before for before, _ in problem.padding],
         }.items():
             definitions |= {f"{field}_{axis}": value for axis, value in zip("HW", values, strict=True)}
-        text = assemble(f"wgmma halo_tile {name}", definitions | more, largest=0)
+        text, name = assemble(f"wgmma halo_tile {templates}", definitions | more, largest=0), templates.split()[-1]
         shape = Scalar(struct.pack("5i", problem.input[0], *problem.input[2:], *problem.output[2:]))
         arguments: tuple[Argument, ...] = (shape, *pointers(len(problem.operands())))
         return Kernel(text, f"pretune_{name}", arguments, self.parts * self.slices, threads, lines * LINE_BYTES)

@@ -7,8 +7,6 @@ from importlib.resources import files
 from pretune.backends.program import THREADS
 from pretune.backends.steps import Index
 
-HOPPER_SMS = 132
-
 
 def assemble(templates: str, definitions: Mapping[str, object], *, largest: int, package: str | None = None) -> str:
     """`largest` is the greatest index or offset that can arise: 32-bit arithmetic is much cheaper where it will do."""

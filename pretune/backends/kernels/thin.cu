@@ -22,13 +22,7 @@ inline void write(T* at, const Results& results) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) pretune_thin(
-    const Shape shape, const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y
-#if BIAS
-    , const T* __restrict__ bias
-#endif
-#if RESIDUAL
-    , const T* __restrict__ residual
-#endif
+    const Shape shape, const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y AND_EPILOGUE
 ) {
     typedef Pack<int, 2 * PER_WORD> Terms;  // a thread's in one step: every fourth
     extern __shared__ __align__(16) u8 memory[];
@@ -101,9 +95,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) pretune_thin(
                 for (int j = 0, i = first; j < VECTOR; j++, i++) {
                     float value = sums[strip][of(i) / 2][i / HALF % 2 * 2 + of(i) % 2];
                     if (BIAS) value += biases[filter(i)];
-                    if (RESIDUAL == 1) value += widen(skipped.at[j]);
-                    value = activate<ACTIVATION, float>(value, NEGATIVE_SLOPE);
-                    narrow(results.at[j], RESIDUAL == 2 ? value + widen(skipped.at[j]) : value);
+                    narrow(results.at[j], finished(value, widen(skipped.at[j])));
                 }
                 write(y + place, results);
             }

@@ -51,7 +51,7 @@ def source(problem: Conv, filters: int, tile_h: int, tile_w: int, resident: int)
         **epilogue(problem),
     }
     given = pointers(len(problem.operands()))
-    return ProgramSource((tiling.kernel("thin", resident, more, given, _shared_bytes(tiling)),))
+    return ProgramSource((tiling.kernel("epilogue thin", resident, more, given, _shared_bytes(tiling)),))
 
 
 def _steps(tiling: ThinTiling) -> int:

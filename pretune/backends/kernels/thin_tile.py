@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pretune.backends.kernels.source import HOPPER_SMS, assemble, blocks_for
+from pretune.backends.kernels.occupancy import HOPPER_SMS, blocks_by_registers, parts_of_a_slice
+from pretune.backends.kernels.source import assemble, blocks_for
 from pretune.backends.program import Argument, Kernel, Scalar
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
@@ -20,8 +21,7 @@ _MMA = {
     "bf16": "m16n8k16.row.col.f32.bf16.bf16.f32",
     "tf32": "m16n8k8.row.col.f32.tf32.tf32.f32",
 }
-_REGISTERS, _MOST_OF_A_THREAD, _SHARED_BYTES = 1 << 16, 255, 224 << 10  # of an SM
-_OTHER_REGISTERS, _MOST_RESIDENT = 48, 6
+_SHARED_BYTES, _MOST_RESIDENT = 224 << 10, 6  # of an SM
 _MOST_PAIRS = 2048  # of a group's channels and filters; more fill the libraries' tiles
 _LARGEST_SAMPLE = 1 << 30  # so that offsets within one fit 32 bits
 
@@ -59,8 +59,7 @@ class ThinTiling(NamedTuple):
         return groups * channels // self.channels * blocks_for(filters // groups, self.filters)
 
     def parts(self, resident: int) -> int:
-        """Blocks that share the tiles of one slice."""
-        return _parts(_tiles(self.problem, self.tile_h, self.tile_w), self.slices, resident)
+        return parts_of_a_slice(_tiles(self.problem, self.tile_h, self.tile_w), self.slices, resident)
 
     @property
     def held(self) -> int:
@@ -74,13 +73,11 @@ class ThinTiling(NamedTuple):
 
     def residents(self, registers: int, shared_bytes: int) -> list[int]:
         """How many blocks to give an SM: as many as fit, and one fewer. `registers` are a thread's for its data."""
-        registers += _OTHER_REGISTERS
-        fit = _REGISTERS // registers // THREADS, _SHARED_BYTES // (shared_bytes + 1024)
-        most = min(*fit, _MOST_RESIDENT) if registers <= _MOST_OF_A_THREAD else 0
+        most = min(blocks_by_registers(THREADS, registers), _SHARED_BYTES // (shared_bytes + 1024), _MOST_RESIDENT)
         return [count for count in (most, most - 1) if count > 0]
 
     def kernel(
-        self, name: str, resident: int, more: dict[str, object], given: tuple[Argument, ...], shared: int
+        self, templates: str, resident: int, more: dict[str, object], given: tuple[Argument, ...], shared: int
     ) -> Kernel:
         problem = self.problem
         definitions: dict[str, object] = {
@@ -101,10 +98,10 @@ class ThinTiling(NamedTuple):
             "PAD": _solid(tuple(before for before, _ in problem.padding), 0),
         }.items():
             definitions |= {f"{field}_{axis}": value for axis, value in zip("DHW", values, strict=True)}
-        text = assemble(f"thin_tile {name}", definitions | self._staging() | more, largest=0)
+        text = assemble(f"thin_tile {templates}", definitions | self._staging() | more, largest=0)
         shape = struct.pack("7i", problem.input[0], *_solid(problem.input[2:], 1), *_solid(problem.output[2:], 1))
         blocks = self.parts(resident) * self.slices
-        return Kernel(text, f"pretune_{name}", (Scalar(shape), *given), blocks, THREADS, shared)
+        return Kernel(text, f"pretune_{templates.split()[-1]}", (Scalar(shape), *given), blocks, THREADS, shared)
 
     def _staging(self) -> dict[str, int]:
         problem = self.problem
@@ -139,7 +136,7 @@ def likeliest_first(problem: Conv, variants_of: Callable[[Conv], list[Variant]])
 
     def cycles(variant: Variant) -> float:
         tiles, resident = tiles_of(variant.options["tile_h"], variant.options["tile_w"]), variant.options["resident"]
-        parts = _parts(tiles, variant.slices, resident)
+        parts = parts_of_a_slice(tiles, variant.slices, resident)
         blocks = blocks_for(parts * variant.slices, HOPPER_SMS)
         waiting = 2 / min(blocks, resident)  # few warps leave its units idle
         return blocks * (blocks_for(tiles, parts) * variant.per_tile + variant.per_block) * (1 + waiting)
@@ -162,11 +159,6 @@ def tile_shapes(problem: Conv, pixels: int) -> list[tuple[int, int]]:
 def _tiles(problem: Conv, tile_h: int, tile_w: int) -> int:
     depth, height, width = _solid(problem.output[2:], 1)
     return problem.input[0] * depth * blocks_for(height, tile_h) * blocks_for(width, tile_w)
-
-
-def _parts(tiles: int, slices: int, resident: int) -> int:
-    """Blocks stay resident and take tile after tile, so there are a few for each SM."""
-    return max(1, min(tiles, HOPPER_SMS * resident // slices))
 
 
 def _solid(values: tuple[int, ...], missing: int) -> tuple[int, ...]:

@@ -1,7 +1,10 @@
 // Hopper's warpgroup product. Its factors lie in shared memory in lines of 128 bytes, in which the place of each 16 bytes
 // is XORed with the line's number modulo 8. That number is the address's, so a factor may start at any line.
 
-// Addresses count 16 bytes. A factor's lines come in eights, and a transposed one's columns in panels of one line.
+// A descriptor's addresses count 16 bytes.
+inline unsigned address_of(const void* shared) { return (unsigned)__cvta_generic_to_shared(shared) % (1 << 18) / 16; }
+
+// A factor's lines come in eights, and a transposed one's columns in panels of one line.
 inline unsigned long long descriptor(unsigned address, unsigned between_eights = 64, unsigned between_panels = 1) {
     return ((unsigned long long)between_eights << 32 | 1ull << 62) | (address + (between_panels << 16));
 }

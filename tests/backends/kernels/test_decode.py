@@ -7,7 +7,7 @@ from pretune.backends.kernels.library import KERNELS
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import KernelPlan, options
 from pretune.schema.problem import describe_problem
-from tests.support import arrays
+from tests.support.kernels import OwnKernel
 from tests.support.programs import need_module
 
 LINEAR = Gemm(dtype="bf16", m=13, n=301, k=2096, trans_b=True)
@@ -35,18 +35,15 @@ def source(problem, plan):
 @pytest.mark.gpu
 @pytest.mark.parametrize("problem", KINDS, ids=describe_problem)
 def test_they_are_right_and_repeat_bit_for_bit(problem):
-    name = "decode_staged" if problem.trans_b else "decode_columns"
-    offered = KERNELS["gemm"][name].variants(problem)
-    arrays.check_on_hopper(problem, name, (*offered[:3], *offered[3 :: len(offered) // 8 + 1]))
+    kernel = OwnKernel("decode_staged" if problem.trans_b else "decode_columns", needs_hopper=True)
+    offered = kernel.variants(problem)
+    kernel.check(problem, *offered[:3], *offered[3 :: len(offered) // 8 + 1])
 
 
 @pytest.mark.parametrize("problem", KINDS[::2], ids=describe_problem)
 def test_they_compile(problem):
-    need_module("cuda.bindings")
-    from pretune.backends.cuda.compiler import compile_source
-
-    for plan in {plan.name: plan for plan in plans(problem)}.values():
-        assert compile_source(source(problem, plan).kernels[0].source, (9, 0)).startswith(b"\x7fELF")
+    for name in {plan.name for plan in plans(problem)}:
+        assert OwnKernel(name).compiles(problem)
 
 
 def test_one_compilation_serves_every_size():

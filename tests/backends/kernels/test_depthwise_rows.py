@@ -5,12 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends.kernels.library import KERNELS
 from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
 from pretune.schema.errors import ProblemError
 from pretune.schema.problem import describe_problem
-from tests.support import arrays
-from tests.support.programs import need_module
+from tests.support.kernels import OwnKernel
+
+KERNEL = OwnKernel("depthwise_rows", "depthwise_rows_filter")
 
 
 def planes(dtype, size, taps, batch=2, channels=3, **fields):
@@ -57,36 +57,23 @@ def random_planes(seed):
             continue
 
 
-def name_of(problem):
-    return "depthwise_rows_filter" if problem.direction == "backward_filter" else "depthwise_rows"
-
-
-def variants(problem):
-    return KERNELS["conv"][name_of(problem)].variants(problem)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("problem", KINDS, ids=describe_problem)
 def test_the_likeliest_tiles(problem):
-    for chosen in variants(problem)[:2]:
-        arrays.check_kernel(problem, name_of(problem), chosen)
+    KERNEL.check(problem, *KERNEL.variants(problem)[:2])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(40))
 def test_any_tile_of_any_problem(seed):
     problem = random_planes(seed)
-    arrays.check_kernel(problem, name_of(problem), random.Random(seed).choice(variants(problem)))
+    KERNEL.check(problem, random.Random(seed).choice(KERNEL.variants(problem)))
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (12, 0)])
 def test_they_compile(capability):
-    need_module("cuda.bindings")
-    from pretune.backends.cuda.compiler import compile_source
-
     for problem in (KINDS[2], KINDS[-2]):
-        source = KERNELS["conv"][name_of(problem)].source(problem, **variants(problem)[0])
-        assert compile_source(source.kernels[0].source, capability).startswith(b"\x7fELF")
+        assert KERNEL.compiles(problem, capability)
 
 
 @pytest.mark.parametrize(
@@ -102,4 +89,4 @@ def test_they_compile(capability):
     ids=describe_problem,
 )
 def test_what_they_decline(problem):
-    assert not any(variants(replace(problem, direction=direction)) for direction in DIRECTIONS)
+    assert not any(KERNEL.variants(replace(problem, direction=direction)) for direction in DIRECTIONS)

@@ -5,12 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends.kernels import depthwise_tall_filter
 from pretune.schema.conv import Conv
 from pretune.schema.errors import ProblemError
 from pretune.schema.problem import describe_problem
-from tests.support import arrays
-from tests.support.programs import need_module
+from tests.support.kernels import OwnKernel
+
+KERNEL = OwnKernel("depthwise_tall_filter")
 
 
 def gradient(dtype, batch, channels, size, taps, **fields):
@@ -44,26 +44,21 @@ def random_gradient(seed):
 
 @pytest.mark.gpu
 def test_the_likeliest_tiles():
-    for chosen in depthwise_tall_filter.variants(CONVNEXT)[:3]:
-        arrays.check_kernel(CONVNEXT, "depthwise_tall_filter", chosen)
+    KERNEL.check(CONVNEXT, *KERNEL.variants(CONVNEXT)[:3])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(24))
 def test_any_tile_of_any_problem(seed):
     problem = random_gradient(seed)
-    chosen = random.Random(seed).choice(depthwise_tall_filter.variants(problem))
-    arrays.check_kernel(problem, "depthwise_tall_filter", chosen)
+    chosen = random.Random(seed).choice(KERNEL.variants(problem))
+    KERNEL.check(problem, chosen)
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (12, 0)])
 def test_it_compiles(capability):
-    need_module("cuda.bindings")
-    from pretune.backends.cuda.compiler import compile_source
-
     for problem in (CONVNEXT, replace(CONVNEXT, dtype="f32", alignment=4)):
-        source = depthwise_tall_filter.source(problem, **depthwise_tall_filter.variants(problem)[0])
-        assert compile_source(source.kernels[0].source, capability).startswith(b"\x7fELF")
+        assert KERNEL.compiles(problem, capability)
 
 
 @pytest.mark.parametrize(
@@ -79,4 +74,4 @@ def test_it_compiles(capability):
     ids=describe_problem,
 )
 def test_what_it_declines(problem):
-    assert not depthwise_tall_filter.variants(problem)
+    assert not KERNEL.variants(problem)

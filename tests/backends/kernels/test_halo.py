@@ -5,14 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends.kernels.library import KERNELS
-from pretune.schema.conv import ACTIVATIONS, Conv
+from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
 from pretune.schema.errors import ProblemError
 from pretune.schema.problem import describe_problem
-from tests.support import arrays
-from tests.support.programs import need_module
+from tests.support.kernels import OwnKernel
 
-NAMES = {"forward": "halo", "backward_filter": "halo_filter", "backward_data": "halo"}
+KERNEL = OwnKernel("halo", "halo_filter", needs_hopper=True)
 LAYER = Conv(dtype="bf16", input=(2, 64, 19, 59), weight=(64, 64, 3, 3), padding=1, layout="channels_last")
 SHAPES = [
     LAYER,
@@ -43,44 +41,33 @@ def random_problem(seed):
             )
         except ProblemError:
             continue
-        if variants(problem):
+        if KERNEL.variants(problem):
             return problem
-
-
-def variants(problem):
-    return KERNELS["conv"][NAMES[problem.direction]].variants(problem)
-
-
-def source(problem, chosen):
-    return KERNELS["conv"][NAMES[problem.direction]].source(problem, **chosen).kernels[0].source
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("problem", KINDS, ids=describe_problem)
 def test_the_likeliest_tile(problem):
-    arrays.check_on_hopper(problem, NAMES[problem.direction], variants(problem)[:1])
+    KERNEL.check(problem, KERNEL.variants(problem)[0])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(24))
 def test_any_tile_of_any_problem(seed):
     problem = random_problem(seed)
-    arrays.check_on_hopper(problem, NAMES[problem.direction], [random.Random(seed).choice(variants(problem))])
+    KERNEL.check(problem, random.Random(seed).choice(KERNEL.variants(problem)))
 
 
 @pytest.mark.parametrize("problem", KINDS[-2:], ids=describe_problem)
 def test_they_compile(problem):
-    need_module("cuda.bindings")
-    from pretune.backends.cuda.compiler import compile_source
-
-    assert compile_source(source(problem, variants(problem)[0]), (9, 0)).startswith(b"\x7fELF")
+    assert KERNEL.compiles(problem)
 
 
 @pytest.mark.parametrize("problem", KINDS[:2], ids=describe_problem)
 def test_every_size_has_the_same_tiles_and_machine_code(problem):
     for other in (replace(problem, input=size) for size in ((1, 64, 1, 1), (256, 64, 224, 224), (3, 64, 1001, 333))):
-        assert sorted(map(str, variants(other))) == sorted(map(str, variants(problem)))
-        assert source(other, variants(problem)[0]) == source(problem, variants(problem)[0])
+        assert sorted(map(str, KERNEL.variants(other))) == sorted(map(str, KERNEL.variants(problem)))
+        assert KERNEL.source(other, KERNEL.variants(problem)[0]) == KERNEL.source(problem, KERNEL.variants(problem)[0])
 
 
 @pytest.mark.parametrize(
@@ -103,4 +90,4 @@ def test_every_size_has_the_same_tiles_and_machine_code(problem):
     ids=str,
 )
 def test_what_they_decline(fields):
-    assert not any(variants(replace(LAYER, direction=direction, **fields)) for direction in NAMES)
+    assert not any(KERNEL.variants(replace(LAYER, direction=direction, **fields)) for direction in DIRECTIONS)

@@ -19,8 +19,8 @@ from pretune.schema.plan import options
 from pretune.schema.problem import describe_problem
 from pretune.search.measure.contraction import contraction_source
 from pretune.search.measure.references.conv import contraction_of
-from tests.support import arrays
 from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, POOLS, STEM
+from tests.support.kernels import OwnKernel
 from tests.support.programs import need_module
 from tests.support.tuning import profiler_on
 
@@ -94,12 +94,9 @@ def test_format_1s_machine_code_is_still_found():
 @pytest.mark.gpu
 @pytest.mark.parametrize("problem", DEPTHWISE_KINDS, ids=describe_problem)
 def test_the_depthwise_kernel(problem):
-    name, module = (
-        ("depthwise", depthwise) if problem.direction == "forward" else ("depthwise_filter", depthwise_filter)
-    )
-    variants = module.variants(problem)
-    for chosen in variants[:: len(variants) // 3]:
-        arrays.check_kernel(problem, name, chosen)
+    kernel = OwnKernel("depthwise", "depthwise_filter")
+    variants = kernel.variants(problem)
+    kernel.check(problem, *variants[:: len(variants) // 3])
 
 
 @pytest.mark.parametrize(("taps", "one_lane"), [(3, False), (7, True)])

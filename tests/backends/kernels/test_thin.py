@@ -5,14 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends.kernels.library import KERNELS
-from pretune.schema.conv import ACTIVATIONS, Conv
+from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
 from pretune.schema.errors import ProblemError
 from pretune.schema.problem import describe_problem
-from tests.support import arrays
-from tests.support.programs import need_module
+from tests.support.kernels import OwnKernel
 
-NAMES = {"forward": "thin", "backward_filter": "thin_filter", "backward_data": "thin"}
+KERNEL = OwnKernel("thin", "thin_filter", needs_hopper=True)
 STEM = Conv(dtype="bf16", input=(2, 3, 37, 48), weight=(64, 3, 7, 7), stride=2, padding=3, layout="channels_last")
 SHAPES = [
     STEM,
@@ -48,49 +46,34 @@ def random_problem(seed):
             )
         except ProblemError:
             continue
-        if variants(problem):
+        if KERNEL.variants(problem):
             return problem
-
-
-def variants(problem):
-    return KERNELS["conv"][NAMES[problem.direction]].variants(problem)
-
-
-def source(problem, chosen):
-    return KERNELS["conv"][NAMES[problem.direction]].source(problem, **chosen).kernels[0].source
-
-
-def check(problem, chosen):
-    arrays.check_on_hopper(problem, NAMES[problem.direction], [chosen])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("problem", KINDS, ids=describe_problem)
 def test_the_likeliest_tile(problem):
-    check(problem, variants(problem)[0])
+    KERNEL.check(problem, KERNEL.variants(problem)[0])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(40))
 def test_any_tile_of_any_problem(seed):
     problem = random_problem(seed)
-    check(problem, random.Random(seed).choice(variants(problem)))
+    KERNEL.check(problem, random.Random(seed).choice(KERNEL.variants(problem)))
 
 
 @pytest.mark.parametrize("problem", KINDS[:4], ids=describe_problem)
 def test_they_compile(problem):
-    need_module("cuda.bindings")
-    from pretune.backends.cuda.compiler import compile_source
-
-    assert compile_source(source(problem, variants(problem)[0]), (9, 0)).startswith(b"\x7fELF")
+    assert KERNEL.compiles(problem)
 
 
 @pytest.mark.parametrize("problem", KINDS[:2], ids=describe_problem)
 def test_every_size_has_the_same_tiles_and_machine_code(problem):
     others = [replace(problem, input=size) for size in ((1, 3, 7, 7), (256, 3, 224, 224), (3, 3, 1001, 333))]
     for other in others:
-        assert sorted(map(str, variants(other))) == sorted(map(str, variants(problem)))
-        assert source(other, variants(problem)[0]) == source(problem, variants(problem)[0])
+        assert sorted(map(str, KERNEL.variants(other))) == sorted(map(str, KERNEL.variants(problem)))
+        assert KERNEL.source(other, KERNEL.variants(problem)[0]) == KERNEL.source(problem, KERNEL.variants(problem)[0])
 
 
 @pytest.mark.parametrize(
@@ -106,4 +89,4 @@ def test_every_size_has_the_same_tiles_and_machine_code(problem):
     ids=str,
 )
 def test_what_they_decline(fields):
-    assert not any(variants(replace(STEM, direction=direction, **fields)) for direction in NAMES)
+    assert not any(KERNEL.variants(replace(STEM, direction=direction, **fields)) for direction in DIRECTIONS)
