@@ -1,5 +1,6 @@
 """Attention in whole programs: PyTorch's default, PyTorch with cuDNN's attention off, and pretune with an empty cache
-and with a tuned one. Each has a fresh process, and they take turns step by step.
+and with a tuned one. Each has a fresh process, and they take turns step by step. The side `again`, if asked for, is a
+second process with PyTorch's default.
 
     python -m benchmarks.attention record bert generate causal causal-training > changing.jsonl
     python -m benchmarks.attention record swin vit_b_16 gpt2 llama-8b-2-layers > fixed.jsonl
@@ -209,7 +210,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["record", "time", "steps"], help="`steps` is the program that is recorded")
     parser.add_argument("cases", nargs="+", choices=CASES)
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--sides", nargs="+", choices=(*SIDES, "again"), default=SIDES)
     parser.add_argument("--steps", type=int, default=TIMED, help="timed at new lengths, and again")
     options = parser.parse_args()
     if options.action == "time":

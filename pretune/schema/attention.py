@@ -1,6 +1,7 @@
 """The attention problem."""
 
 import reprlib
+from functools import lru_cache
 from math import isclose
 from typing import Any, ClassVar
 
@@ -157,6 +158,7 @@ class Attention(Operation, frozen=True, kw_only=True, tag="attention"):
         strided = [name for name in "qkv" if f"{name}_strides" in fields]
         return sizes + [f"{name}_strides={','.join(map(str, fields.pop(f'{name}_strides')))}" for name in strided]
 
+    @lru_cache(maxsize=64)  # noqa: B019  building a plan at a new size asks many times
     def operands(self) -> tuple[Operand, ...]:
         """q, k, v, and mask, seed and dy where present; then y, and in training stats, dq, dk and dv.
 

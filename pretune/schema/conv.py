@@ -1,6 +1,7 @@
 """The convolution problem."""
 
 import reprlib
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -157,6 +158,7 @@ class Conv(Operation, frozen=True, kw_only=True, tag="conv"):
         window = window_words(fields.pop("padding"), s=fields.pop("stride"), d=fields.pop("dilation"))
         return [*shapes, fields.pop("layout", ""), *window]
 
+    @lru_cache(maxsize=64)  # noqa: B019  building a plan at a new size asks many times
     def operands(self) -> tuple[Operand, ...]:
         """The pointers in launch order: the two factors, the result, then bias and residual where present."""
         shapes = {"x": self.input, "w": self.weight, "y": self.output}
