@@ -11,7 +11,7 @@ from pretune import CacheWarning, Gemm, problem_key
 from pretune.cache.misses import most_called
 from pretune.cache.plans import PlanStore
 from pretune.torch import control, installation, override
-from pretune.torch.payoff import Window, gain_us
+from pretune.torch.payoff import Ledger, gain_us
 from tests.support.pytorch import DEVICES, winners
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
@@ -49,7 +49,7 @@ def test_a_plan_that_is_no_better_is_not_served():
 
 @pytest.mark.parametrize("host_bound", [False, True])
 def test_a_plan_that_saves_compiling_is_served_until_it_has_cost_the_host_as_much(host_bound, monkeypatch):
-    monkeypatch.setattr(Window, "gain_us", lambda _, __, served, ___: -1000 * served * host_bound)
+    monkeypatch.setattr(Ledger, "gain_us", lambda ledger, window, served, *_: -1000 * served * host_bound)
     (tuned,) = winners("cpu", [SQUARE], time_us=20.0)
     keep(replace(tuned, record=replace(tuned.record, baseline=replace(tuned.record.baseline, compiled=True))))
     pretune.torch.enable(device="cpu")
