@@ -41,7 +41,7 @@ class _AnySizeKernels(OwnKernels):
 
 class AnySizeBackend(Backend):
     def __init__(self, backend: Backend, compiler: Compiler, code: Code | None) -> None:
-        self.target, self.driver = backend.target, backend.driver
+        self.target, self.driver, self.memory_bytes = backend.target, backend.driver, backend.memory_bytes
         self._backend, self._compiler, self._kernels = backend, compiler, _AnySizeKernels(compiler, code)
         self._step = lru_cache(_MOST_STEPS)(self._kernels.step)
 

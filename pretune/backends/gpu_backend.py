@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from pretune.backends.any_size import AnySizeBackend
 from pretune.backends.cuda import driver, libraries
@@ -44,6 +44,7 @@ _KINDS_OF_PLAN: dict[str, tuple[type, ...]] = {
     "pool": (KernelPlan, CudnnPoolPlan),
     "attention": (CudnnAttentionPlan, PyTorchPlan, AttentionLoopPlan),
 }
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _SPARE_BYTES = 512 << 20  # graphs take memory outside the program's allocator, and must not take its last
 _ROOM_KEEPS_S = 1.0  # asking the driver is slow
 
@@ -59,6 +60,7 @@ class GpuBackend(Backend):
         self.target = Target(model_slug(name), (major, minor), sm_count, *libraries.versions())
         version = call(cu.cuDriverGetVersion())
         self.driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
+        self.memory_bytes = int(call(cu.cuDeviceTotalMem(call(cu.cuDeviceGet(index)))))
         self._context = call(cu.cuDevicePrimaryCtxRetain(call(cu.cuDeviceGet(index))))  # shared with CuPy and PyTorch
         self._lock = threading.RLock()
         self.compiler = Compiler((major, minor))
@@ -103,6 +105,12 @@ class GpuBackend(Backend):
         elif current != self._address:
             return False
         return not (stream and self._knows_green_contexts and int(cu.cuStreamGetGreenCtx(stream)[1] or 0))
+
+    def relax(self) -> Any:
+        return cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+
+    def restore(self, before: Any) -> None:
+        cu.cuThreadExchangeStreamCaptureMode(before)
 
     def is_idle(self, stream: int) -> bool:
         with self._entered():

@@ -106,6 +106,7 @@ class Backend(ABC):
     target: Target
     uuid: str | None = None
     driver: str
+    memory_bytes = 0  # of a GPU
 
     @abstractmethod
     def kinds_of_plan(self, problem: Problem) -> Sequence[type]:
@@ -140,6 +141,12 @@ class Backend(ABC):
     def has_whole_device(self, stream: int) -> bool:
         """Activate, and tell whether this thread's work on that stream may use all SMs, as plans were tuned to."""
         return True
+
+    def relax(self) -> Any:  # noqa: B027
+        """Let this thread allocate and load code while another captures a CUDA graph, until `restore`."""
+
+    def restore(self, before: Any) -> None:  # noqa: B027
+        """`before` is what `relax` gave."""
 
     def is_idle(self, stream: int) -> bool:
         """Whether the stream has run dry. Asking harms no capture on another thread."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from pretune.schema.conv import Conv
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import Operand, Shape
 
@@ -159,6 +160,16 @@ class Split(NamedTuple):
         return (self.source.name, self.target.name)
 
 
+class Repair(NamedTuple):
+    """Compute each NaN of the result again from the problem's definition: added zeros may have made it."""
+
+    problem: Conv
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return tuple(operand.name for operand in self.problem.operands())
+
+
 class Call(NamedTuple):
     """An inner problem, with a buffer and a byte offset for each of its operands."""
 
@@ -167,7 +178,7 @@ class Call(NamedTuple):
     offsets: tuple[int, ...]
 
 
-KernelStep = Copy | Finish | Sum | Split
+KernelStep = Copy | Finish | Sum | Split | Repair
 
 
 class Recipe(NamedTuple):
@@ -176,6 +187,9 @@ class Recipe(NamedTuple):
     steps: tuple[KernelStep | Call, ...]
     scratch: tuple[Operand, ...] = ()
     full_precision: bool = True
+
+    def then(self, step: KernelStep) -> "Recipe":
+        return self._replace(steps=(*self.steps, step))
 
     @property
     def inner_problems(self) -> list[Problem]:

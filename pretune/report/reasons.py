@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from pretune.report.units import duration, size
-from pretune.schema.record import Baseline, Policy, Ranked, Record
+from pretune.schema.record import Baseline, Ranked, Record
 from pretune.schema.serving import Serving, is_worth_serving, lead_us, margin_us
 
 _REJECTIONS = {
@@ -11,6 +11,8 @@ _REJECTIONS = {
     "unwritten": "left part of the output unwritten",
     "out_of_bounds": "wrote out of bounds",
     "input_changed": "changed an input",
+    "spreads": "let a NaN or infinity reach results that do not depend on it",
+    "inexact": "rounded partial sums to 16 bits",
     "launch_failed": "failed to launch",
     "unsupported": "could not be built for this problem",
     "workspace": "needed more workspace than the search allowed",
@@ -62,7 +64,11 @@ def verdict(served: Serving, ranked: Ranked) -> str:
         if lead_us(ranked, baseline) <= margin_us(baseline):
             return f"served, as it saves a compilation{build}"
         return f"served, and it saves a compilation{build}" if build else "served"
-    limit = Policy().within(baseline).most_bytes
+    if ranked.is_unchecked:
+        return "not served until `pretune tune` has checked that it spreads no NaN"
+    if not ranked.is_faithful:
+        return f"not served: it {_REJECTIONS['spreads' if ranked.full_precision else 'inexact']}"
+    limit = served.limit
     if ranked is served.held_back and is_worth_serving(ranked, baseline):
         return f"held back: it needs more than {size(limit)}, and `{limit_option(ranked.workspace_bytes)}` frees it"
     rival, name = (served.plan, "the served plan") if served.plan else (baseline, "the baseline")

@@ -24,7 +24,7 @@ from pretune.schema.plan import Plan, describe_plan
 from pretune.schema.problem import Problem, describe_problem
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Policy, Record
-from pretune.schema.serving import baseline_of
+from pretune.schema.serving import admitted, limited
 from pretune.settings import Settings
 
 MOST_LOOKUPS = 65536
@@ -138,9 +138,9 @@ class Executor:
             choice._executable.launch(pointers, workspace, stream)
         return True
 
-    def start_replaying(self, obstacle: Callable[[], str | None]) -> Replays:
+    def start_replaying(self) -> Replays:
         """Replay those launches that repeat, of plans that a worker has verified in a graph."""
-        self.replays = Replays(self.backend, obstacle)
+        self.replays = Replays(self.backend)
         return self.replays
 
     def drop_recordings(self) -> None:
@@ -178,6 +178,8 @@ class Executor:
                 found = _DISABLED
             else:
                 self._ranges.prepare(family)
+        if isinstance(found, Record) and found.evidence.memory_bytes != self.backend.memory_bytes:
+            found = replace(found, evidence=replace(found.evidence, memory_bytes=self.backend.memory_bytes))
         self.source.count("hits" if isinstance(found, Record) else "misses")
         if isinstance(found, RangedRecord):
             self.source.count("range_hits")
@@ -201,8 +203,8 @@ class Executor:
     def _cached(self, problem: Problem, policy: Policy, found: Record | Miss) -> Iterator[Choice]:
         if not isinstance(found, Record):
             return
-        policy = policy.within(baseline_of(found))
-        for ranked in filter(policy.admits, found.plans):
+        policy = limited(found, policy)
+        for ranked in admitted(found, policy):
             if ranked.plan in self._failed(problem):
                 continue
             attachment = self.source.attachment(ranked.attachment) if ranked.attachment else None

@@ -5,7 +5,7 @@ right for whatever tensors are there when it runs.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pretune.backends.interface import Backend, Executable, Recording
@@ -24,9 +24,8 @@ Key = tuple[Any, ...]
 class Replays:
     """One device's recordings. Its methods must not overlap."""
 
-    def __init__(self, backend: Backend, obstacle: Callable[[], str | None]) -> None:
-        """`obstacle` says why a recording made now could disturb another thread, if it could."""
-        self._backend, self._find_obstacle = backend, obstacle
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._recordings: dict[Key, Recording] = {}
         self._sightings: dict[Key, int] = {}
         self._next_attempt = self._next_sweep = 0.0
@@ -63,9 +62,7 @@ class Replays:
 
     def _record(self, key: Key) -> Recording | None:
         executable, workspace, *pointers = key
-        self.obstacle = self._find_obstacle()
-        if self.obstacle:
-            return None
+        self.obstacle = None
         try:
             recording = self._backend.record(executable, pointers, workspace)
         except MemoryError as error:

@@ -29,7 +29,7 @@ class Runtime:
     It never benchmarks, and never fails or stalls because of the cache. One runtime serves every thread, stream and
     device of a process. Making it does not touch CUDA. `device` is the one that `plan`, `prefetch` and `target` are
     about: by default the GPU that is current when the first of them is called, or the cpu if there is none.
-    With no `workspace_limit`, a plan may take 256 MiB or as much as the baseline would.
+    With no `workspace_limit`, a plan may take 256 MiB, 1/64 of the GPU's memory or what the baseline would.
     """
 
     def __init__(

@@ -9,6 +9,11 @@ from pretune.schema.problem import Problem, describe_problem
 
 Options = tuple[tuple[str, int], ...]  # sorted by name
 
+_SPREADING = frozenset(
+    {"space_to_depth", "merge_groups", "thin", "thin_filter", "halo_filter"}
+    | {"depthwise_filter", "depthwise_rows_filter", "depthwise_tall_filter"}
+)
+
 
 class _Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="kind"):
     """A field that a reader does not know could change what a plan does, so it is an error."""
@@ -110,6 +115,14 @@ def plan_id(plan: Plan) -> str:
 def leaves(plan: Plan) -> list[Plan]:
     """The plans that do the arithmetic, with every rewrite peeled off."""
     return [leaf for inner in plan.inner for leaf in leaves(inner.plan)] if isinstance(plan, Composite) else [plan]
+
+
+def may_spread(plan: Plan) -> bool:
+    """Whether a plan that was stored without the check of NaN and infinity is of a kind that can fail it. cuDNN's
+    Winograd and FFT engines cannot be told from its others by their numbers."""
+    if isinstance(plan, Composite):
+        return plan.rewrite in _SPREADING or any(may_spread(inner.plan) for inner in plan.inner)
+    return isinstance(plan, CudnnPlan) or (isinstance(plan, KernelPlan) and plan.name in _SPREADING)
 
 
 def describe_plan(plan: Plan, *, brief: bool = False) -> str:

@@ -7,21 +7,26 @@ import msgspec
 
 from pretune.schema.box import Box
 from pretune.schema.family import Span
-from pretune.schema.plan import Plan, PyTorchPlan
+from pretune.schema.plan import Plan, PyTorchPlan, may_spread
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import Shape
 
 Effort = Literal["quick", "standard", "exhaustive"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)  # lowest first
 
-# Where the user sets no limit, these hold unless the baseline takes more.
+# Where the user sets no limit, these hold unless the baseline, or this share of the GPU's memory, is more.
 DEFAULT_WORKSPACE_LIMIT = 256 << 20
 DEFAULT_SEARCH_WORKSPACE_LIMIT = 1 << 30
+_MEMORY_SHARE = 64
 
-_ANY_SIZE = 1 << 62
+ANY_SIZE = 1 << 62
 
 Microseconds = Annotated[float, msgspec.Meta(gt=1e-9, lt=1e12)]
-Count = Annotated[int, msgspec.Meta(ge=0, le=_ANY_SIZE)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=ANY_SIZE)]
+
+
+def default_workspace_limit(gpu_bytes: int, baseline_bytes: int = 0) -> int:
+    return max(DEFAULT_WORKSPACE_LIMIT, gpu_bytes // _MEMORY_SHARE, baseline_bytes)
 
 
 class Ranked(msgspec.Struct, frozen=True):
@@ -36,6 +41,17 @@ class Ranked(msgspec.Struct, frozen=True):
     full_precision: bool  # partial sums are never rounded to the output's type
     compiled: bool = False  # building it compiles code, unless its attachment is at hand
     attachment: str | None = None  # the digest of its compiled form, which is stored apart
+    contained: bool | None = None  # a NaN or infinity reaches only the results that depend on it; None if not checked
+
+    @property
+    def is_unchecked(self) -> bool:
+        """It may spread NaN and infinity, and has to be verified again."""
+        return self.contained is None and may_spread(self.plan)
+
+    @property
+    def is_faithful(self) -> bool:
+        """Whether it may stand in for a baseline: it is no less exact, and makes nothing else non-finite."""
+        return self.full_precision and self.contained is not False and not self.is_unchecked
 
     @property
     def standalone(self) -> bool:
@@ -51,6 +67,7 @@ class Evidence(msgspec.Struct, frozen=True):
     driver: str
     tuner: str
     tuned_at: Annotated[int, msgspec.Meta(ge=0, lt=10**11)]  # Unix time, in seconds
+    memory_bytes: Count = 0  # the GPU's, if it is known
 
 
 class Baseline(msgspec.Struct, frozen=True):
@@ -154,17 +171,16 @@ class Policy(msgspec.Struct, frozen=True, cache_hash=True):
     full_precision: bool = False
     standalone: bool = False  # it runs with no PyTorch
 
-    def within(self, baseline: Baseline) -> "Policy":
-        """With a limit, which by default allows what the baseline takes."""
+    def within(self, baseline: Baseline, gpu_bytes: int = 0) -> "Policy":
+        """With a limit: its own, or else the default beside that baseline on a GPU of this much memory."""
         if self.workspace_limit is not None:
             return self
-        limit = max(DEFAULT_WORKSPACE_LIMIT, baseline.memory_bytes)
-        return msgspec.structs.replace(self, workspace_limit=limit)
+        return msgspec.structs.replace(self, workspace_limit=default_workspace_limit(gpu_bytes, baseline.memory_bytes))
 
     @property
     def most_bytes(self) -> int:
         """With no limit and no record, a plan takes what the library asks for, as it would under PyTorch."""
-        return _ANY_SIZE if self.workspace_limit is None else self.workspace_limit
+        return ANY_SIZE if self.workspace_limit is None else self.workspace_limit
 
     def admits(self, ranked: Ranked) -> bool:
         return (

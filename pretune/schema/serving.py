@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pretune.schema.plan import Composite
-from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, Baseline, Policy, Ranked, Record
+from pretune.schema.record import ANY_SIZE, DEFAULT_WORKSPACE_LIMIT, Baseline, Policy, Ranked, Record
 
 LEAST_LEAD_US = 0.25  # a smaller lead does not hold at other addresses, or in another process
 _LEAST_GAIN, _MOST_LOSS = 0.02, 0.01
@@ -13,6 +15,7 @@ class Serving(NamedTuple):
     baseline: Baseline
     plan: Ranked | None  # None where the baseline runs
     held_back: Ranked | None  # a clearly faster plan, which a workspace limit of its `workspace_bytes` would free
+    limit: int  # on a plan's workspace
 
     @property
     def time_us(self) -> float:
@@ -32,15 +35,20 @@ def serving(record: Record, policy: Policy | None = None) -> Serving:
     policy, baseline = policy or Policy(), baseline_of(record)
     first = next(iter(admitted(record, policy)), None)
     plan = first if first and is_worth_serving(first, baseline) else None
-    unlimited = Policy(None, policy.deterministic, policy.capturable, policy.full_precision)
-    best = next(filter(unlimited.admits, record.plans), None)
+    best = next(iter(admitted(record, replace(policy, workspace_limit=ANY_SIZE))), None)
     held = best and best is not first and lead_us(best, plan or baseline) > margin_us(baseline, plan)
-    return Serving(baseline, plan, best if held else None)
+    return Serving(baseline, plan, best if held else None, limited(record, policy).most_bytes)
 
 
 def admitted(record: Record, policy: Policy) -> list[Ranked]:
-    """The plans that the policy allows, best first."""
-    return list(filter(policy.within(baseline_of(record)).admits, record.plans))
+    """The plans that the policy allows, best first. Only a `Runtime`'s own baseline need not be faithful."""
+    own = record.heuristic if policy.standalone else None
+    within = filter(limited(record, policy).admits, record.plans)
+    return [ranked for ranked in within if ranked.is_faithful or ranked.plan == own]
+
+
+def limited(record: Record, policy: Policy) -> Policy:
+    return policy.within(baseline_of(record), record.evidence.memory_bytes)
 
 
 def baseline_of(record: Record) -> Baseline:

@@ -8,6 +8,7 @@ from pretune.schema.dtypes import itemsize
 
 Shape = tuple[int, ...]
 LAYOUTS = ("channels_first", "channels_last")
+MOST_IN_32_BITS = 2**31 - 1
 
 
 class Operand(NamedTuple):
@@ -35,6 +36,16 @@ class Operand(NamedTuple):
     def laid_out_as(self, strides: Sequence[int]) -> bool:
         """Whether these strides address the same memory. Those of size-1 axes never matter."""
         return all(n == 1 or ours == theirs for n, ours, theirs in zip(self.shape, self.strides, strides, strict=True))
+
+
+def is_apart(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether each axis steps over all those inside it, so that no two elements share an address."""
+    span = 1
+    for stride, extent in sorted(zip(strides, shape, strict=True)):
+        if extent > 1 and stride < span:
+            return False
+        span += (extent - 1) * stride
+    return True
 
 
 def packed_strides(shape: Sequence[int]) -> Shape:

@@ -17,7 +17,7 @@ from pretune.backends.interface import Compiling, Executable
 from pretune.backends.moving import is_library_compiled, movable
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, plan_id
-from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT
+from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, default_workspace_limit
 from pretune.search.contract import SearchOptions, Step, Watch
 from pretune.search.measure.arena import Arena
 from pretune.search.selection import LEAST_GAIN
@@ -49,9 +49,9 @@ class Screen:
 
     def __init__(self, arena: Arena, options: SearchOptions, watch: Watch) -> None:
         self.arena, self._options, self._watch = arena, options, watch
-        self.workspace_limit = (
-            DEFAULT_SEARCH_WORKSPACE_LIMIT if options.workspace_limit is None else options.workspace_limit
-        )
+        self.served_limit = default_workspace_limit(arena.profiler.backend.memory_bytes)  # a runtime's, by default
+        by_default = max(DEFAULT_SEARCH_WORKSPACE_LIMIT, self.served_limit)
+        self.workspace_limit = by_default if options.workspace_limit is None else options.workspace_limit
         self._engine_us: dict[Hashable, float] = {}  # the best of each
         self.timed: dict[Plan, Candidate] = {}
         self.rejected: Counter[str] = Counter()
@@ -99,7 +99,7 @@ class Screen:
         return True
 
     def offer_built(self, plan: Plan, executable: Executable) -> None:
-        """Time a plan that needs no more compiling, unless it has been judged."""
+        """Time the heuristic's plan, unless it has been judged."""
         if self._compiling.pop(plan, None) is not None or (plan not in self._seen and self._admit(plan)):
             self._time(plan, executable)
 
@@ -185,6 +185,8 @@ class Screen:
             if executable.workspace_bytes > self.workspace_limit:
                 need, limit = executable.workspace_bytes, self.workspace_limit
                 raise Rejected("workspace", f"a plan needs {need} bytes and the search's limit is {limit}")
+            if built is None and not executable.traits().full_precision:
+                raise Rejected("inexact", "it rounds partial sums to 16 bits")
             time_us = self._median_us(executable, best_us)
             self.timed[plan] = Candidate(plan, executable, time_us)
             self._engine_us[engine] = min(time_us, self._engine_us.get(engine, time_us))

@@ -50,6 +50,6 @@ def rank(finalists: Sequence[tuple[Ranked, Rounds]], heuristic: Ranked | None) -
         strictest = Policy(
             ranked.workspace_bytes, ranked.deterministic, ranked.capturable, ranked.full_precision, ranked.standalone
         )
-        if ranked is heuristic or not any(strictest.admits(earlier) for earlier in front):
+        if ranked is heuristic or not any(earlier.is_faithful and strictest.admits(earlier) for earlier in front):
             front.append(ranked)
     return tuple(front)

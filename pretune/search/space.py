@@ -68,7 +68,7 @@ class Space:
 
     def _around(self, problem: Problem, name: str, options: Options, used: tuple[str, ...]) -> Iterator[Plan]:
         recipe = rewrites.recipe(name, options, problem)
-        if scratch_bytes(recipe) <= self._limit:
+        if recipe.full_precision and scratch_bytes(recipe) <= self._limit:
             starts = [self._starts(inner, (*used, name)) for inner in recipe.inner_problems]
             for plans in zip(*starts, strict=False):
                 yield Composite(name, options, tuple(map(Inner, recipe.inner_problems, plans)))

@@ -33,7 +33,7 @@ from pretune.search.measure.arena import Arena
 from pretune.search.measure.profiler import Profiler
 from pretune.search.screen import Candidate, Screen
 from pretune.search.space import Space, engine_of
-from pretune.search.verify import Verifier
+from pretune.search.verify import LAUNCHES, Verifier
 
 _SEMIFINALISTS = 12
 _FASTEST_KEPT = 4
@@ -85,6 +85,7 @@ def tune(problem: Problem, profiler: Profiler, options: SearchOptions, watch: Wa
         driver=profiler.backend.driver,
         tuner=__version__,
         tuned_at=int(time.time()),
+        memory_bytes=profiler.backend.memory_bytes,
     )
     record = Record(
         problem=problem,
@@ -124,11 +125,10 @@ def recheck(
                 continue
             verifier.witness_for(engine_of(entry.plan))
             before = screen.rejected.total()
-            with screen.attempt(entry.plan):
+            with screen.attempt(entry.plan, LAUNCHES):
                 code = planner.unpack_code(tuned.attachments.get(entry.attachment or ""))
-                verdict = verifier.verify(
-                    engine_of(entry.plan), planner.build(profiler.backend, problem, entry.plan, code)
-                )
+                built = planner.build(profiler.backend, problem, entry.plan, code)
+                verdict = verifier.verify(engine_of(entry.plan), built, may_spread=not entry.is_faithful)
                 if verdict.repeatable < entry.deterministic or verdict.capturable < entry.capturable:
                     raise PlanError("no longer deterministic or capturable, as its record says it is")
             failures[name] = screen.last_rejection if screen.rejected.total() > before else None
@@ -155,7 +155,7 @@ def screen_candidates(
     baseline = pytorch.candidate if pytorch else heuristic
     baseline_s = baseline.time_us / 1e6 if baseline else 0
     explore(screen, space, earlier, required, options.effort, started, excused_s, baseline_s)
-    screen_leader_in_parts(screen, _default_limit(heuristic, pytorch))
+    screen_leader_in_parts(screen, _default_limit(screen, heuristic, pytorch))
     return heuristic, pytorch
 
 
@@ -198,8 +198,9 @@ def _verify_finalists(
         plan, executable = candidate.plan, candidate.executable
         if plan not in verified and plan in screen.timed:
             verifier.witness_for(engine_of(plan))
-            with screen.attempt(plan):
-                verdict, traits = verifier.verify(engine_of(plan), executable), executable.traits()
+            with screen.attempt(plan, LAUNCHES):
+                verdict = verifier.verify(engine_of(plan), executable, may_spread=candidate is heuristic)
+                traits = executable.traits()
                 verified[plan] = Ranked(
                     plan,
                     candidate.time_us,
@@ -209,6 +210,7 @@ def _verify_finalists(
                     capturable=verdict.capturable,
                     full_precision=traits.full_precision,
                     compiled=executable.compiled,
+                    contained=verdict.contained,
                 )
         return verified.get(plan)
 
@@ -224,24 +226,24 @@ def _verify_finalists(
     slowest_us = max(_SLOWEST_KEPT * next(iter(verified.values())).time_us, heuristic.time_us if heuristic else 0)
     if heuristic:
         verify(heuristic)
-    for policy in _policies(_default_limit(heuristic, pytorch)):
+    for policy in _policies(_default_limit(screen, heuristic, pytorch)):
         fitting = (c for c in leaders if c.time_us < slowest_us and planner.meets(c.executable, policy))
         for candidate in islice(fitting, _TRIES_PER_POLICY):
-            if (entry := verify(candidate)) and policy.admits(entry):
+            if (entry := verify(candidate)) and entry.is_faithful and policy.admits(entry):
                 break
     return verified
 
 
-def _default_limit(heuristic: Candidate | None, pytorch: BaselineRunner | None) -> int:
+def _default_limit(screen: Screen, heuristic: Candidate | None, pytorch: BaselineRunner | None) -> int:
     baseline_bytes = pytorch.memory_bytes if pytorch else heuristic.executable.workspace_bytes if heuristic else 0
-    return max(DEFAULT_WORKSPACE_LIMIT, baseline_bytes)
+    return max(screen.served_limit, baseline_bytes)
 
 
 def _policies(default_limit: int) -> Iterator[Policy]:
     for limit in dict.fromkeys((default_limit, *_WORKSPACE_STEPS)):
         yield Policy(limit)
-        yield Policy(limit, deterministic=True, capturable=True, full_precision=True)
-    for demand in ("deterministic", "capturable", "full_precision"):
+        yield Policy(limit, deterministic=True, capturable=True)
+    for demand in ("deterministic", "capturable"):
         yield Policy(default_limit, **{demand: True})
 
 

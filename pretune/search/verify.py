@@ -10,8 +10,10 @@ from pretune.schema.errors import PlanError
 from pretune.schema.tensor import Operand
 from pretune.search.measure.arena import Arena
 from pretune.search.measure.profiler import Array, Launch
-from pretune.search.measure.references.reference import ROUNDOFF, Expected
+from pretune.search.measure.references.reference import ROUNDOFF, Expected, indices_of
+from pretune.search.spreading import find_spreading
 
+LAUNCHES = 10  # in one verification
 _BASELINE_SLACK = 16
 
 
@@ -26,6 +28,7 @@ class Rejected(Exception):
 class Verified(NamedTuple):
     repeatable: bool
     capturable: bool
+    contained: bool
 
 
 Outputs = dict[str, int]  # copies of a run's outputs, by name
@@ -61,20 +64,22 @@ class Verifier:
                 self._keep(other)
                 return
 
-    def verify(self, engine: Hashable, executable: Executable) -> Verified:
-        """Raises Rejected. Call `witness_for` first."""
+    def verify(self, engine: Hashable, executable: Executable, *, may_spread: bool = False) -> Verified:
+        """Raises Rejected, also for a plan that spreads NaN unless `may_spread`. Call `witness_for` first."""
         launch = self._arena.launcher(executable)
         self._study(launch)
         witness = next((output for other, output in self._witnesses.items() if other != engine), None)
         first = self._check(executable, launch, witness)
         second = self._check(executable, launch, witness, known=first)
+        if (spread := find_spreading(self._arena, launch, self._spare())) and not may_spread:
+            raise Rejected("spreads", spread)
         self._keep(engine)
         captured: list[bool] = []
         try:
             self._check(executable, lambda: captured.append(self._profiler.run_captured(launch)), witness, known=first)
         except Rejected:
             captured = []
-        return Verified(repeatable=first == second, capturable=captured == [True])
+        return Verified(repeatable=first == second, capturable=captured == [True], contained=not spread)
 
     def is_roughly_right(self, launch: Launch) -> bool:
         """For a baseline, which may round more often than a plan: whether the result is right at the sampled points.
@@ -155,10 +160,7 @@ class Verifier:
         least = self._expected[self._result.name].tolerance.min()
         bounds = (least, 2 * ROUNDOFF[output.dtype]) if output.dtype in ROUNDOFF else (0.0, 0.0)
         offsets = self._profiler.suspects(outputs[output.name], witness[output.name], output, *bounds)
-        index = [np.zeros_like(offsets)] * len(output.shape)
-        for axis in sorted(range(len(index)), key=lambda axis: -output.strides[axis]):
-            if output.shape[axis] > 1:
-                index[axis], offsets = np.divmod(offsets, output.strides[axis])
+        index = list(indices_of(output, offsets))
         if is_mask:
             index = [*(np.repeat(part, 8) for part in index[:2]), (index[2][:, None] * 8 + np.arange(8)).ravel()]
         points: Array = np.ravel_multi_index(tuple(index), self._result.shape, mode="clip")

@@ -15,9 +15,15 @@ from pretune.schema.errors import PlanError
 from pretune.schema.record import Policy, Ranked
 from pretune.torch.internals import TORCH_DTYPES, C, allocator, scratch_allocator
 
+OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 SHORT_OF_MEMORY_S = 10.0  # failing to allocate empties PyTorch's cache and waits for the GPU, so it is not tried often
 
 _storage_address = C._data_address  # data_ptr() would make a copy-on-write tensor copy itself
+
+
+def address_of(tensor: Tensor) -> int:
+    address: int = _storage_address(tensor) + tensor.storage_offset() * tensor.itemsize
+    return address
 
 
 class BoundProblem:
@@ -50,13 +56,8 @@ class BoundProblem:
     def run(self, arguments: Sequence[Any], out: Tensor | None = None) -> Any:
         """The result, a tuple if there are several, or None, with `out` untouched, if PyTorch has to make the call."""
         choice = self.choice
-        if choice is None or (self._short_until and time.monotonic() < self._short_until):
+        if choice is None or self.is_short_of_memory:
             return None
-        stream = C._cuda_getCurrentRawStream(self._index) if self._on_gpu else 0
-        capturing = stream != 0 and C._cuda_isCurrentStreamCapturing()  # the default stream never is
-        if not self._executor.backend.has_whole_device(0 if capturing else stream):
-            return None
-        workspace = 0
         try:
             if self.relaid:
                 arguments = [self.laid_out(place, each) for place, each in enumerate(arguments)]
@@ -71,34 +72,37 @@ class BoundProblem:
                     address = _storage_address(tensor) + tensor.storage_offset() * size
                 pointers.append(address)
                 bits |= address
-            if bits & 15:
-                return None
-            if choice.workspace_bytes:
-                workspace = self._borrow(choice.workspace_bytes, stream)
-            if not self._executor.launch(choice, pointers, workspace, stream, capturing=capturing):
-                return None
-            return made[0] if len(made) == 1 else tuple(made)
-        except (torch.OutOfMemoryError, MemoryError):
-            self._short_until = time.monotonic() + SHORT_OF_MEMORY_S
+            if not bits & 15 and self.launch(choice, pointers):
+                return made[0] if len(made) == 1 else tuple(made)
+        except OUT_OF_MEMORY:
+            self.note_short_of_memory()
         except PlanError as error:
             self.give_up(choice, error)
-        finally:
-            if workspace:
-                self._return(workspace)
         return None
 
-    def launch(self, choice: Choice, pointers: Sequence[int]) -> bool:
-        """For a caller that has its own pointers. Returns False, having done nothing, if the plan may not run here."""
+    def launch(self, choice: Choice, pointers: Sequence[int], workspace: int = 0) -> bool:
+        """Returns False, having done nothing, if the plan may not run here. With no `workspace` it borrows one."""
+        backend, borrowed = self._executor.backend, 0
         stream = C._cuda_getCurrentRawStream(self._index) if self._on_gpu else 0
-        capturing = stream != 0 and C._cuda_isCurrentStreamCapturing()
-        if not self._executor.backend.has_whole_device(0 if capturing else stream):
+        capturing = stream != 0 and C._cuda_isCurrentStreamCapturing()  # the default stream never is
+        if not backend.has_whole_device(0 if capturing else stream):
             return False
-        workspace = self._borrow(choice.workspace_bytes, stream) if choice.workspace_bytes else 0
+        before = backend.relax()  # or taking memory that PyTorch would not take could spoil another thread's capture
         try:
+            if choice.workspace_bytes and not workspace:
+                workspace = borrowed = self._borrow(choice.workspace_bytes, stream)
             return self._executor.launch(choice, pointers, workspace, stream, capturing=capturing)
         finally:
-            if workspace:
-                self._return(workspace)
+            if borrowed:
+                self._return(borrowed)
+            backend.restore(before)
+
+    @property
+    def is_short_of_memory(self) -> bool:
+        return self._short_until > 0 and time.monotonic() < self._short_until
+
+    def note_short_of_memory(self) -> None:
+        self._short_until = time.monotonic() + SHORT_OF_MEMORY_S
 
     def give_up(self, choice: Choice, error: PlanError) -> None:
         self._executor.give_up(choice, str(error))
@@ -110,7 +114,12 @@ class BoundProblem:
         if strides is None or tensor.stride() == strides:
             return tensor
         once = tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
-        return once.new_empty_strided(once.shape, strides).copy_(once)
+        backend = self._executor.backend
+        before = backend.relax()
+        try:
+            return once.new_empty_strided(once.shape, strides).copy_(once)
+        finally:
+            backend.restore(before)
 
     def _choose(self) -> None:
         self.choice = None

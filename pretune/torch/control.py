@@ -43,10 +43,10 @@ def enable(
 
     With `wait=False` no call waits for a lookup: PyTorch runs it until its plan has arrived. `prefetch` is loaded
     together at the first call. `hand_back=False` keeps operators overridden even where that does not pay.
-    With no `workspace_limit`, a plan may take 256 MiB or as much as PyTorch's own call would.
+    With no `workspace_limit`, a plan may take 256 MiB, 1/64 of the GPU's memory or what PyTorch's own call would.
     `device="cpu"` serves CPU tensors with the cpu target's plans, which is for trying things out and never for speed.
-    Launches that repeat are replayed from CUDA graphs: with `replay="auto"` where no other thread could synchronize the
-    device while one is recorded, with `"always"` on your word that none does, or `"never"`.
+    With `replay="always"`, launches that repeat are replayed from CUDA graphs. That is your word that no other thread
+    synchronizes the device, which would fail while one is recorded.
     """
     device = fields.choice("device", device, ("cuda", "cpu"))
     replay = fields.choice("replay", replay, tuple(REPLAY))

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from pretune import settings
@@ -43,7 +44,6 @@ class Switches(NamedTuple):
     honoured: bool  # plans can meet them at all
     deterministic: bool
     tf32: bool = False
-    rounded_sums: bool = True
 
 
 def conv_switches(dtype: torch.dtype) -> tuple[bool, ...]:
@@ -54,16 +54,16 @@ def conv_switches(dtype: torch.dtype) -> tuple[bool, ...]:
 
 
 def gemm_switches(dtype: torch.dtype) -> tuple[bool, ...]:
-    tf32, rounded, split, usual = False, True, True, C._get_sm_carveout_experimental() is None
+    tf32, split, usual = False, True, C._get_sm_carveout_experimental() is None
     if dtype is torch.bfloat16:
-        rounded, split = C._get_cublas_allow_bf16_reduced_precision_reduction()
+        _, split = C._get_cublas_allow_bf16_reduced_precision_reduction()
     elif dtype is torch.float16:
-        rounded, split = C._get_cublas_allow_fp16_reduced_precision_reduction()
+        _, split = C._get_cublas_allow_fp16_reduced_precision_reduction()
         usual = usual and not C._get_cublas_allow_fp16_accumulation()
     elif dtype is torch.float32:
         precision = C._get_fp32_precision_getter("cuda", "matmul")
         usual, tf32 = usual and precision in _PRECISIONS, precision == "tf32" and _TF32_EXISTS and not _tf32_guard()()
-    return usual and split, C._get_deterministic_algorithms(), tf32, rounded
+    return usual and split, C._get_deterministic_algorithms(), tf32
 
 
 @cache
@@ -99,11 +99,11 @@ def scratch_allocator(device: str) -> tuple[Callable[[int, int], int], Callable[
     """Functions to take bytes for work on a stream, and to give them back once it is queued. A tensor costs more."""
     if device == "cuda":
         return C._cuda_cudaCachingAllocator_raw_alloc, C._cuda_cudaCachingAllocator_raw_delete
-    held: dict[int, torch.Tensor] = {}
+    held: dict[int, Any] = {}
 
     def take(nbytes: int, stream: int) -> int:
-        tensor = allocator("cpu")((nbytes + 256,), (1,), torch.uint8)
-        held[address := round_up(tensor.data_ptr(), 256)] = tensor
+        memory = np.empty(nbytes + 256, np.uint8)  # which raises MemoryError, unlike PyTorch's CPU allocator
+        held[address := round_up(memory.ctypes.data, 256)] = memory
         return address
 
     return take, held.__delitem__

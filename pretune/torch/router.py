@@ -19,14 +19,15 @@ from pretune.settings import Settings
 from pretune.torch.internals import C
 from pretune.torch.operators import AtenCall
 from pretune.torch.routes import Route
-from pretune.torch.threads import unknown_thread
 
 _MOST_PENDING = 1024
 _BACKGROUND_TIMEOUT_S = 5.0
 # A lookup in the background holds Python's lock against the program, and is several times slower after a rest. So
 # misses are taken in a row, but too few to hold one request up by more than a millisecond or two.
 _MISSES_IN_A_ROW, _REST_S = 4, 0.1
-REPLAY: dict[str, Callable[[], str | None] | None] = {"auto": unknown_thread, "always": lambda: None, "never": None}
+# While a graph is being recorded, any other thread's synchronize fails. Native threads cannot be seen, so only the
+# user can say that there is none.
+REPLAY = {"auto": False, "always": True, "never": False}
 
 
 def warn(reason: str, outcome: str = "PyTorch runs every call") -> None:
@@ -47,7 +48,7 @@ class Router:
         self._settings, self._device, self._limit, self._prefetch = settings, device, workspace_limit, prefetch
         self.waits = wait
         self.on_late_plan: Callable[[Route], None] = lambda route: None
-        self._find_obstacle = REPLAY[replay] if device == "cuda" else None
+        self._may_replay = REPLAY[replay] and device == "cuda"
         self.executors: dict[int, Executor | None] = {}
         self.replays: list[Replays] = []
         self._opening = threading.Lock()
@@ -153,8 +154,8 @@ class Router:
         except PretuneError as error:
             warn(str(error))
             return
-        if self._find_obstacle:
-            self.replays.append(executor.start_replaying(self._find_obstacle))
+        if self._may_replay:
+            self.replays.append(executor.start_replaying())
         self.executors[index] = executor
         executor.fetch(self._prefetch, _BACKGROUND_TIMEOUT_S if not self.waits else None)
         for problem in (problem for problem in self._prefetch if not isinstance(problem, Span)):

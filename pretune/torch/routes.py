@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec.structs import replace
-
 from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
 from pretune.schema.family import Family, families
 from pretune.schema.ranges import RangedRecord
-from pretune.schema.record import Baseline, Policy, Ranked, Record
+from pretune.schema.record import Policy, Ranked, Record
 from pretune.schema.serving import admitted, baseline_of, is_no_worse, is_worth_serving
 from pretune.torch.binding import BoundProblem
 from pretune.torch.operators import ADAPTERS, AtenCall
@@ -27,11 +25,11 @@ class Route:
         self.bound: list[BoundProblem] = []
         self.serving = self.pending = self.wants_check = False
         self.on_call: Callable[[], None] | None = None  # a recording's counter
-        self.course: Any = None  # the override's own
+        self.dispatch: Any = None  # attention's
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self._reported = self._windowed = (0, 0)
-        self._posed = self._checked = self._uses_library = False
-        self._against_pytorch, self._build_us = True, 0.0
+        self._posed = self._checked = False
+        self._build_us = 0.0
 
     @property
     def saved_us(self) -> float:
@@ -70,7 +68,7 @@ class Route:
     def pose(self, workspace_limit: int | None) -> None:
         if self._call and not self._posed:
             switches, self._posed = self._call.switches, True
-            policy = Policy(workspace_limit, switches.deterministic, full_precision=not switches.rounded_sums)
+            policy = Policy(workspace_limit, switches.deterministic)
             with suppress(BadInput, IndexError):
                 self.bound = [BoundProblem(posed, self._call.arguments, policy) for posed in self._call.posed()]
 
@@ -79,41 +77,35 @@ class Route:
         if self._call and self.bound:
             adapter, matches = ADAPTERS[self._call.name], False
             with suppress(RuntimeError):  # it refuses the call, and will say so
-                self._uses_library = adapter.uses_library(*arguments, **named)
                 matches = adapter.matches_pytorch(*arguments, **named)
             self.bound = self.bound if matches else []
         self._checked = True
         self._decide()
 
     def resolve(self, executor: Executor, device: str, timeout_s: float | None = None) -> None:
-        """Look the problems up, and build their plans if one of them beats the baseline."""
+        """Look the problems up, and build their plans if one of them has beaten PyTorch's own call."""
         bound, better = self.bound, False
         offers: dict[BoundProblem, list[Ranked]] = {}
         for each, found in zip(bound, executor.fetch([each.problem for each in bound], timeout_s), strict=True):
-            each.missed = not isinstance(found, Record) and executor.is_worth_tuning(found)
-            each.in_range = isinstance(found, RangedRecord)
-            if isinstance(found, Record) and (plans := admitted(found, each.policy)):
-                baseline = self._baseline(found)
-                if baseline.wrong or is_no_worse(plans[0], baseline):
-                    offers[each] = [ranked for ranked in plans if baseline.wrong or is_no_worse(ranked, baseline)]
-                    each.baseline_us, each.saved_us = baseline.time_us, baseline.time_us - plans[0].time_us
-                    each.must_stay |= baseline.wrong
-                    self._build_us += (baseline.build_us or _USUAL_BUILD_US) * baseline.compiled
-                    better |= is_worth_serving(plans[0], baseline)
-                    self._against_pytorch &= baseline.source == "pytorch"
+            if not isinstance(found, Record):
+                each.missed, each.in_range = executor.is_worth_tuning(found), False
+                continue
+            baseline = baseline_of(found)
+            plans = admitted(found, each.policy) if baseline.source == "pytorch" else []
+            each.missed = baseline.source != "pytorch" or any(ranked.is_unchecked for ranked in found.plans)
+            each.in_range = isinstance(found, RangedRecord) and baseline.source == "pytorch"
+            if plans and (baseline.wrong or is_no_worse(plans[0], baseline)):
+                offers[each] = [ranked for ranked in plans if baseline.wrong or is_no_worse(ranked, baseline)]
+                each.baseline_us, each.saved_us = baseline.time_us, baseline.time_us - plans[0].time_us
+                each.must_stay |= baseline.wrong
+                self._build_us += (baseline.build_us or _USUAL_BUILD_US) * baseline.compiled
+                better |= is_worth_serving(plans[0], baseline)
         # Once a call is served, an equal plan for its other gradient is cheaper than a second trip through PyTorch.
         for each, acceptable in offers.items() if better else ():
             each.serve_with(executor, acceptable, device, self.index)
         self._decide()
 
-    def _baseline(self, record: Record) -> Baseline:
-        baseline = baseline_of(record)
-        if baseline.source == "pytorch" or self._call is None:
-            return baseline
-        more_us = ADAPTERS[self._call.name].unfused_us(record.problem)
-        return replace(baseline, time_us=baseline.time_us + more_us, flushed_us=baseline.flushed_us + more_us)
-
     def _decide(self) -> None:
         planned = any(each.choice for each in self.bound)
         self.wants_check = planned and not self._checked
-        self.serving = planned and self._checked and (self._against_pytorch or self._uses_library)
+        self.serving = planned and self._checked

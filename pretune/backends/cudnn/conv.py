@@ -32,6 +32,7 @@ class Cudnn(Library):
         self.stream = 0  # the one that the handle is set to
         self._store = CodeStore()
         self._compiled_engines = Recent[tuple[Conv, int], bool](4096)  # one list may take cuDNN seconds
+        self._traits = Recent[tuple[Conv, int], Traits](4096)
         self._knobs = lru_cache(256)(self._knobs)  # type: ignore[method-assign]
 
     @cached_property
@@ -117,6 +118,19 @@ class Cudnn(Library):
             graph.build_plan_at_index(index)
             compiled = {digest: b""} if conv_graph.is_compiled(graph, index) else {}
             return _CudnnExecutable(self, problem, plan, graph, index, compiled)
+
+    def traits(self, problem: Conv, plan: CudnnPlan) -> Traits:
+        """They are the engine's, whatever its knobs."""
+
+        def lacks(note: str) -> bool:
+            with suppress(PlanError):
+                self.probe(problem, plan, note)
+                return True
+            return False
+
+        key = problem, plan.engine
+        known = self._traits.get(key)
+        return known or self._traits.add(key, Traits(lacks("NONDETERMINISTIC"), lacks("REDUCED_PRECISION_REDUCTION")))
 
     def probe(self, problem: Conv, plan: CudnnPlan, *notes: str) -> None:
         """Raise PlanError if the engine is too imprecise for the problem or has one of these notes.
@@ -214,17 +228,7 @@ class _CudnnExecutable(Executable):
             raise PlanError(f"cuDNN: {str(error)[:300]}") from None
 
     def traits(self) -> Traits:
-        return self._traits
-
-    @cached_property
-    def _traits(self) -> Traits:
-        def lacks(note: str) -> bool:
-            with suppress(PlanError):
-                self._library.probe(self._problem, self._plan, note)
-                return True
-            return False
-
-        return Traits(lacks("NONDETERMINISTIC"), lacks("REDUCED_PRECISION_REDUCTION"))
+        return self._library.traits(self._problem, self._plan)
 
     def code(self) -> Code:
         with suppress(*ERRORS):

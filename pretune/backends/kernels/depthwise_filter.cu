@@ -21,13 +21,14 @@ extern "C" __global__ void __launch_bounds__(128) pretune_depthwise_filter(
         const offset_t top = p * STRIDE_H - PAD_H, left = q * STRIDE_W - PAD_W;
         const T* const gradients = dy + ((n * OUT_HEIGHT + p) * OUT_WIDTH + q) * CHANNELS + c;
         const T* const inputs = x + ((n * HEIGHT + top) * WIDTH + left) * CHANNELS + c;
+        // A tile may hang over dy. Those pixels are skipped, since a zero for them would turn an infinity in x into NaN.
+        const auto has = [&](int i, int j) { return (OUT_HEIGHT % TILE_H == 0 || p + i < OUT_HEIGHT) && (OUT_WIDTH % TILE_W == 0 || q + j < OUT_WIDTH); };
         Channels slopes[TILE_H][TILE_W] = {};
 #pragma unroll
         for (int i = 0; i < TILE_H; i++)
 #pragma unroll
             for (int j = 0; j < TILE_W; j++)
-                if ((OUT_HEIGHT % TILE_H == 0 || p + i < OUT_HEIGHT) && (OUT_WIDTH % TILE_W == 0 || q + j < OUT_WIDTH))
-                    slopes[i][j] = *(const Channels*)(gradients + ((offset_t)i * OUT_WIDTH + j) * CHANNELS);
+                if (has(i, j)) slopes[i][j] = *(const Channels*)(gradients + ((offset_t)i * OUT_WIDTH + j) * CHANNELS);
 #pragma unroll
         for (int down = 0; down < SPAN_H; down++) {
             Channels row[SPAN_W] = {};
@@ -45,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(128) pretune_depthwise_filter(
                     for (int s = 0; s < TAPS_W; s++)
 #pragma unroll
                         for (int lane = 0; lane < LANES; lane++)
-                            sums[r * TAPS_W + s][lane] += widen(row[j * STRIDE_W + s * DILATION_W].at[lane]) * widen(slopes[i][j].at[lane]);
+                            if (has(i, j)) sums[r * TAPS_W + s][lane] += widen(row[j * STRIDE_W + s * DILATION_W].at[lane]) * widen(slopes[i][j].at[lane]);
             }
         }
     }

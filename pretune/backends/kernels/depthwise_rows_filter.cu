@@ -20,6 +20,10 @@ extern "C" __global__ void BOUNDED pretune_depthwise_rows_filter(
         const offset_t plane = (ONE_ROW ? strip : strip / TILES_DOWN) * CHANNELS + c;
         const offset_t p = ONE_ROW ? 0 : strip % TILES_DOWN * TILE_H, q = tile % TILES_ACROSS * TILE_W;
         const offset_t top = p * STEP_H + first_r * DILATION_H - PAD_H, left = q * STEP_W + first_s * DILATION_W;
+        // A tile may hang over dy. Those pixels are skipped, since a zero for them would turn an infinity in x into NaN.
+        const auto has = [&](int i, int j) {
+            return (!i || TARGET_HEIGHT % TILE_H == 0 || p + i < TARGET_HEIGHT) && (!j || TARGET_WIDTH % TILE_W == 0 || q + j < TARGET_WIDTH);
+        };
         float slopes[TILE_H][TILE_W];
 #pragma unroll
         for (int i = 0; i < TILE_H; i++)
@@ -36,7 +40,8 @@ extern "C" __global__ void BOUNDED pretune_depthwise_rows_filter(
 #pragma unroll
                 for (int j = 0; j < TILE_W; j++)
 #pragma unroll
-                    for (int s = 0; s < BLOCK_W; s++) sums[r][s] += run[j * STEP_W + s * DILATION_W] * slopes[i][j];
+                    for (int s = 0; s < BLOCK_W; s++)
+                        if (has(i, j)) sums[r][s] += run[j * STEP_W + s * DILATION_W] * slopes[i][j];
             }
         }
     }

@@ -42,18 +42,20 @@ extern "C" __global__ void __launch_bounds__(ACROSS * TAPS_H, RESIDENT) pretune_
 #pragma unroll 1
         for (offset_t q = 0; q < OUT_WIDTH && h < HEIGHT; q += TILE_W) {
             const offset_t left = q * STRIDE_W - PAD_W;
+            // Pixels past dy's row are skipped, since a zero for them would turn an infinity in x into NaN.
+            const auto has = [&](int j) { return OUT_WIDTH % TILE_W == 0 || q + j < OUT_WIDTH; };
             Widened row[SPAN_W], slopes[TILE_W];
 #pragma unroll
             for (int i = 0; i < SPAN_W; i++) row[i].read(inputs + i * CHANNELS, (position_t)(left + i) < WIDTH);
 #pragma unroll
-            for (int j = 0; j < TILE_W; j++) slopes[j].read(gradients + j * CHANNELS, OUT_WIDTH % TILE_W == 0 || q + j < OUT_WIDTH);
+            for (int j = 0; j < TILE_W; j++) slopes[j].read(gradients + j * CHANNELS, has(j));
 #pragma unroll
             for (int j = 0; j < TILE_W; j++)
 #pragma unroll
                 for (int s = 0; s < TAPS_W; s++)
 #pragma unroll
                     for (int lane = 0; lane < LANES; lane++)
-                        sums[s][lane] += row[j * STRIDE_W + s * DILATION_W].at[lane] * slopes[j].at[lane];
+                        if (has(j)) sums[s][lane] += row[j * STRIDE_W + s * DILATION_W].at[lane] * slopes[j].at[lane];
             gradients += TILE_W * CHANNELS, inputs += TILE_W * STRIDE_W * CHANNELS;
         }
         if (++p == OUT_HEIGHT) p = 0, n++;

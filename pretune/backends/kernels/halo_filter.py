@@ -6,6 +6,7 @@ from math import prod
 
 from pretune.backends.kernels.halo_tile import MOST_LINES, SLICE, HaloTiling, likeliest_first, takes
 from pretune.backends.kernels.occupancy import HOPPER_SMS
+from pretune.backends.kernels.repair import repair_kernel
 from pretune.backends.kernels.source import blocks_for
 from pretune.backends.kernels.wgmma import wgmma
 from pretune.backends.program import Kernel, Pointer, ProgramSource, Scalar
@@ -37,7 +38,10 @@ def source(problem: Conv, tile_h: int, tile_w: int) -> ProgramSource:
     sums, partial = tiling.slices * taps_h * taps_w * SLICE * SLICE, Pointer(None)
     arguments = (Scalar(struct.pack("i", tiling.parts)), partial, gradient)
     second = Kernel(first.source, "pretune_halo_filter_sum", arguments, sums // _ADDED, 32 * _ADDERS)
-    return ProgramSource((first._replace(arguments=(*inputs, partial)), second), 4 * sums * tiling.parts)
+    # Where a tile hangs over dy it multiplies x by zeros, and the tensor cores cannot leave those products out.
+    hangs_over = problem.output[2] % tile_h or problem.output[3] % tile_w
+    repair = [repair_kernel(problem)] if hangs_over else []
+    return ProgramSource((first._replace(arguments=(*inputs, partial)), second, *repair), 4 * sums * tiling.parts)
 
 
 def _stage_lines(tiling: HaloTiling) -> int:

@@ -54,8 +54,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) pretune_thin(
     const unsigned down = warp * STRIPS / ACROSS, across = warp * STRIPS % ACROSS * 16 + pixel_of(lane / 4, 0);
     for_each_tile(shape, fetch, [&] { input.store(staged); }, [&](const Tile& tile) {
         float sums[STRIPS][EIGHTS][4] = {};
-#pragma unroll 2
-        for (int step = 0; step < STEPS; step++) {
+        const auto add = [&](int step, int elements) {
             const Terms mine = terms[step * 4 + lane % 4];
             Rows pixels[STRIPS];
 #pragma unroll
@@ -63,7 +62,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) pretune_thin(
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
                     const T* const patch = staged + pixel_at(down, across) + pixel_at(strip / ACROSS, strip % ACROSS * 16 + pixel_of(0, i % 2));
-                    pixels[strip].at[i] = word_of(patch + mine.at[i / 2 * PER_WORD], patch + mine.at[i / 2 * PER_WORD + PER_WORD - 1]);
+                    const int first = i / 2 * PER_WORD, second = first + PER_WORD - 1;
+                    const auto has = [&](int term) { return elements == STEP || lane % 4 + 4 * term < elements; };
+                    pixels[strip].at[i] = word_of(patch + mine.at[first], patch + mine.at[second], taking(has(first), has(second)));
                 }
 #pragma unroll
             for (int eight = 0; eight < EIGHTS; eight++) {
@@ -71,7 +72,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) pretune_thin(
 #pragma unroll
                 for (int strip = 0; strip < STRIPS; strip++) mma(sums[strip][eight], pixels[strip], columns);
             }
-        }
+        };
+#pragma unroll 2
+        for (int step = 0; step < ELEMENTS / STEP; step++) add(step, STEP);
+        if (ELEMENTS % STEP) add(STEPS - 1, ELEMENTS % STEP);
 
         const long long start = tile.start(shape, slice);
 #pragma unroll

@@ -71,9 +71,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) pretune_thin_fil
     for (int eight = 0; eight < EIGHTS; eight++)
         elements[eight] = element_at((member * EIGHTS + eight) * 8 + lane / 4) + pixel_at(first / TILE_W, first % TILE_W + lane % 4 * PER_WORD);
     float sums[SIXTEENS][EIGHTS][4] = {};
-    for_each_tile(shape, fetch, store, [&](const Tile&) {
+    for_each_tile(shape, fetch, store, [&](const Tile& tile) {
 #pragma unroll
         for (int pixel = 0; pixel < STEPS * STEP; pixel += STEP) {
+            const int down = first / TILE_W + pixel / TILE_W, across = first % TILE_W + pixel % TILE_W + lane % 4 * PER_WORD;
+            const int left = tile.has(shape, down, 0) ? shape.out_width - tile.q - across : 0;  // pixels in y's row
+            const unsigned of_low = taking(left > 0, left > 1), of_high = taking(left > STEP / 2, left > STEP / 2 + 1);
             Rows rows[SIXTEENS];
 #pragma unroll
             for (int i = 0; i < SIXTEENS; i++) rows[i] = rows_at(slopes + slope_at(0, first) + slope_at(16 * i, pixel), lane);
@@ -81,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) pretune_thin_fil
             for (int eight = 0; eight < EIGHTS; eight++) {
                 const T* const low = staged + elements[eight] + pixel_at(pixel / TILE_W, pixel % TILE_W);
                 const T* const high = low + pixel_at(0, STEP / 2);
-                const Columns columns = {{word_of(low, low + pixel_at(0, 1)), word_of(high, high + pixel_at(0, 1))}};
+                const Columns columns = {{word_of(low, low + pixel_at(0, 1), of_low), word_of(high, high + pixel_at(0, 1), of_high)}};
 #pragma unroll
                 for (int i = 0; i < SIXTEENS; i++) mma(sums[i][eight], rows[i], columns);
             }

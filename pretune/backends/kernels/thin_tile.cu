@@ -28,8 +28,12 @@ inline void put(T* at, unsigned bits) {
     else *(unsigned*)at = rounded(bits);
 }
 
-inline unsigned word_of(const T* first, const T* second) {
-    return sizeof(T) == 2 ? __byte_perm(bits_at(first), bits_at(second), 0x5410) : bits_at(first);
+// Which of a word's elements to take. The others become zero: an added zero in the other factor is not enough, since
+// it would turn an infinity into NaN.
+inline unsigned taking(bool first, bool second) { return sizeof(T) == 4 ? (first ? ~0u : 0) : second ? 0x5410 : first ? 0x3210 : 0x3232; }
+
+inline unsigned word_of(const T* first, const T* second, unsigned taken) {
+    return sizeof(T) == 2 ? __byte_perm(bits_at(first), bits_at(second), taken) : bits_at(first) & taken;
 }
 
 inline void mma(float (&sums)[4], const Rows a, const Columns b) {
@@ -40,7 +44,7 @@ inline void mma(float (&sums)[4], const Rows a, const Columns b) {
 
 inline int pixel_at(unsigned p, unsigned q) { return p * STRIDE_H * PITCH + q * STRIDE_W * RUN; }
 
-// Elements are counted as a filter's lie. Those that pad the last mma repeat the last one.
+// Elements are counted as a filter's lie. Those that pad the last mma point at the last one.
 inline int element_at(unsigned e) {
     e = min(e, ELEMENTS - 1u);
     const unsigned across = e / RUN % TAPS_W, down = e / RUN / TAPS_W % TAPS_H, plane = e / RUN / TAPS_W / TAPS_H;

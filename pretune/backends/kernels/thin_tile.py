@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pretune.backends.kernels.conv_ending import solid
 from pretune.backends.kernels.occupancy import HOPPER_SMS, blocks_by_registers, parts_of_a_slice
 from pretune.backends.kernels.source import assemble, blocks_for
 from pretune.backends.program import Argument, Kernel, Scalar
@@ -92,20 +93,20 @@ class ThinTiling(NamedTuple):
         }
         definitions |= {field.upper(): getattr(self, field) for field in self._fields[1:]}
         for field, values in {
-            "TAPS": _solid(problem.weight[2:], 1),
-            "STRIDE": _solid(problem.stride, 1),
-            "DILATION": _solid(problem.dilation, 1),
-            "PAD": _solid(tuple(before for before, _ in problem.padding), 0),
+            "TAPS": solid(problem.weight[2:], 1),
+            "STRIDE": solid(problem.stride, 1),
+            "DILATION": solid(problem.dilation, 1),
+            "PAD": solid(tuple(before for before, _ in problem.padding), 0),
         }.items():
             definitions |= {f"{field}_{axis}": value for axis, value in zip("DHW", values, strict=True)}
         text = assemble(f"thin_tile {templates}", definitions | self._staging() | more, largest=0)
-        shape = struct.pack("7i", problem.input[0], *_solid(problem.input[2:], 1), *_solid(problem.output[2:], 1))
+        shape = struct.pack("7i", problem.input[0], *solid(problem.input[2:], 1), *solid(problem.output[2:], 1))
         blocks = self.parts(resident) * self.slices
         return Kernel(text, f"pretune_{templates.split()[-1]}", (Scalar(shape), *given), blocks, THREADS, shared)
 
     def _staging(self) -> dict[str, int]:
         problem = self.problem
-        taps, steps, gaps = (_solid(each, 1) for each in (problem.weight[2:], problem.stride, problem.dilation))
+        taps, steps, gaps = (solid(each, 1) for each in (problem.weight[2:], problem.stride, problem.dilation))
         height, width = (
             (tile - 1) * steps[axis] + (taps[axis] - 1) * gaps[axis] + 1
             for axis, tile in ((1, self.tile_h), (2, self.tile_w))
@@ -157,9 +158,5 @@ def tile_shapes(problem: Conv, pixels: int) -> list[tuple[int, int]]:
 
 
 def _tiles(problem: Conv, tile_h: int, tile_w: int) -> int:
-    depth, height, width = _solid(problem.output[2:], 1)
+    depth, height, width = solid(problem.output[2:], 1)
     return problem.input[0] * depth * blocks_for(height, tile_h) * blocks_for(width, tile_w)
-
-
-def _solid(values: tuple[int, ...], missing: int) -> tuple[int, ...]:
-    return (missing, missing, *values)[-3:]

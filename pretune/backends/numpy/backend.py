@@ -9,8 +9,9 @@ import numpy as np
 from pretune.backends.interface import Backend, Code, Executable, Library
 from pretune.backends.numpy import steps as numpy_steps
 from pretune.backends.numpy.algorithms import ALGORITHMS
+from pretune.backends.numpy.conv import repair
 from pretune.backends.passes import Passes
-from pretune.backends.steps import Copy, Finish, KernelStep, Split
+from pretune.backends.steps import Copy, Finish, KernelStep, Repair, Split
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import NumpyPlan, Plan
@@ -69,6 +70,8 @@ class NumpyBackend(Backend):
             return _HostFunction(partial(numpy_steps.copy, step))
         if isinstance(step, Finish):
             return _HostFunction(partial(numpy_steps.finish, step))
+        if isinstance(step, Repair):
+            return _HostFunction(partial(repair, step.problem))
         if isinstance(step, Split):
             return _HostFunction(partial(numpy_steps.pieces, step))
         return _HostFunction(partial(numpy_steps.sum_rows, step))

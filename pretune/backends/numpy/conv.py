@@ -1,13 +1,13 @@
 """Convolutions in NumPy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from pretune.backends.numpy.steps import Array
+from pretune.backends.numpy.steps import Array, activate, view, working_copy
 from pretune.schema.conv import Conv
 
 
@@ -49,6 +49,18 @@ def _conv(problem: Conv, first: Array, second: Array, taps_at_once: int) -> Arra
             taps[...] = (y @ columns.mT).sum(axis=0).reshape(taps.shape)
     results: dict[str, Array] = {"forward": y.reshape(problem.output), "backward_data": x[inside]}
     return results.get(problem.direction, w.reshape(problem.weight))
+
+
+def repair(problem: Conv, pointers: Sequence[int]) -> None:
+    places = {operand.name: (at, operand) for at, operand in zip(pointers, problem.operands(), strict=True)}
+    result = view(*places.pop(problem.result.name))
+    if (lost := np.isnan(result)).any():
+        given = {name: working_copy(*place) for name, place in places.items()}
+        value = _conv(problem, given[problem.sources[0].name], given[problem.sources[1].name], 1)
+        value += given["bias"].reshape(-1, *[1] * len(problem.stride)) if problem.bias else 0
+        value += given["residual"] if problem.residual == "before_activation" else 0
+        value = activate(value, problem.activation, problem.negative_slope)
+        result[lost] = (value + given["residual"] if problem.residual == "after_activation" else value)[lost]
 
 
 ALGORITHMS: dict[str, Callable[[Conv, Array, Array], Array]] = {

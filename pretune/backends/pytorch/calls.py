@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 _MASK_ALIGNMENT = 8  # elements
-_LEAST_SCORE = -65504.0  # a row of far lower ones has NaN gradients in the efficient kernel, and finite ones in cuDNN
 
 
 def flash(
@@ -26,8 +25,6 @@ def efficient(
     training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if (group := heads // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    if training and mask is not None and mask.dtype not in (torch.bool, torch.float16):
-        mask = once(mask).clamp_min(_LEAST_SCORE).masked_fill_(once(mask).isneginf(), float("-inf"))
     bias = None if mask is None else _bias(mask, q.dtype).expand(batch, heads, length, k.shape[2])
     y, stats, *_ = torch._scaled_dot_product_efficient_attention(q, k, v, bias, training, dropout, causal, scale=scale)
     return ordered_like(q, y), stats

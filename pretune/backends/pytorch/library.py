@@ -13,6 +13,7 @@ from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, PyTorchPlan
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
+from pretune.schema.tensor import MOST_IN_32_BITS
 
 
 class PyTorchAttention(Library):
@@ -80,11 +81,22 @@ class _PyTorchExecutable(Executable):
 
 
 def _fitting(problem: Problem) -> list[str]:
-    """Unaligned tensors would fault in their kernels."""
+    """Unaligned tensors would fault in their kernels, which also count scores and offsets in 32 bits."""
     if not isinstance(problem, Attention) or problem.dtype == "f64" or problem.alignment < 16 or problem.factor <= 0:
         return []
     steps = (problem.head_dim, problem.value_dim or 8, *problem.q_strides, *problem.k_strides, *problem.v_strides)
     if any(step % 8 for step in steps):
         return []
     plain = problem.mask == "none" and not problem.value_dim and not (problem.causal and problem.kv_len)
-    return ["flash"] * (plain and problem.dtype != "f32" and problem.head_dim <= 256) + ["efficient"]
+    if (
+        max(problem.batch * problem.heads * problem.q_len * problem.keys, *(each.span for each in problem.operands()))
+        > MOST_IN_32_BITS
+    ):
+        return []
+    # In training, the memory-efficient kernel would keep copies of these for the backward pass.
+    _, heads, length, size = problem.result.shape
+    in_usual_order = problem.result.laid_out_as((length * heads * size, size, heads * size, 1))
+    copies = problem.mask == "additive" or problem.kv_heads or not in_usual_order
+    return ["flash"] * (plain and problem.dtype != "f32" and problem.head_dim <= 256) + ["efficient"] * (
+        not (problem.training and copies)
+    )

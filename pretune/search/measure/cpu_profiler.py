@@ -13,7 +13,7 @@ from pretune.backends.interface import Backend
 from pretune.backends.numpy.steps import flat_view, read, view
 from pretune.schema.tensor import Operand
 from pretune.search.contract import Untunable
-from pretune.search.measure.profiler import MAX_SUSPECTS, Array, Contraction, Launch, Profiler
+from pretune.search.measure.profiler import MOST_SUSPECTS, Array, Contraction, Launch, Profiler
 
 _WORKING_COPIES = 12  # NumPy works on widened copies and index arrays
 
@@ -70,11 +70,13 @@ class CpuProfiler(Profiler):
             sums[some], norms[some] = terms.sum(axis=1), np.linalg.norm(terms, axis=1)
         return sums, norms
 
-    def suspects(self, pointer: int, other: int, operand: Operand, absolute: float, relative: float) -> Array:
+    def suspects(
+        self, pointer: int, other: int, operand: Operand, absolute: float, relative: float, most: int = MOST_SUSPECTS
+    ) -> Array:
         with np.errstate(all="ignore"):
             ours, theirs = (view(start, operand).astype(np.float64) for start in (pointer, other))
             close = np.abs(ours - theirs) <= absolute + relative * np.abs(ours)
-        offsets: Array = np.argwhere(~(close & np.isfinite(ours)))[:MAX_SUSPECTS] @ np.array(operand.strides)
+        offsets: Array = np.argwhere(~(close & np.isfinite(ours)))[:most] @ np.array(operand.strides)
         return offsets
 
     def time_us(self, launch: Launch, samples: int, repeats: int = 1, *, flush: bool = False) -> list[float]:

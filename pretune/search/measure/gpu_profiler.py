@@ -19,7 +19,7 @@ from pretune.schema.errors import PlanError
 from pretune.schema.tensor import Operand
 from pretune.search.contract import DeviceBusy, DeviceLost, MemoryShort, Untunable
 from pretune.search.measure.contraction import contraction_source
-from pretune.search.measure.profiler import MAX_SUSPECTS, Array, Contraction, Launch, Profiler
+from pretune.search.measure.profiler import MOST_SUSPECTS, Array, Contraction, Launch, Profiler
 from pretune.search.measure.throttling import Throttling
 
 _DTYPES = ("f16", "bf16", "f32", "f64", "e4m3", "e5m2", "u8", "i64")  # as gpu_profiler.cu numbers them
@@ -107,12 +107,14 @@ class GpuProfiler(Profiler):
         results = np.concatenate(parts)
         return results[::2], results[1::2]
 
-    def suspects(self, pointer: int, other: int, operand: Operand, absolute: float, relative: float) -> Array:
+    def suspects(
+        self, pointer: int, other: int, operand: Operand, absolute: float, relative: float, most: int = MOST_SUSPECTS
+    ) -> Array:
         _alive(cu.cuMemsetD8Async(self._output, 0, 8, self.stream))
         bounds, dtype = self._upload(np.array([absolute, relative], np.float64)), _DTYPES.index(operand.dtype)
-        self._run("suspects", operand.size, pointer, other, dtype, bounds, self._output, MAX_SUSPECTS, *_walk(operand))
-        found = self._download(1 + MAX_SUSPECTS, np.int64)
-        return found[1 : 1 + found[0]]
+        self._run("suspects", operand.size, pointer, other, dtype, bounds, self._output, most, *_walk(operand))
+        count = min(most, int(self._download(1, np.int64)[0]))
+        return self._download(1 + count, np.int64)[1:] if count else np.zeros(0, np.int64)
 
     def time_us(self, launch: Launch, samples: int, repeats: int = 1, *, flush: bool = False) -> list[float]:
         self._events += [_alive(cu.cuEventCreate(0)) for _ in range(2 * samples - len(self._events))]

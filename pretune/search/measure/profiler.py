@@ -13,7 +13,7 @@ from pretune.schema.tensor import Operand, Shape
 Array = NDArray[Any]
 Launch = Callable[[], None]
 
-MAX_SUSPECTS = 4096
+MOST_SUSPECTS = 4096
 
 
 class Contraction(NamedTuple):
@@ -68,8 +68,10 @@ class Profiler(ABC):
         """In float64, the sum at each row-major point, and the root of the sum of its terms' squares."""
 
     @abstractmethod
-    def suspects(self, pointer: int, other: int, operand: Operand, absolute: float, relative: float) -> Array:
-        """The offsets of up to MAX_SUSPECTS elements that are not finite, or not this close to the other tensor's."""
+    def suspects(
+        self, pointer: int, other: int, operand: Operand, absolute: float, relative: float, most: int = MOST_SUSPECTS
+    ) -> Array:
+        """The offsets of up to `most` elements that are not finite, or not this close to the other tensor's."""
 
     @abstractmethod
     def time_us(self, launch: Launch, samples: int, repeats: int = 1, *, flush: bool = False) -> list[float]:

@@ -9,7 +9,7 @@ from statistics import fmean, pstdev
 from msgspec.structs import replace
 
 from pretune.schema.box import Box
-from pretune.schema.record import Policy, Ranked, Sample
+from pretune.schema.record import ANY_SIZE, Policy, Ranked, Sample
 from pretune.schema.serving import is_no_worse, is_worth_serving
 from pretune.search.ranges.sizes import Cell
 
@@ -20,12 +20,12 @@ _SAMPLES_BY_LEAD = ((0.25, LEAST_SAMPLES), (0.1, 8), (-1.0, 16))  # a narrow lea
 _WIDE_LEAD, _DEVIATIONS, _MOST_LOSS = 0.1, 2.5, 0.02
 _LEAST_GAIN = 0.015
 _MOST_CONTENDERS = 8
-_ANY_WORKSPACE = 1 << 62
 _POLICIES = (
-    Policy(_ANY_WORKSPACE),
+    Policy(ANY_SIZE),
     Policy(),
+    Policy(1 << 30),  # about what a large GPU allows by default
     Policy(32 << 20),
-    Policy(None, deterministic=True, capturable=True, full_precision=True),
+    Policy(None, deterministic=True, capturable=True),
 )
 _USUAL = _POLICIES[:2]
 

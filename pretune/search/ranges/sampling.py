@@ -16,7 +16,7 @@ from pretune.backends.moving import movable, moved
 from pretune.schema.errors import PlanError
 from pretune.schema.family import Span
 from pretune.schema.plan import Plan, plan_id
-from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, Policy, Ranked, Sample, Timing
+from pretune.schema.record import Policy, Ranked, Sample, Timing, default_workspace_limit
 from pretune.schema.tensor import Shape
 from pretune.search.baseline import library_runner, pytorch_runner
 from pretune.search.contract import SearchOptions, Step, Untunable, Watch
@@ -26,19 +26,18 @@ from pretune.search.measure.profiler import Profiler
 from pretune.search.screen import Candidate, Screen
 from pretune.search.space import Space, engine_of, family_of
 from pretune.search.tuning import screen_candidates, time_heuristic, witnesses
-from pretune.search.verify import Verified, Verifier
+from pretune.search.verify import LAUNCHES, Verified, Verifier
 
 _FASTEST, _ENGINES, _NEAR_THE_BEST = 3, 3, 1.3
 _HOPELESS, _FAR_BEHIND = 1.15, 3.0  # times the baseline: at one size, and so at its neighbours too
 _WITNESSES = 3
 _MOST_ASKED = 32  # plans, for their traits, which takes a library a millisecond
 _COMPILING_S = 60.0
-_DEMANDS = (Policy(DEFAULT_WORKSPACE_LIMIT), Policy(32 << 20), Policy(DEFAULT_WORKSPACE_LIMIT, True, True, True))
 
 
-def fastest_for_demands(leaders: list[Candidate]) -> Iterator[Candidate]:
+def fastest_for_demands(leaders: list[Candidate], limit: int) -> Iterator[Candidate]:
     """Any number of variations of one plan may lead, and all need the same workspace."""
-    for policy in _DEMANDS:
+    for policy in (Policy(limit), Policy(32 << 20), Policy(limit, True, True)):
         lean = (each for each in leaders if each.executable.workspace_bytes <= policy.most_bytes)
         yield from islice((each for each in islice(lean, _MOST_ASKED) if planner.meets(each.executable, policy)), 1)
 
@@ -65,6 +64,7 @@ class Sampler:
                     screen.offer(plan)
             heuristic, pytorch = screen_candidates(screen, self._options, time.monotonic())
             leaders = [each for each in screen.leaders() if not each.executable.library_compiled]
+            leaders = [each for each in leaders if each is not heuristic or each.executable.traits().full_precision]
             if not screen.timed:
                 raise Untunable(f"no plan runs it; the last to fail: {screen.last_rejection}")
             self.heuristics.append(movable((heuristic or screen.leaders()[0]).plan, self.family))
@@ -73,7 +73,7 @@ class Sampler:
             kept = near[:_FASTEST] + engines[:_ENGINES]
             baseline = pytorch.candidate if pytorch else heuristic
             hopeful = [each for each in leaders if not baseline or each.time_us < _FAR_BEHIND * baseline.time_us]
-            kept += fastest_for_demands(hopeful)
+            kept += fastest_for_demands(hopeful, screen.served_limit)
             self.tried, self.rejected = self.tried + screen.tried, self.rejected + screen.rejected
             self.workspace_limit = max(self.workspace_limit, screen.workspace_limit)
             return list(dict.fromkeys(map(self._keep, kept)))
@@ -86,7 +86,7 @@ class Sampler:
             plan = moved(self.plans[name].plan, problem := self.family.at(sizes))
             need = planner.build(self.profiler.backend, problem, plan).workspace_bytes
         self._watch(Step(None, _COMPILING_S))  # or a crash in what comes next would be blamed on the plan
-        return need > DEFAULT_WORKSPACE_LIMIT
+        return need > default_workspace_limit(self.profiler.backend.memory_bytes)
 
     def time(self, sizes: Shape, names: Iterable[str]) -> Sample:
         """A plan that is refused at this size, or is far behind the baseline, gets no timing."""
@@ -135,13 +135,13 @@ class Sampler:
                 except PlanError:
                     continue
                 verifier.witness_for(engine_of(plan))
-                with screen.attempt(plan):
-                    verdicts[name] = self._verified(verifier, plan, executable)
+                with screen.attempt(plan, LAUNCHES):
+                    verdicts[name] = self._verified(verifier, plan, executable, may_spread=ranked.is_unchecked)
                 verdicts.setdefault(name, screen.last_rejection)
         return verdicts
 
-    def _verified(self, verifier: Verifier, plan: Plan, executable: Executable) -> Verified:
-        verdict = verifier.verify(engine_of(plan), executable)
+    def _verified(self, verifier: Verifier, plan: Plan, executable: Executable, *, may_spread: bool) -> Verified:
+        verdict = verifier.verify(engine_of(plan), executable, may_spread=may_spread)
         self.code |= {name: part for name, part in executable.code().items() if name}  # a description is one size's
         return verdict._replace(repeatable=verdict.repeatable and executable.traits().deterministic)
 
@@ -157,7 +157,16 @@ class Sampler:
         plan, built, time_us = movable(candidate.plan, self.family), candidate.executable, round(candidate.time_us, 3)
         deterministic, full_precision = built.traits()
         ranked = Ranked(
-            plan, time_us, time_us, built.workspace_bytes, deterministic, True, full_precision, built.compiled
+            plan,
+            time_us,
+            time_us,
+            built.workspace_bytes,
+            deterministic,
+            True,
+            full_precision,
+            built.compiled,
+            None,
+            True,
         )
         self.plans.setdefault(plan_id(plan), ranked)
         return plan_id(plan)

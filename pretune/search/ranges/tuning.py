@@ -73,7 +73,7 @@ def tune_span(span: Span, profiler: Profiler, options: SearchOptions, watch: Wat
                 traits = {
                     trait: getattr(old, trait) and getattr(new, trait) for trait in ("deterministic", "capturable")
                 }
-                plans[name] = replace(new, **traits)
+                plans[name] = replace(new, **traits, contained=old.contained if old.is_unchecked else new.contained)
     attachment = wire.pack(code) if code else b""
     digest = wire.attachment_digest(attachment) if 0 < len(attachment) <= wire.MAX_ATTACHMENT_BYTES else None
     middle = min(timed, key=lambda sample: distance(sample.sizes, span.box.middle)).baseline
@@ -93,6 +93,7 @@ def tune_span(span: Span, profiler: Profiler, options: SearchOptions, watch: Wat
             driver=profiler.backend.driver,
             tuner=__version__,
             tuned_at=int(time.time()),
+            memory_bytes=profiler.backend.memory_bytes,
         ),
         baseline=middle,
         ranges=tuple(ranges),

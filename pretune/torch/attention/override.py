@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from pretune.schema.bounded import Recent
-from pretune.torch.attention.course import Course
+from pretune.torch.attention.dispatch import AttentionDispatch, Kernel
 from pretune.torch.attention.new_lengths import BUILD_US, NewLengths
+from pretune.torch.attention.planned import is_transformed
 from pretune.torch.internals import C, hidden_from_dynamo, overload
-from pretune.torch.operators.attention import is_ours_to_choose, signature
+from pretune.torch.operators.attention import is_ours_to_choose, is_plain, signature
 from pretune.torch.override import MOST_ROUTES, Override, Owner, are_plain
 from pretune.torch.registration import Registration
 from pretune.torch.routes import Route
@@ -53,59 +53,73 @@ class AttentionOverride(Override):
 
     @hidden_from_dynamo
     def kernel(self, *arguments: Any, **named: Any) -> Any:
-        if not (self._active and are_plain(map(type, arguments)) and is_ours_to_choose()) or _is_transformed():
+        if not (self._active and are_plain(map(type, arguments)) and is_ours_to_choose()) or is_transformed():
+            return self._pytorchs(*arguments, **named)
+        if not all(each is None or is_plain(each) for each in arguments[:4]):
             return self._pytorchs(*arguments, **named)
         self._until_sample -= 1
         if self._until_sample <= 0:
             return self._sample(arguments, named)
         known = signature(*arguments, **named)
         given = (*arguments, *(None, 0.0, False)[len(arguments) - 3 :], named.get("scale"))
-        route = self._hot.get(known) or self.routes.get(known) or self._add_course(known, given, named)
+        route = self._hot.get(known) or self.routes.get(known) or self._add_dispatch(known, given, named)
         route.calls += 1
         if route.on_call:
             route.on_call()
         if route.wants_check:
             route.check(arguments, named)
-        course: Course = route.course
-        if not known[-1] or self._may_change(course):
-            course.decide(route)
-        if course.way:
-            route.served += course.is_plan  # first, since checkpointing ends a recomputation with an exception
-            if self._on_gpu and C._cuda_getDevice() != route.index:
-                with torch.cuda.device(route.index):
-                    y, _ = course.way(*given)
-            else:
-                y, _ = course.way(*given)
-            if y is not None:
-                return y
-            route.served -= course.is_plan
-        return self._pytorchs(*arguments, **named)
+        dispatch: AttentionDispatch = route.dispatch
+        if dispatch.visits:
+            dispatch.visits.note_call(dispatch)
+        if not known[-1] or self._may_change(dispatch):
+            dispatch.decide(route)
+        y = None
+        if dispatch.kernel:
+            route.served += dispatch.is_plan  # first, since checkpointing ends a recomputation with an exception
+            y = self._run(dispatch.kernel, given, route.index, training=known[-1])
+            route.served -= dispatch.is_plan and y is None
+        y = self._pytorchs(*arguments, **named) if y is None else y
+        if dispatch.awaited and y.requires_grad and _is_under_hooks() and C._current_graph_task_id() == -1:
+            y.register_hook(dispatch.stop_awaiting)  # hooks that only offload never repeat the call
+        return y
 
-    def _add_course(self, known: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Route:
-        course = Course(self._lengths, given, named.get("enable_gqa", False), known[-1])
-        if course.run and (shared := self._runs.get(course.run)):
+    def _run(self, kernel: Kernel, given: tuple[Any, ...], index: int, *, training: bool) -> Any:
+        try:
+            if self._on_gpu and C._cuda_getDevice() != index:
+                with torch.cuda.device(index):
+                    return kernel(*given)
+            return kernel(*given)
+        except torch.OutOfMemoryError:
+            if training:  # a recomputation could take another kernel than its first pass
+                raise
+            return None
+
+    def _add_dispatch(self, known: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Route:
+        dispatch = AttentionDispatch(self._lengths, given, named.get("enable_gqa", False), known[-1])
+        if dispatch.run and (shared := self._runs.get(dispatch.run)):
             self._ledger.credit_us += BUILD_US
             return self.routes.add(known, shared)
         route = self._owner.learn(self.name, given[:6], named | {"training": known[-1]})
-        route.course = course
-        self._ledger.credit_us += BUILD_US * course.spares_a_build(route)
-        if course.run and not route.on_call:  # a recording has every length
-            self._runs.add(course.run, route)
+        route.dispatch = dispatch
+        self._ledger.credit_us += BUILD_US * dispatch.spares_a_build(route)
+        if dispatch.run and not route.on_call:  # a recording has every length
+            self._runs.add(dispatch.run, route)
         return self._keep_route(known, route)
 
-    def _may_change(self, course: Course) -> bool:
+    def _may_change(self, dispatch: AttentionDispatch) -> bool:
         """In training. Checkpointing repeats a call in the backward pass, and needs the same dropout and the same
         saved tensors. It makes the first call under hooks on those, or else without gradients."""
         if C._current_graph_task_id() != -1:
-            course.awaited, self._missed_forwards, self._stays = max(0, course.awaited - 1), False, True
+            self._missed_forwards, self._stays = False, True
+            if not _is_under_hooks():
+                dispatch.stop_awaiting()
             return False
-        is_free = not course.awaited
-        if not C.is_grad_enabled() or C._autograd._top_saved_tensors_default_hooks(False):
-            course.awaited, self._stays = course.awaited + 1, True
+        is_free = not dispatch.awaited
+        if not C.is_grad_enabled() or _is_under_hooks():
+            dispatch.awaited, self._stays = dispatch.awaited + 1, True
             return is_free and not self._missed_forwards
         return is_free
 
 
-def _is_transformed() -> bool:
-    """By vmap, forward-mode differentiation or a dispatch mode, none of which could see into a plan."""
-    return bool(C._are_functorch_transforms_active() or C._len_torch_dispatch_stack() or forward_ad._current_level >= 0)
+def _is_under_hooks() -> bool:
+    return bool(C._autograd._top_saved_tensors_default_hooks(False))

@@ -26,15 +26,12 @@ def by_channels(x: Tensor, *_: Any, **named: Any) -> tuple[Hashable, int]:
 
 
 class Adapter(NamedTuple):
-    """`signature`, `family` and the two checks take the operator's arguments. The checks run once, on real tensors."""
+    """`signature`, `family` and `matches_pytorch` take the operator's arguments. The last runs only once."""
 
     signature: Callable[..., Any]  # all that decides the problems; it runs at every call
     switches: Callable[[Any], tuple[bool, ...]]  # from the first argument's dtype, the fields of Switches
     serve: Callable[[list[BoundProblem], PyTorchKernel, Sequence[Any], dict[str, Any]], Any] = serve_plainly
     matches_pytorch: Callable[..., bool] = lambda *arguments, **named: True
-    # Whether PyTorch gives the call to the library, so that a record of the library's time says what a plan gains.
-    uses_library: Callable[..., bool] = lambda *arguments, **named: True
-    unfused_us: Callable[[Any], float] = lambda problem: 0.0  # what PyTorch then adds to the library's time, at least
     as_permitted: Callable[[Any], Any] = lambda problem: problem  # with what pretune's own settings allow
     # A quick guess at what the calls of a family share, and the elements that grow with its size. It picks no plan.
     family: Callable[..., tuple[Hashable, int]] = by_channels

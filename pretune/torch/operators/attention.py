@@ -1,5 +1,6 @@
 """aten::scaled_dot_product_attention. `training` is added to its arguments, and `torch/attention` serves it."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,16 +11,40 @@ from pretune.schema.aten.attention import NAME
 from pretune.torch.internals import C
 from pretune.torch.operators.adapter import Adapter
 
-_USUAL_ORDERS = [
+# PyTorch starts with the first order, and on some GPUs changes to the second at its first choice.
+_FIRST_ORDER, _CUDNN_FIRST = (
     [int(getattr(SDPBackend, name)) for name in names.split()]
     for names in ("FLASH_ATTENTION EFFICIENT_ATTENTION MATH", "CUDNN_ATTENTION FLASH_ATTENTION EFFICIENT_ATTENTION")
-]
+)
+_usual_order = _FIRST_ORDER
 
 
 def is_ours_to_choose() -> bool:
     """A program that chooses among back ends has its way. So has deterministic mode, in which PyTorch avoids cuDNN."""
-    enabled = C._get_cudnn_sdp_enabled() and C._get_flash_sdp_enabled() and C._get_mem_efficient_sdp_enabled()
-    return enabled and C._get_sdp_priority_order()[:3] in _USUAL_ORDERS and not C._get_deterministic_algorithms()
+    global _usual_order
+    fused = C._get_cudnn_sdp_enabled() and C._get_flash_sdp_enabled() and C._get_mem_efficient_sdp_enabled()
+    if not (fused and C._get_math_sdp_enabled() and C._get_overrideable_sdp_enabled()):
+        return False
+    order = C._get_sdp_priority_order()[:3]
+    if order == _CUDNN_FIRST and torch.cuda.is_initialized():
+        _usual_order = order
+    return order == _usual_order and not C._get_deterministic_algorithms()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values as its strides say: it is no wrapper, and is not batched or negated."""
+    return C._dispatch_keys(tensor).raw_repr() in _plain_keys()
+
+
+@cache
+def _plain_keys() -> frozenset[int]:
+    """On each device, of an ordinary tensor and of one made in inference mode."""
+    found = set()
+    for device in ("CPU", "CUDA"):
+        keys = C.DispatchKeySet(getattr(C.DispatchKey, device)).add(getattr(C.DispatchKey, f"Autocast{device}"))
+        recorded = keys.add(C.DispatchKey.ADInplaceOrView).add(getattr(C.DispatchKey, f"Autograd{device}"))
+        found |= {keys.raw_repr(), recorded.raw_repr()}
+    return frozenset(found)
 
 
 def signature(
@@ -33,24 +58,29 @@ def signature(
     enable_gqa: bool = False,
 ) -> tuple[Any, ...]:
     """It ends with whether the call is one of training."""
-    recorded = C.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if C.is_grad_enabled():
+        training = q.requires_grad or k.requires_grad or v.requires_grad
+    else:  # inside an autograd.Function, such as reentrant checkpointing, which repeats the call with gradients
+        training = not (C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     return (
         q.shape, q.stride(), q.dtype, q.get_device(), k.shape, k.stride(), k.dtype, k.get_device(),
         v.shape, v.stride(), v.dtype, v.get_device(),
         mask is None or (mask.shape, mask.stride(), mask.dtype, mask.get_device(), mask.requires_grad),
-        dropout, causal, scale, enable_gqa, recorded or dropout > 0,
+        dropout, causal, scale, enable_gqa, training or dropout > 0,
     )  # fmt: skip
 
 
 def pytorchs_choice(*arguments: Any, training: bool = False, **named: Any) -> Any:
-    return SDPBackend(torch._fused_sdp_choice(*arguments, **named))
+    choice = SDPBackend(torch._fused_sdp_choice(*arguments, **named))
+    is_ours_to_choose()  # it may just have changed the order
+    return choice
 
 
 def _is_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *rest: Any, **named: Any) -> bool:
-    """Spelled out in products, attention has second derivatives, and is served as those."""
+    """Spelled out in products, attention has second derivatives and another layout, and is served as those."""
     if mask is not None and mask.requires_grad:
         return False
-    choice = pytorchs_choice(q, k, v, mask, *rest, **named) if q.is_cuda else SDPBackend.FLASH_ATTENTION
+    choice = pytorchs_choice(q, k, v, mask, *rest, **named)
     return bool(choice != SDPBackend.MATH and (choice != SDPBackend.EFFICIENT_ATTENTION or is_in_usual_order(q)))
 
 
@@ -60,12 +90,4 @@ def is_in_usual_order(q: Tensor) -> bool:
     return strides == sorted(strides, reverse=True)
 
 
-def _uses_cudnn(q: Tensor, *rest: Any, **named: Any) -> bool:
-    return not q.is_cuda or pytorchs_choice(q, *rest, **named) == SDPBackend.CUDNN_ATTENTION
-
-
-ADAPTERS = {
-    NAME: Adapter(
-        signature, lambda dtype: (is_ours_to_choose(), False), matches_pytorch=_is_fused, uses_library=_uses_cudnn
-    )
-}
+ADAPTERS = {NAME: Adapter(signature, lambda dtype: (is_ours_to_choose(), False), matches_pytorch=_is_fused)}

@@ -7,12 +7,9 @@ import torch
 from torch import Tensor
 
 from pretune.schema.calls import torch_conv_layout
-from pretune.schema.conv import Conv
 from pretune.torch.binding import BoundProblem
 from pretune.torch.internals import DTYPES, C, conv_switches, described
 from pretune.torch.operators.adapter import Adapter, PyTorchKernel
-
-_BIAS_BYTES_PER_US = 3e6  # PyTorch's broadcast add takes at least this much longer than the epilogue kernel
 
 # `window` stands for the operators' stride, padding, dilation, transposed, output_padding and groups.
 
@@ -46,14 +43,6 @@ def _has_our_layout(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> 
     return first == (ours == "channels_first")
 
 
-def _uses_cudnn(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> bool:
-    return not x.is_cuda or C._select_conv_backend(x, w, bias, *window).name in ("Cudnn", "CudnnTranspose")
-
-
-def _bias_us(problem: Conv) -> float:
-    return problem.result.nbytes / _BIAS_BYTES_PER_US if problem.bias else 0.0
-
-
 def _serve_backward(bound: list[BoundProblem], pytorchs: PyTorchKernel, arguments: Sequence[Any], _: Any) -> Any:
     grad, *rest, (wants_data, wants_weight, wants_bias) = arguments
     if bound[0].relaid:
@@ -75,8 +64,6 @@ ADAPTERS = {
         _signature,
         conv_switches,
         matches_pytorch=_has_our_layout,
-        uses_library=_uses_cudnn,
-        unfused_us=_bias_us,
         family=lambda x, w, bias, stride, *_: ((w.shape, *stride), x.numel()),
     ),
     "convolution_backward": Adapter(
@@ -84,7 +71,6 @@ ADAPTERS = {
         conv_switches,
         _serve_backward,
         lambda grad, x, w, bias_sizes, *rest: _has_our_layout(x, w, None, *rest[:6]),
-        lambda grad, x, w, bias_sizes, *rest: _uses_cudnn(x, w, None, *rest[:6]),
         family=lambda grad, x, w, bias_sizes, stride, *rest: ((w.shape, *stride, *rest[-1]), x.numel()),
     ),
 }

@@ -30,7 +30,7 @@ def _is_laid_out_as_on_a_gpu(x: Tensor, *_: Any) -> bool:
     return bool(x.is_cuda or x.is_contiguous())
 
 
-_POOL = Adapter(_signature, _switches, uses_library=lambda *arguments: False)
+_POOL = Adapter(_signature, _switches)
 _3D_BACKWARD = _POOL._replace(switches=_scattering_switches)
 ADAPTERS = {
     "max_pool2d_with_indices": _POOL,

@@ -3,14 +3,15 @@
 from msgspec.structs import replace
 
 from pretune.backends.rewrites.staging import VECTOR_BYTES, IndexMap, Variants, by_name, staged
-from pretune.backends.steps import Recipe, at, counters
+from pretune.backends.steps import Recipe, Repair, at, counters
 from pretune.schema.conv import Conv
 
 _WIDTHS = range(16, 65)  # channels in a merged group
 
 
 def is_valid(problem: Conv, together: int) -> bool:
-    return together > 0 and problem.groups % together == 0
+    can_repair = problem.direction == "backward_filter" or not problem.accumulate
+    return together > 0 and problem.groups % together == 0 and can_repair
 
 
 def variants(problem: Conv) -> Variants:
@@ -29,4 +30,6 @@ def recipe(problem: Conv, together: int) -> Recipe:
     row = (group * together + row_block) * per_group + k
     diagonal = at(by_name(problem)["w"], row, c, *tap).within((row_block - column_block, 1))
     link = IndexMap(extents, diagonal, at(by_name(inner)["w"], row, column_block * channels + c, *tap))
-    return staged(problem, inner, {"w": link})
+    merged = staged(problem, inner, {"w": link})
+    # A filter gradient drops the products across groups. The others add them, with a zero for the weight.
+    return merged if problem.direction == "backward_filter" else merged.then(Repair(problem))

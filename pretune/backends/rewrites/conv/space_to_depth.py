@@ -7,6 +7,7 @@ whole filter row.
 
 from itertools import product
 from math import prod
+from operator import mul
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from pretune.backends.rewrites.staging import (
     per_vector,
     staged,
 )
-from pretune.backends.steps import Index, Recipe, at, counters, flatten
+from pretune.backends.steps import Index, Recipe, Repair, at, counters, flatten
 from pretune.schema.conv import Conv
 from pretune.schema.tensor import Operand, packed_strides
 
@@ -35,7 +36,7 @@ def is_valid(problem: Conv, fold: int, unroll: int, vectors: int) -> bool:
     # Folding a filter gradient, or unrolling a data gradient, would leave rounded partial sums to be added up.
     if problem.direction == "backward_data":
         return not (unroll or problem.fused or problem.accumulate)
-    return problem.direction == "forward" or fold == 1
+    return not problem.accumulate if problem.direction == "forward" else fold == 1
 
 
 def variants(problem: Conv) -> Variants:
@@ -56,7 +57,10 @@ def recipe(problem: Conv, fold: int, unroll: int, vectors: int) -> Recipe:
     blocks = _Blocks(problem, fold, unroll, vectors)
     links = {"x": blocks.x_written() if problem.direction == "backward_data" else blocks.x_read(), "w": blocks.w()}
     links |= {name: blocks.like_y(name) for name in ("y", "residual") if name in by_name(problem)}
-    return staged(problem, blocks.inner, links | ({"bias": blocks.bias()} if problem.bias else {}))
+    moved = staged(problem, blocks.inner, links | ({"bias": blocks.bias()} if problem.bias else {}))
+    # A filter gradient drops the taps that fill the blocks. The others multiply real pixels by their zeros.
+    adds_taps = tuple(map(mul, blocks.taps, blocks.block)) != problem.weight[2:]
+    return moved.then(Repair(problem)) if adds_taps and problem.direction != "backward_filter" else moved
 
 
 class _Blocks:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pretune.schema.attention import Attention
 from pretune.schema.dtypes import itemsize, numpy_dtype
-from pretune.schema.tensor import Operand
+from pretune.schema.tensor import Operand, Shape
 from pretune.search.measure.profiler import Array, Launch, Profiler
 from pretune.search.measure.references.attention_math import HeadGroup, Pairs, along_keys, along_rows
 from pretune.search.measure.references.reference import Expected, Finding, Pointers, Reference, centred
@@ -63,6 +63,16 @@ class AttentionReference(Reference[Attention]):
         values, tolerance = along_rows(self.problem, self._group(pointers, group), rows, pairs)["y"]
         unknown = np.isneginf(pairs.bias).all(axis=1, keepdims=True) | bool(self.problem.dropout)
         return {"y": Expected(values.ravel(), np.where(unknown, np.inf, tolerance).ravel())}
+
+    @property
+    def factors(self) -> tuple[Operand, ...]:
+        return self.problem.sources[:3]
+
+    def depends_on(self, name: str, element: Shape, index: tuple[Array, ...]) -> Array:
+        """A masked key counts: its weight of zero is multiplied."""
+        heads = index[1] if name == "q" else index[1] // self._heads
+        depends: Array = (index[0] == element[0]) & (heads == element[1]) & ((name != "q") | (index[2] == element[2]))
+        return depends
 
     def study(self, pointers: Pointers, launch: Launch) -> bool:
         """See which weights the plan drops: with equal scores and a diagonal for v, y holds some keys' weights."""

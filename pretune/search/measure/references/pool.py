@@ -9,7 +9,7 @@ from pretune.backends import planner
 from pretune.schema.dtypes import numpy_dtype
 from pretune.schema.pool import Pool
 from pretune.schema.record import Policy
-from pretune.schema.tensor import Operand
+from pretune.schema.tensor import Operand, Shape
 from pretune.search.measure.profiler import Array
 from pretune.search.measure.references.reference import ROUNDOFF, Expected, Pointers, Reference, centred
 
@@ -35,6 +35,19 @@ class PoolReference(Reference[Pool]):
             forward = next(planner.defaults(profiler.backend, replace(self.problem, direction="forward"), Policy(0)))
             forward.executable.launch([pointers[name] for name in ("x", "y", "indices")], 0, profiler.stream)
             profiler.synchronize()
+
+    @property
+    def factors(self) -> tuple[Operand, ...]:
+        return self.problem.sources[:1]
+
+    def depends_on(self, name: str, element: Shape, index: tuple[Array, ...]) -> Array:
+        problem = self.problem
+        depends: Array = (index[0] == element[0]) & (index[1] == element[1])
+        for axis, (theirs, ours) in enumerate(zip(element[2:], index[2:], strict=True)):
+            pixel, output = (theirs, ours) if name == "x" else (ours, theirs)
+            tap = np.asarray(pixel + problem.padding[axis][0] - output * problem.stride[axis])
+            depends &= (tap >= 0) & (tap < problem.window[axis])
+        return depends
 
     def expected(self, pointers: Pointers, points: Array) -> dict[str, Expected]:
         at_once = max(1, _GATHERED_AT_ONCE // prod(self.problem.window))

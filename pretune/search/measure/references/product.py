@@ -10,7 +10,7 @@ from pretune.backends.numpy.steps import activate
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import FP8
 from pretune.schema.gemm import Gemm
-from pretune.schema.tensor import Operand
+from pretune.schema.tensor import Operand, Shape
 from pretune.search.measure.profiler import Array, Contraction
 from pretune.search.measure.references.reference import ROUNDOFF, Expected, Pointers, Reference, centred
 
@@ -34,6 +34,18 @@ class ProductReference(Reference[P]):
         is_factor = operand in self.problem.sources and self.problem.dtype not in FP8
         return centred(rng) * (self.cost**-0.25 if is_factor else 1)
 
+    def depends_on(self, name: str, element: Shape, index: tuple[Array, ...]) -> Array:
+        """Padding counts as zeros that are multiplied. Each summed loop runs along one axis of a factor."""
+        kept, summed, factors = self.contraction
+        counters = np.array(np.unravel_index(np.ravel_multi_index(index, self.problem.result.shape), kept))
+        (factor,), depends = (each for each in factors if each.buffer == name), np.ones(counters.shape[1], bool)
+        for axis, position in zip(factor.axes, element, strict=True):
+            rest = position * axis.at.divisor - axis.at.shift - np.array(axis.at.weights[: len(kept)]) @ counters
+            loops = zip(axis.at.weights[len(kept) :], summed, strict=True)
+            step, turns = next((loop for loop in loops if loop[0]), (1, 1))
+            depends &= (axis.stride == 0) | ((rest % step == 0) & (rest // step >= 0) & (rest // step < turns))
+        return depends
+
     def summing_error(self, terms: int) -> float:
         """The error allowed in a sum, as a share of the root of the sum of its terms' squares."""
         dtype = self.problem.dtype
@@ -49,7 +61,7 @@ class ProductReference(Reference[P]):
         result = self.problem.result
         value, norm = (each * scale for each in self.profiler.contract(self.contraction, pointers, points))
         # Transforms spread error over neighbours, so a point with few or small terms is allowed the typical point's.
-        error = self.summing_error(self.cost) * np.maximum(norm, max(norm.mean(), 0.25))
+        error = self.summing_error(self.cost) * np.maximum(norm, max(np.nan_to_num(norm, posinf=0).mean(), 0.25))
         if self.problem.accumulate:
             addends = [self.read(pointers, result.name, np.unravel_index(points, result.shape)), *addends]
         for addend in addends:

@@ -57,6 +57,15 @@ class Reference(ABC, Generic[P]):
         """The outputs that have an element for each of the result's, at row-major points of it. An accumulated
         output must hold its starting values."""
 
+    @abstractmethod
+    def depends_on(self, name: str, element: Shape, index: tuple[Array, ...]) -> Array:
+        """For these elements of the result: whether the definition reads that element of one of the `factors`."""
+
+    @property
+    def factors(self) -> tuple[Operand, ...]:
+        """The inputs in which data may hold NaN or infinity."""
+        return self.problem.sources
+
     def expected_whole(self, pointers: Pointers) -> dict[str, Expected]:
         """The other outputs, which are packed. The result has been checked, and they may be computed from it."""
         return {}
@@ -95,6 +104,14 @@ def choose_points(shape: Shape, terms_per_point: int, budget: int) -> Array:
     corners = np.indices([2] * len(shape)).reshape(len(shape), -1) * last
     points: Array = np.unique(np.ravel_multi_index(tuple(np.hstack([corners, indices])), shape))
     return points
+
+
+def indices_of(operand: Operand, offsets: Array) -> tuple[Array, ...]:
+    index = [np.zeros_like(offsets)] * len(operand.shape)
+    for axis in sorted(range(len(index)), key=lambda axis: -operand.strides[axis]):
+        if operand.shape[axis] > 1:
+            index[axis], offsets = np.divmod(offsets, operand.strides[axis])
+    return tuple(index)
 
 
 def offsets_of(operand: Operand, indices: tuple[Array, ...]) -> Array:

@@ -1,0 +1,42 @@
+"""The kernel that computes each NaN of a convolution's result again. Its sizes are arguments."""
+
+import struct
+
+from pretune.backends.kernels.conv_ending import epilogue, solid
+from pretune.backends.kernels.finish import real_type
+from pretune.backends.kernels.source import assemble, blocks_for
+from pretune.backends.program import Argument, Kernel, Scalar, pointers
+from pretune.schema.conv import DIRECTIONS, Conv
+from pretune.schema.dtypes import itemsize
+
+_WARPS = 8  # of a block
+
+
+def repair_kernel(problem: Conv) -> Kernel:
+    """A filter gradient has few elements with long sums, so a warp takes only a few."""
+    vector = problem.alignment // itemsize(problem.dtype)
+    rounds, lanes, vector = (1, 4, 1) if problem.direction == "backward_filter" else (4, 32, vector)
+    definitions: dict[str, object] = {
+        "ELEMENT": problem.result.dtype,
+        "REAL": real_type(problem.dtype),
+        "DIRECTION": DIRECTIONS.index(problem.direction),
+        "LAST": problem.layout == "channels_last",
+        "GROUPS": problem.groups,
+        "GROUP_CHANNELS": problem.weight[1],
+        "GROUP_FILTERS": problem.weight[0] // problem.groups,
+        "ROUNDS": rounds,
+        "LANES": lanes,
+        "VECTOR": vector,
+        **epilogue(problem),
+    }
+    for field, values in {
+        "TAPS": solid(problem.weight[2:], 1),
+        "STRIDE": solid(problem.stride, 1),
+        "DILATION": solid(problem.dilation, 1),
+        "PAD": solid(tuple(before for before, _ in problem.padding), 0),
+    }.items():
+        definitions[f"{field}_DHW"] = ", ".join(map(str, values))
+    shape = struct.pack("7i", problem.input[0], *solid(problem.input[2:], 1), *solid(problem.output[2:], 1))
+    arguments: tuple[Argument, ...] = (Scalar(shape), *pointers(len(problem.operands())))
+    blocks = blocks_for(problem.result.size, _WARPS * rounds * lanes * vector)
+    return Kernel(assemble("epilogue repair", definitions, largest=0), "pretune_repair", arguments, blocks, 32 * _WARPS)
