@@ -1,7 +1,7 @@
 """Give an unmodified PyTorch program the fleet's plans."""
 
-from pretune.torch.compare import Comparison, compare
 from pretune.torch.control import disable, enable, stats
+from pretune.torch.measure.compare import Comparison, compare
 from pretune.torch.tracing import problems
 
 __all__ = ["Comparison", "compare", "disable", "enable", "problems", "stats"]

@@ -16,10 +16,10 @@ from pretune.schema.aten import attention
 from pretune.torch.attention.override import AttentionOverride
 from pretune.torch.call_counts import CallCounts
 from pretune.torch.internals import hidden_from_dynamo
+from pretune.torch.measure.recording import Recorder
 from pretune.torch.operators import ADAPTERS
 from pretune.torch.override import MOST_ROUTES, NOT_TUNED, Override
 from pretune.torch.payoff import SharedSamples
-from pretune.torch.recording import Recorder
 from pretune.torch.router import Router
 from pretune.torch.routes import Route
 from pretune.torch.threads import has_one_caller

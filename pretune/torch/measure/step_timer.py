@@ -11,9 +11,9 @@ import torch
 
 from pretune.programs.handover import REPORT, Schedule, StepReport, TimedTurn
 from pretune.torch.installation import Installation
+from pretune.torch.measure.steps import MarkerCall, end_program
+from pretune.torch.measure.stopwatch import Stopwatch, when_idle
 from pretune.torch.router import warn
-from pretune.torch.steps import MarkerCall, end_program
-from pretune.torch.stopwatch import Stopwatch, when_idle
 from pretune.torch.threads import has_one_caller
 
 # The first run ends after any of these steps and seconds. A third of its steps is the later runs' warm-up.

@@ -8,7 +8,7 @@ from pretune.programs.differences import in_turn
 from pretune.schema import fields
 from pretune.schema.errors import PretuneError
 from pretune.torch import control
-from pretune.torch.stopwatch import Stopwatch
+from pretune.torch.measure.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
