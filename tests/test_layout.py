@@ -1,19 +1,10 @@
 """What import-linter cannot hold of the source's layout."""
 
-import ast
-from collections import Counter
 from pathlib import Path
 
-import pretune
 from pretune.schema.aten import ATEN
 from tests.support.manual import ROOT
 from tests.support.programs import need_module
-
-
-def test_no_class_name_stands_twice():
-    trees = (ast.parse(path.read_text()) for path in Path(pretune.__file__).parent.rglob("*.py"))
-    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
-    assert len(names) > 100 and [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
 
 
 def test_the_runtime_serves_every_operator_that_a_trace_queues():

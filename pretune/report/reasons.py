@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pretune.report.units import duration, size
 from pretune.schema.record import Baseline, Ranked, Record
 from pretune.schema.serving import Serving, is_worth_serving, lead_us, margin_us
+from pretune.schema.tensor import ceil_div
 
 _REJECTIONS = {
     "wrong": "gave wrong values",
@@ -46,7 +47,7 @@ def describe_baseline(record: Record, baseline: Baseline) -> str:
 
 
 def limit_for(workspace_bytes: int) -> str:
-    return f"{-(-workspace_bytes >> 20)}MiB"
+    return f"{ceil_div(workspace_bytes, 1 << 20)}MiB"
 
 
 def limit_option(workspace_bytes: int) -> str:

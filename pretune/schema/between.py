@@ -11,7 +11,7 @@ from pretune.schema.box import Box
 from pretune.schema.errors import ProblemError
 from pretune.schema.family import Exact, Family, Span, families
 from pretune.schema.operation import Place
-from pretune.schema.tensor import Shape
+from pretune.schema.tensor import Shape, round_up
 
 _AT_EACH_END = 4  # the canonical form changes with a size only at 1, and with its remainder by a stride
 
@@ -32,7 +32,7 @@ def ends(field: str, value: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def near_ends(low: int, high: int, step: int = 1) -> list[int]:
-    sizes = range(-(-low // step) * step, high + 1, step)
+    sizes = range(round_up(low, step), high + 1, step)
     return sorted({*sizes[:_AT_EACH_END], *sizes[-_AT_EACH_END:]})
 
 

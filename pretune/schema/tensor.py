@@ -60,8 +60,12 @@ def layout_strides(shape: Sequence[int], layout: str) -> Shape:
     return (batch, channel, *spatial)
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple
 
 
 def by(sizes: Sequence[object]) -> str:
