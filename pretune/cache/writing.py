@@ -166,9 +166,10 @@ def _put(
 
 
 def _gives_way(old: Stored, new: Stored, replace: Replace, keyring: Keyring) -> bool:
-    def worth(stored: Stored) -> tuple[bool, int, int, bool]:
+    def worth(stored: Stored) -> tuple[bool, int, int, tuple[int, ...]]:
         record, trusted = stored.record, keyring.objection(stored.data) is None
-        return trusted, covered_sizes(record), EFFORTS.index(record.evidence.effort), bool(record.baseline)
+        baseline = (1, *record.baseline.pytorch_release) if record.baseline else ()
+        return trusted, covered_sizes(record), EFFORTS.index(record.evidence.effort), baseline
 
     if isinstance(replace, bool):
         return replace or worth(old)[0] < worth(new)[0]

@@ -37,9 +37,3 @@ def wait_visibly(
 
     with bars if err.is_interactive else nullcontext():
         batch.wait(timeout_s, show)
-    for each in progresses:
-        if each.incomplete:
-            note(
-                f"{each.submission.target_id}: {each.incomplete} records still have no baseline. A worker of an earlier"
-                " release cannot add one: upgrade the workers, then run `pretune submit --complete`"
-            )

@@ -30,7 +30,8 @@ from pretune.cli.progress import wait_visibly
 from pretune.cli.results import print_json_lines, print_table
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import Fleet, open_fleet
-from pretune.jobs.job import Failure, needs_tuning
+from pretune.jobs.job import Failure
+from pretune.jobs.needs import needs_job
 from pretune.producer.api import Producer, SubmitOptions, incomplete, make_order
 from pretune.producer.batch import Batch
 from pretune.producer.budget import schedule
@@ -76,7 +77,7 @@ def tune(
         note("Interrupted. The finished plans are kept: run the command again to resume.")
         raise
     if not by_target:
-        note("No record of these devices' targets lacks a baseline.")
+        note("No record of these devices' targets needs completing.")
     for results in by_target:
         (print_json_lines if as_json else print_table)(results)
     if not as_json:
@@ -128,16 +129,16 @@ def _dry_run(
     as_json: bool,
 ) -> None:
     """It opens each device, to learn its target, and times nothing."""
-    order, target_ids = make_order(options, "standard" if workload else "quick"), set()
+    order, pytorch = make_order(options, "standard" if workload else "quick"), {}
     for name in devices:
         with own_device(name, None) as leased:
-            target_ids.add(leased.facts.target.id)
+            pytorch[leased.facts.target.id] = leased.facts.pytorch
     with ExitStack() as stack:
         fleet = stack.enter_context(open_fleet(config)) if config.url else None
         plans = fleet.plans if fleet else stack.enter_context(open_library(config))
-        for target_id in sorted(target_ids):
-            calls = workload.calls if workload else incomplete(plans, target_id)
-            submission = schedule(plans, fleet.jobs(target_id) if fleet else None, target_id, calls, order)
+        for target_id, version in sorted(pytorch.items()):
+            calls = workload.calls if workload else incomplete(plans, target_id, version)
+            submission = schedule(plans, fleet.jobs(target_id) if fleet else None, target_id, calls, order, version)
             for line in job_lines(submission, workload) if as_json else ():
                 print_json(line)
             if not as_json:
@@ -150,6 +151,7 @@ def _results(fleet: Fleet, batch: Batch, workload: Workload | None) -> list[list
     by_target = []
     for progress in batch.progresses:
         submission, results = progress.submission, []
+        pytorch = fleet.jobs(submission.target_id).pytorch()
         for key, stored in fleet.plans.by_key(submission.target_id, submission.problems):
             found = (
                 Failure("newer" if stored.reason == "newer" else "lost", stored.detail or "its record is gone")
@@ -157,7 +159,7 @@ def _results(fleet: Fleet, batch: Batch, workload: Workload | None) -> list[list
                 else stored
             )
             item = items.get(key) or Item(submission.problems[key])
-            whole = isinstance(stored, Record) and not needs_tuning(stored, "quick", item.problem)
+            whole = isinstance(stored, Record) and not needs_job(item.problem, stored, "quick", pytorch)
             cached = submission.outcomes[key] in ("tuned", "over_budget") and whole
             left = submission.outcomes[key] == "over_budget" and not cached
             outcome = None if left else progress.failures.get(key, found)

@@ -4,13 +4,10 @@ from typing import Literal, NamedTuple, get_args
 
 import msgspec
 
-from pretune.cache.reading import Miss
-from pretune.cache.stored import LaterRecord
 from pretune.schema.box import Box
 from pretune.schema.family import Span
 from pretune.schema.problem import Problem
-from pretune.schema.ranges import FamilyRanges
-from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, EFFORTS, Effort, Record
+from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, Effort
 
 Priority = Literal["urgent", "normal", "bulk"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # first served first
@@ -82,21 +79,6 @@ class DailyBudget(NamedTuple):
 
     daily_s: float
     estimate_s: float
-
-
-def needs_tuning(stored: Record | Miss, effort: Effort, problem: Problem | None = None) -> bool:
-    """A record stands unless it was made with less effort, or leaves out sizes of the span. One from a later release
-    is never ours to replace."""
-    if isinstance(stored, Miss):
-        return stored.reason != "newer"
-    if isinstance(problem, Span) and not isinstance(stored, LaterRecord):
-        return bool(FamilyRanges(stored).gaps(problem.box, effort))
-    return not isinstance(stored, LaterRecord) and EFFORTS.index(stored.evidence.effort) < EFFORTS.index(effort)
-
-
-def lacks_baseline(stored: Record | Miss) -> bool:
-    """Such a record serves, and a quick search completes it."""
-    return isinstance(stored, Record) and stored.baseline is None and not isinstance(stored, LaterRecord)
 
 
 def of_format(name: str, format: int) -> str:

@@ -2,7 +2,7 @@
 -- then the action's arguments. The keys are described in docs/fleet.md.
 
 local prefix, FORMAT = ARGV[1], tonumber(ARGV[2])
-local unready, counts = prefix .. 'unready', prefix .. 'counts'
+local unready, counts, pytorch = prefix .. 'unready', prefix .. 'counts', prefix .. 'pytorch'
 local now = tonumber(redis.call('TIME')[1])
 local today = prefix .. 'spent:' .. math.floor(now / 86400)
 local MAX_ATTEMPTS = 3
@@ -106,6 +106,10 @@ end
 local function remove_worker(worker, alive)
   for format = 1, FORMAT do redis.call('ZREM', of_format('workers', format), worker) end
   redis.call('SREM', unready, worker)
+  -- The last worker's PyTorch stays known, under no name, for a pool that has scaled to zero.
+  local version = redis.call('HGET', pytorch, worker)
+  redis.call('HDEL', pytorch, worker)
+  if version and redis.call('EXISTS', pytorch) == 0 then redis.call('HSET', pytorch, '', version) end
   local key = let_go(worker)
   if key and alive then
     back_in_line(key)
@@ -238,8 +242,9 @@ function actions.release(worker, key, why)
 end
 
 -- Renews the worker's lease, and takes back the jobs of workers whose leases ran out.
-function actions.beat(worker, lease, ready)
-  despite_full_memory()
+function actions.beat(worker, lease, ready, version)
+  redis.call('HDEL', pytorch, '') -- as a first write, this lets the others through on a full Redis
+  redis.call('HSET', pytorch, worker, version)
   renew(worker, lease)
   redis.call(ready == '1' and 'SREM' or 'SADD', unready, worker)
   local queued = 0

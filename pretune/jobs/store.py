@@ -22,9 +22,10 @@ from pretune.jobs.job import (
     Spec,
     of_format,
 )
+from pretune.jobs.needs import ANY_PYTORCH
 from pretune.schema.errors import DamagedData
 from pretune.schema.ranges import served_speedup
-from pretune.schema.record import EFFORTS, Effort, Record
+from pretune.schema.record import EFFORTS, Effort, Record, release_of
 from pretune.schema.wire import pack, unpack
 
 T = TypeVar("T")
@@ -176,9 +177,14 @@ class JobStore:
                 return key.decode(), why.decode()
         return None
 
-    def beat(self, worker: str, lease_s: float, *, ready: bool) -> int:
+    def beat(self, worker: str, lease_s: float, *, ready: bool, pytorch: str = "") -> int:
         """Renew the worker's lease and requeue the jobs of silent workers. Returns how many jobs are queued."""
-        return int(self._do("beat", worker, lease_s, int(ready)))
+        return int(self._do("beat", worker, lease_s, int(ready), pytorch))
+
+    def pytorch(self) -> str:
+        """The latest version among the workers, or the last worker's if there is none now. It is "" for no PyTorch."""
+        versions = (version.decode() for version in self._client.hgetall(self._prefix + "pytorch").values())
+        return max(versions, key=release_of, default=ANY_PYTORCH)
 
     def leave(self, worker: str, *, alive: bool) -> None:
         """Remove the worker and requeue its job, which loses a try if the worker died."""

@@ -12,7 +12,8 @@ from pretune import settings
 from pretune.cache.misses import count_newer
 from pretune.cache.reading import PlanReader
 from pretune.jobs.fleet import Fleet, open_fleet, plain_errors
-from pretune.jobs.job import MAX_WORKSPACE_LIMIT, PRIORITIES, Priority, lacks_baseline
+from pretune.jobs.job import MAX_WORKSPACE_LIMIT, PRIORITIES, Priority
+from pretune.jobs.needs import is_incomplete
 from pretune.producer import misses
 from pretune.producer.batch import Batch
 from pretune.producer.budget import Calls, submit_best_first
@@ -103,11 +104,12 @@ class Producer:
         return self._to_each(options, lambda each: submit_best_first(self.fleet, each, calls, order), successors_of=old)
 
     def complete(self, listed_in: PlanReader | None = None, **options: Unpack[SubmitOptions]) -> Batch:
-        """Queue every record that has no baseline, of those in the fleet's Redis or `listed_in`."""
+        """Queue every record that needs completing, of those in the fleet's Redis or `listed_in`."""
         order = make_order(options, "quick", "bulk")
 
         def queue(target_id: str) -> Submission:
-            return submit_best_first(self.fleet, target_id, incomplete(listed_in or self.fleet.plans, target_id), order)
+            calls = incomplete(listed_in or self.fleet.plans, target_id, self.fleet.jobs(target_id).pytorch())
+            return submit_best_first(self.fleet, target_id, calls, order)
 
         return self._to_each(options, queue)
 
@@ -133,8 +135,8 @@ class Producer:
             return Batch(self.fleet, submissions, [*notes, *destinations.remarks(self.fleet, target_ids)])
 
 
-def incomplete(plans: PlanReader, target_id: str) -> Calls:
-    return {record.problem: 1 for record in plans.records(target_id) if lacks_baseline(record)}
+def incomplete(plans: PlanReader, target_id: str, pytorch: str) -> Calls:
+    return {record.problem: 1 for record in plans.records(target_id) if is_incomplete(record.problem, record, pytorch)}
 
 
 def gather(given: Submittable | Iterable[Submittable]) -> tuple[Calls, list[str]]:

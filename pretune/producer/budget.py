@@ -9,6 +9,7 @@ from redis.exceptions import NoPermissionError
 from pretune.cache.reading import PlanReader, batches
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Failure
+from pretune.jobs.needs import needs_job, search_effort
 from pretune.jobs.store import JobStore
 from pretune.producer.estimate import Estimate, Estimator
 from pretune.producer.inbox import post
@@ -36,7 +37,9 @@ def fitting(estimates: Iterable[tuple[K, Estimate]], budget_s: float) -> list[K]
     return chosen
 
 
-def schedule(plans: PlanReader, jobs: JobStore | None, target_id: str, calls: Calls, order: Order) -> Submission:
+def schedule(
+    plans: PlanReader, jobs: JobStore | None, target_id: str, calls: Calls, order: Order, pytorch: str
+) -> Submission:
     """What a submit would do. It writes nothing. With `jobs`, those that stand failed are left out."""
     items = one_span_each(Item(problem, per_step=count) for problem, count in calls.items())
     calls = {item.problem: item.per_step or 0 for item in items}
@@ -44,9 +47,11 @@ def schedule(plans: PlanReader, jobs: JobStore | None, target_id: str, calls: Ca
     submission = Submission(target_id, order.effort, dict.fromkeys(keyed, "tuned"), keyed, order=order)
     estimator = Estimator.of(plans, target_id)
     estimates = {
-        key: estimator.estimate(keyed[key], calls[keyed[key]], order.effort, stored)
+        key: estimator.estimate(
+            keyed[key], calls[keyed[key]], search_effort(keyed[key], stored, order.effort, pytorch), stored
+        )
         for key, stored in plans.by_key(target_id, keyed)
-        if order.wants(keyed[key], stored)
+        if needs_job(keyed[key], stored, order.effort, pytorch)
     }
     if jobs and not order.retry_failed:
         for keys in batches(list(estimates)):
@@ -63,7 +68,8 @@ def schedule(plans: PlanReader, jobs: JobStore | None, target_id: str, calls: Ca
 
 def submit_best_first(fleet: Fleet, target_id: str, calls: Calls, order: Order) -> Submission:
     """The outcomes stay in the order given."""
-    submission = schedule(fleet.plans, fleet.jobs(target_id), target_id, calls, order)
+    jobs = fleet.jobs(target_id)
+    submission = schedule(fleet.plans, jobs, target_id, calls, order, jobs.pytorch())
     if not order.dry_run:
         chosen = [each.problem for key, each in submission.estimates.items() if submission.outcomes[key] == "planned"]
         try:

@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import NamedTuple
 
 from pretune.cache.reading import Miss, PlanReader
-from pretune.jobs.job import needs_tuning
 from pretune.schema.dtypes import FLOATS
 from pretune.schema.problem import Problem, moved_bytes
 from pretune.schema.record import Effort, Record
@@ -57,8 +56,7 @@ class Estimator:
         return cls(target_id, ceilings, plans.sample(target_id, _RECORDS_SAMPLED))
 
     def estimate(self, problem: Problem, calls: float, effort: Effort, stored: Record | Miss) -> Estimate:
-        """Of the job that a submit at this effort makes, given what is stored."""
-        effort = effort if needs_tuning(stored, effort, problem) else "quick"  # it only lacks a baseline
+        """Of a search at this effort, given what is stored."""
         floor_us = _floor_us(self._ceilings, problem)
         distance_us = self._likely_us(problem) - floor_us
         if isinstance(stored, Record) and not stored.ranges:

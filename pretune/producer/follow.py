@@ -11,7 +11,8 @@ from redis.exceptions import NoPermissionError
 
 from pretune.cache.reading import Miss, batches
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import Failure, lacks_baseline, needs_tuning
+from pretune.jobs.job import Failure
+from pretune.jobs.needs import needs_job, needs_tuning
 from pretune.producer.budget import submit_best_first
 from pretune.producer.submit import Submission
 
@@ -28,7 +29,6 @@ class Progress:
         self.pending = [key for key, outcome in submission.outcomes.items() if outcome not in ("tuned", *_NO_JOB)]
         self._followed = set(self.pending)
         self.failures: dict[str, Failure] = {}
-        self.incomplete = 0  # jobs that ended, and left a record with no baseline
         self._ticket = submission.ticket
         self._fleet = fleet
         self._jobs = fleet.jobs(submission.target_id)
@@ -51,7 +51,7 @@ class Progress:
     def poll(self) -> None:
         if self._ticket and not self._fleet.inbox.has_passed(self._ticket):
             return
-        self._ticket, pending, running = None, [], 0
+        self._ticket, pending, running, pytorch = None, [], 0, self._jobs.pytorch()
         for keys in batches(self.pending):
             states = dict(zip(keys, self._jobs.states(keys), strict=True))
             pending += [key for key, state in states.items() if isinstance(state, str)]
@@ -60,9 +60,9 @@ class Progress:
             over = [key for key, state in states.items() if state is None]
             for key, stored in self._fleet.plans.by_key(self.submission.target_id, over):
                 problem = self.submission.problems.get(key)
-                if self.out_of_time and problem and self.submission.order.wants(problem, stored):
+                if self.out_of_time and problem and needs_job(problem, stored, self.submission.effort, pytorch):
                     self._leave(key)
-                elif needs_tuning(stored, self.submission.effort, problem):
+                elif needs_tuning(problem, stored, self.submission.effort):
                     untrusted = isinstance(stored, Miss) and stored.reason == "untrusted" and stored.detail
                     self.failures[key] = Failure("lost", untrusted) if untrusted else VANISHED
         self.pending = pending
@@ -98,12 +98,8 @@ class Progress:
         """Take up again the problems whose records have gone since they were seen, as in a flush or a failover."""
         submission, unsettled = self.submission, {*self.pending, *self.failures}
         seen = (key for key, outcome in submission.outcomes.items() if outcome not in _NO_JOB and key not in unsettled)
-        gone, self.incomplete = [], 0
-        for key, stored in self._fleet.plans.by_key(submission.target_id, seen):
-            if needs_tuning(stored, submission.effort, submission.problems.get(key)):
-                gone.append(key)
-            elif key in self._followed and lacks_baseline(stored):
-                self.incomplete += 1
+        stored = self._fleet.plans.by_key(submission.target_id, seen)
+        gone = [key for key, found in stored if needs_tuning(submission.problems.get(key), found, submission.effort)]
         self.pending += gone
         self._followed.update(gone)
 

@@ -12,6 +12,7 @@ from pretune.cache.reading import batches
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.inbox import MAX_MESSAGE_BYTES, Letter, Reception
 from pretune.jobs.job import MAX_WORKSPACE_LIMIT, Failure, Priority
+from pretune.jobs.needs import needs_job
 from pretune.jobs.pools import check_pool_name, pool_targets
 from pretune.producer.destinations import Destinations
 from pretune.producer.submit import Order, Submission, submit
@@ -104,9 +105,14 @@ def post(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Order
     """`submit` for a user who may write only to the inbox. The outcomes are those that a worker would find now."""
     submission, jobs = Submission(target_id, order.effort), fleet.jobs(target_id)
     options = target_id, None, order.effort, order.priority, order.workspace_limit, order.retry_failed
+    pytorch = jobs.pytorch()
     for batch in batches(problems):
         keyed = {problem_key(problem): problem for problem in batch}
-        wanted = [key for key, stored in fleet.plans.by_key(target_id, keyed) if order.wants(keyed[key], stored)]
+        wanted = [
+            key
+            for key, stored in fleet.plans.by_key(target_id, keyed)
+            if needs_job(keyed[key], stored, order.effort, pytorch)
+        ]
         submission.problems |= keyed
         submission.outcomes |= dict.fromkeys(keyed, "tuned")
         for key, state in zip(wanted, jobs.states(wanted), strict=True):

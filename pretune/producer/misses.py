@@ -1,18 +1,21 @@
 """Queueing the problems that runtimes missed."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
 from pretune.cache import misses
+from pretune.cache.reading import Miss
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import DailyBudget, Failure
+from pretune.jobs.needs import needs_completing
 from pretune.producer.budget import submit_best_first
 from pretune.producer.submit import Order, Submission
 from pretune.schema.errors import BadInput
 from pretune.schema.family import Span, families
 from pretune.schema.problem import Problem, problem_key
-from pretune.schema.ranges import RangedRecord
+from pretune.schema.ranges import FamilyRanges, RangedRecord
 from pretune.schema.record import Effort, Record
 from pretune.workloads import Item
 from pretune.workloads.ranges import with_ranges
@@ -33,23 +36,28 @@ def submit_misses(
 ) -> Submission:
     """A miss stays noted until it is tuned or has failed, so one whose job is lost is queued again next time."""
     calls = dict(misses.most_called(fleet.cache, target_id, most, min_calls))
-    answers = fleet.plans.answers(target_id, list(calls))
-    left = {
-        problem: calls[problem]
-        for problem, found in zip(calls, answers, strict=True)
-        if not isinstance(found, RangedRecord)
-    }
-    jobs = _with_ranges(fleet, target_id, left)
-    # A worker of format 1 completes no record, so the miss would stay and be queued for ever.
-    submission = submit_best_first(fleet, target_id, jobs, replace(order, complete=False))
+    answers = dict(zip(calls, fleet.plans.answers(target_id, list(calls)), strict=True))
+    untuned = {problem: calls[problem] for problem, found in answers.items() if isinstance(found, Miss)}
+    # A problem with a record was missed because that needs completing, unless it has been tuned since.
+    job_of = {problem: _holder(problem, found) for problem, found in answers.items()}
+    wanted, pytorch = Counter(_with_ranges(fleet, target_id, untuned)), fleet.jobs(target_id).pytorch()
+    for problem, found in answers.items():
+        if isinstance(found, Record) and (job_of[problem] == problem or needs_completing(found, pytorch)):
+            wanted[job_of[problem]] += calls[problem]
+    submission = submit_best_first(fleet, target_id, wanted, order)
     settled = (
         problem
-        for problem in calls
-        if problem not in left or submission.outcomes.get(problem_key(problem)) in ("tuned", "failed")
+        for problem, job in job_of.items()
+        if (job != problem and job not in wanted) or submission.outcomes.get(problem_key(job)) in ("tuned", "failed")
     )
     if not order.dry_run:
         misses.remove(fleet.cache, target_id, settled)
     return submission
+
+
+def _holder(problem: Problem, found: Record | Miss) -> Problem:
+    """The range that serves the problem, or else the problem itself."""
+    return FamilyRanges(found.family).family.over(found.held.box) if isinstance(found, RangedRecord) else problem
 
 
 def _with_ranges(fleet: Fleet, target_id: str, calls: Mapping[Problem, int]) -> Mapping[Problem, int]:

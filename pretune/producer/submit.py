@@ -7,7 +7,8 @@ from typing import Literal
 
 from pretune.cache.reading import Miss, batches
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import FORMAT, DailyBudget, Priority, Spec, lacks_baseline, needs_tuning
+from pretune.jobs.job import FORMAT, DailyBudget, Priority, Spec
+from pretune.jobs.needs import needs_job
 from pretune.jobs.store import Enqueued
 from pretune.producer.estimate import Estimate
 from pretune.schema.problem import Problem, problem_key
@@ -28,13 +29,9 @@ class Order:
     priority: Priority = "normal"
     retry_failed: bool = False
     budget: DailyBudget | None = None
-    complete: bool = True  # also queue the problems whose records have no baseline
     trusted: bool = True  # else its workspace limit changes no waiting job's, and narrows no record's
     budget_s: float | None = None  # the GPU time that each target may spend on it
     dry_run: bool = False
-
-    def wants(self, problem: Problem, stored: Record | Miss) -> bool:
-        return needs_tuning(stored, self.effort, problem) or (self.complete and lacks_baseline(stored))
 
     def spec(self, problem: Problem, stored: Record | Miss) -> Spec:
         limit = self.workspace_limit
@@ -64,11 +61,14 @@ def submit(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Ord
     """Each batch is queued whole or not at all, and submitting again after any failure finishes the work."""
     submission, jobs = Submission(target_id, order.effort), fleet.jobs(target_id)
     woken: set[int] = set()
+    pytorch = jobs.pytorch()
     fleet.plans.add_target(TargetInfo(Target.parse(target_id)))
     for batch in batches(item.problem for item in one_span_each(map(Item, problems))):
         keyed = {problem_key(problem): problem for problem in batch}
         stored = fleet.plans.by_key(target_id, keyed)
-        specs = {key: order.spec(keyed[key], it) for key, it in stored if order.wants(keyed[key], it)}
+        specs = {
+            key: order.spec(keyed[key], it) for key, it in stored if needs_job(keyed[key], it, order.effort, pytorch)
+        }
         submission.problems |= keyed
         submission.outcomes |= dict.fromkeys(keyed, "tuned")
         if specs:

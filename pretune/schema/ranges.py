@@ -1,7 +1,7 @@
 """What a family's record says of one size, and which sizes it leaves out."""
 
 from bisect import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import starmap
 from math import log, prod
 from typing import NamedTuple
@@ -95,16 +95,22 @@ class FamilyRanges:
     def is_of_use(self, held: Range) -> bool:
         return bool(held.samples) and not self._is_banned(held)
 
-    def gaps(self, box: Box, effort: Effort = "quick") -> list[Box]:
-        """The parts of the box that have not been tuned with this much effort, or whose plans have all been banned."""
-        left, gaps = [box], list[Box]()
+    def holders(self, box: Box) -> Iterator[tuple[Range | None, Box]]:
+        """The parts of the box, each with the range that holds it, or None. A range of multiples shares its part."""
+        left = [box]
         for held in self.record.ranges:
-            lacking = self._is_banned(held) or EFFORTS.index(held.effort) < EFFORTS.index(effort)
-            if lacking:
-                gaps += [common for part in left if (common := part.within(held.box)).volume]
-            if lacking or max(held.multiples) == 1:  # a range of multiples has one for the other sizes after it
+            yield from ((held, common) for part in left if (common := part.within(held.box)).volume)
+            if max(held.multiples) == 1:
                 left = [rest for part in left for rest in part.without([held.box])]
-        return gaps + left
+        yield from ((None, part) for part in left)
+
+    def gaps(self, box: Box, effort: Effort = "quick", redo: Callable[[Range], bool] = lambda held: False) -> list[Box]:
+        """The parts of the box that have not been tuned with this much effort, or whose plans have all been banned."""
+        gaps: list[Box] = []
+        for held, part in self.holders(box):
+            if not held or self._is_banned(held) or EFFORTS.index(held.effort) < EFFORTS.index(effort) or redo(held):
+                gaps += part.without(gaps)
+        return gaps
 
     def _is_banned(self, held: Range) -> bool:
         return bool(held.plans) and not self._plans.keys() & held.plans

@@ -1,5 +1,6 @@
 """A problem's result on a target, and the policy that picks a plan from it."""
 
+import re
 from operator import mod
 from typing import Annotated, Literal, get_args
 
@@ -86,6 +87,17 @@ class Baseline(msgspec.Struct, frozen=True):
     compiled: bool = False  # its first call compiles code
     wrong: bool = False  # verification proved it so
     build_us: Count = 0  # the host's time in that first call, where PyTorch made it
+    no_call_in: str = ""  # the worker's version of PyTorch, if that had no call for the problem
+
+    @property
+    def pytorch_release(self) -> tuple[int, ...]:
+        """Of the PyTorch that was timed, or found to have no call. It is empty if the worker had none."""
+        return release_of(self.version if self.source == "pytorch" else self.no_call_in)
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """The numbers that order versions: 2.11.0+cu130 and 2.11.0a0 are both (2, 11, 0)."""
+    return tuple(map(int, re.findall(r"[0-9]{1,9}", version)[:3]))
 
 
 class Timing(msgspec.Struct, frozen=True, array_like=True):

@@ -20,6 +20,7 @@ class BaselineRunner(msgspec.Struct):
     launch_into_arena: Callable[[], None]
     first_call_us: float = 0.0
     wrong: bool = False
+    no_call_in: str = ""  # the PyTorch that is here, if the library stands in for it
 
     def check(self, screen: Screen, verifier: Verifier) -> None:
         with screen.attempt(self.candidate.plan):
@@ -37,6 +38,7 @@ class BaselineRunner(msgspec.Struct):
             compiled=compiled,
             wrong=self.wrong,
             build_us=round(self.first_call_us) if compiled else 0,
+            no_call_in=self.no_call_in,
         )
 
 
@@ -64,5 +66,7 @@ def library_runner(screen: Screen, heuristic: Candidate, *, limited: bool) -> Ba
         first = next(planner.defaults(arena.profiler.backend, arena.problem, Policy()), None)
         if first and first.executable.workspace_bytes > screen.workspace_limit:
             candidate = screen.time_outsider(Outsider("library"), first.executable) or heuristic
-    executable = candidate.executable
-    return BaselineRunner(candidate, None, executable.workspace_bytes, lambda: arena.launcher(executable)())
+    executable, pytorch = candidate.executable, arena.profiler.pytorch or ""
+    return BaselineRunner(
+        candidate, None, executable.workspace_bytes, lambda: arena.launcher(executable)(), no_call_in=pytorch
+    )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from pretune.schema.box import Box
 from pretune.schema.errors import PretuneError
 from pretune.schema.family import Span
 from pretune.schema.record import Effort, Tuned
@@ -15,6 +16,7 @@ class SearchOptions(msgspec.Struct, frozen=True):
     barred: dict[str, str] = {}  # plan id, and the reason under which it counts as rejected: crashed, hung, banned
     earlier: Tuned | None = None  # its plans run again beside the new ones, and its effort stands if it is the higher
     family: Span | None = None  # only plans that may hold its ranges, under the ids that they would have there
+    gaps: tuple[Box, ...] = ()  # the sizes of a span to tune, if not all
 
 
 class Step(msgspec.Struct, frozen=True):

@@ -6,8 +6,10 @@ import traceback
 
 from msgspec.structs import replace
 
+from pretune.cache.reading import ABSENT
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import Claim, Failure, Spec, lacks_baseline, needs_tuning
+from pretune.jobs.job import Claim, Failure, Spec
+from pretune.jobs.needs import is_incomplete, needs_job, needs_tuning, search_effort, sizes_to_tune
 from pretune.schema.errors import DamagedData, NewerVersion
 from pretune.schema.family import Span
 from pretune.schema.problem import describe_problem, problem_key
@@ -142,20 +144,23 @@ class Runner:
         return tuned.record if outcome == "stored" else None
 
     def _search_options(self, spec: Spec, claim: Claim) -> SearchOptions | None:
-        [stored] = self._fleet.plans.get_many(self._target, [spec.problem])
-        if isinstance(spec.problem, Span):
-            wanted = needs_tuning(stored, claim.effort, spec.problem)
-            earlier = self._fleet.plans.to_extend(self._target, claim.key) if wanted else None
-            return SearchOptions(claim.effort, spec.limit, earlier=earlier) if wanted else None
-        # Its code is built anew: whoever can write to Redis may have put it there, and this worker may sign it.
-        earlier = Tuned(stored) if isinstance(stored, Record) and lacks_baseline(stored) else None
-        if needs_tuning(stored, claim.effort):
-            return SearchOptions(claim.effort, spec.limit, earlier=earlier)
-        if earlier is None:
+        problem, pytorch, limit = spec.problem, self._leased.facts.pytorch, spec.limit
+        [stored] = self._fleet.plans.get_many(self._target, [problem])
+        if not needs_job(problem, stored, claim.effort, pytorch):
+            if is_incomplete(problem, stored, latest := self._jobs.pytorch()):
+                raise DeviceBusy(f"the job is for a worker with PyTorch {latest}")
             return None
-        limit = earlier.record.evidence.workspace_limit
-        was_set = spec.limit_is_default and limit != DEFAULT_SEARCH_WORKSPACE_LIMIT  # by whoever asked for the record
-        return SearchOptions("quick", limit if was_set else spec.limit, earlier=earlier)
+        if isinstance(stored, Record) and not needs_tuning(problem, stored, claim.effort) and limit is None:
+            made_with = stored.evidence.workspace_limit  # which completing keeps, if it was asked for
+            limit = None if made_with == DEFAULT_SEARCH_WORKSPACE_LIMIT else made_with
+        effort = search_effort(problem, stored, claim.effort, pytorch)
+        if isinstance(problem, Span):
+            earlier = self._fleet.plans.to_extend(self._target, claim.key)
+            gaps = sizes_to_tune(problem, stored if earlier else ABSENT, effort, pytorch)
+            return SearchOptions(effort, limit, earlier=earlier, gaps=tuple(gaps))
+        # Its code is built anew: whoever can write to Redis may have put it there, and this worker may sign it.
+        earlier = Tuned(stored) if isinstance(stored, Record) and is_incomplete(problem, stored, pytorch) else None
+        return SearchOptions(effort, limit, earlier=earlier)
 
     def _save_bars(self, claim: Claim, barred: dict[str, str]) -> None:
         self._patiently(lambda: self._jobs.bar(self._name, claim.key, barred))

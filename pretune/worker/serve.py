@@ -49,13 +49,14 @@ class Worker:
         from pretune.worker.consumer import consume  # Celery loads while the device process does
 
         leased, info = self._set_up()
-        options, target_id = self._options, info.target.id
-        self._vitals.patiently(lambda: self._fleet.jobs(target_id).leave(options.name, alive=False))
+        options, target_id, pytorch = self._options, info.target.id, leased.facts.pytorch
+        jobs = self._fleet.jobs(target_id)
+        self._vitals.patiently(lambda: jobs.leave(options.name, alive=False))
+        self._vitals.patiently(lambda: jobs.beat(options.name, options.lease_s, ready=True, pytorch=pytorch))
         self._vitals.patiently(lambda: self._announce(info, first=True))
         runner = Runner(self._fleet, leased, self._vitals, options)
-        pytorch = leased.facts.pytorch
         baseline = f"PyTorch {pytorch}" if pytorch else "the library's first heuristic, without PyTorch"
-        log.info("serving %s; the baseline is %s", target_id, baseline, extra={"fields": {"pytorch": pytorch}})
+        log.info("serving %s; the baseline is %s", target_id, baseline, extra={"fields": {"pytorch": pytorch or None}})
         self._vitals.set("ready", target=target_id)
         self._fleet.wake(target_id, FORMAT)
         threading.Thread(target=self._keep_beating, args=(leased, info, runner), daemon=True).start()
@@ -83,7 +84,9 @@ class Worker:
         while not self._stopping:
             try:
                 if self._vitals.silent_s < options.patience_s:  # a stuck worker lets its leases run out
-                    queued = jobs.beat(options.name, options.lease_s, ready=self._vitals.report.ready)
+                    queued = jobs.beat(
+                        options.name, options.lease_s, ready=self._vitals.report.ready, pytorch=leased.facts.pytorch
+                    )
                     leased.lease.renew()
                     self._mind_idleness(runner, info.target.id, queued)
                     self._announce(info)

@@ -11,7 +11,7 @@ from pretune.cache.reading import Stored
 from pretune.cache.snapshot import Part, Snapshot, write_snapshot
 from pretune.cache.stored import Pieces
 from pretune.cache.transfer import copy_plans, export_snapshot
-from pretune.jobs.job import lacks_baseline, needs_tuning
+from pretune.jobs.needs import needs_job
 from pretune.schema import wire
 from pretune.schema.plan import NumpyPlan, describe_plan, plan_id
 from pretune.schema.problem import problem_fields, problem_key
@@ -63,7 +63,7 @@ def test_the_known_plans_of_a_record_are_used_and_it_is_not_retuned(store, redis
     redis_client.hset(keys.plans("cpu"), KEY, PARTLY_KNOWN)
     [found] = store.get_many("cpu", [gemm()])
     assert found.plans == RESULT.record.plans
-    assert not needs_tuning(found, "exhaustive") and not lacks_baseline(found)
+    assert not needs_job(gemm(), found, "exhaustive", "99")
     assert store.publish(tuned(gemm(), effort="exhaustive"), replace=True) == "kept"
     redis_client.hset(keys.plans("cpu"), KEY, changed(heuristic=LATER_PLAN))
     [found] = store.get_many("cpu", [gemm()])

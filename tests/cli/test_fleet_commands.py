@@ -120,16 +120,16 @@ def test_a_pool_stands_for_its_target(fleet, cli, workload):
     assert cli("status", "--pool", "small").status == 2
 
 
-def test_records_with_no_baseline_are_queued_by_a_workload_or_all_at_once_but_not_as_misses(fleet, jobs, cli, workload):
+def test_records_with_no_baseline_are_queued_as_misses_by_a_workload_or_all_at_once(fleet, jobs, cli, workload):
     register(fleet, "cpu")
     fleet.plans.publish_many([tuned(gemm(1)), tuned(gemm(2), baseline=None), tuned(gemm(3), baseline=None)])
     misses.note(fleet.cache, "cpu", {gemm(3): 1})
     assert "2 records have no baseline" in cli("status").out
     assert 'pretune_records_without_baseline{target="cpu"} 2\n' in answer(fleet, "/metrics").body
-    assert cli("submit", "--misses").out == "cpu: 0 queued, 1 already tuned\n"
+    assert cli("submit", "--misses").out == "cpu: 1 queued\n"
     assert cli("submit", workload).out == "cpu: 1 queued, 1 already tuned\n"
-    assert cli("submit", "--complete").out == "cpu: 1 queued, 1 already queued\n"
-    assert in_line(jobs) == [2, 3]
+    assert cli("submit", "--complete").out == "cpu: 0 queued, 2 already queued\n"
+    assert in_line(jobs) == [3, 2]
 
 
 def test_a_later_releases_miss_is_kept_and_called_newer(fleet, cli):

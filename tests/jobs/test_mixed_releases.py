@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-import pretune
 from pretune.cache import misses
 from pretune.jobs.job import Failure
 from pretune.producer.submit import Order, submit
@@ -71,29 +70,6 @@ def test_its_job_runs_on_todays_worker_and_its_runtime_serves_the_signed_record(
     release.pretune("export", "-o", tmp_path / "plans")
     assert release.python("-c", LOOK_UP, PRETUNE_URL="", PRETUNE_SNAPSHOT=str(tmp_path / "plans")) == "cache 32.0\n"
     assert isinstance(fleet.plans.get_many("cpu", [pool()])[0], Record)
-
-
-def test_its_record_serves_and_only_todays_worker_completes_it(fleet, jobs, lab, cli, release):
-    old = lab.worker(release=release)
-    queue(fleet, 8, effort="standard", workspace_limit=1 << 20)
-    assert outcome(fleet, 8).baseline is None
-    assert pretune.Runtime().plan(gemm(8), "cpu").source == "cache"
-    ended = cli("submit", "--complete", "--wait", "--timeout", 120)
-    assert ended.status == 0 and "1 records still have no baseline" in ended.err
-    assert (jobs.counts().queued, len(lab.searches())) == (0, 1)
-
-    old.terminate()
-    old.wait()
-    today = lab.worker()
-    assert cli("submit", "--complete", "--wait", "--timeout", 120).out == "cpu: 1 queued\ncpu: 1 tuned, 0 failed\n"
-    record = outcome(fleet, 8)
-    assert (record.baseline.source, record.evidence.effort, record.evidence.workspace_limit) == (
-        "library",
-        "standard",
-        1 << 20,
-    )
-    assert "quick effort" in today.output and "without PyTorch" in today.output
-    assert cli("status", "--json").targets["cpu"]["without_baseline"] == 0
 
 
 def test_tune_completes_its_home_without_the_workload(lab, cli, release, tmp_path):

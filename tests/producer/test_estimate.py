@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.cache.reading import ABSENT
+from pretune.jobs.needs import search_effort
 from pretune.producer.estimate import Estimator
 from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
@@ -69,7 +70,7 @@ def test_a_record_tells_how_far_from_the_roofline_its_problem_still_is():
 
 def test_completing_a_record_is_a_quick_job():
     incomplete = tuned(gemm(), H200, baseline=None).record
-    assert estimate(gemm(), stored=incomplete).tuning_s == estimate(gemm(), effort="quick").tuning_s
+    assert search_effort(gemm(), incomplete, "standard", "") == "quick"
 
 
 def test_a_wider_range_takes_longer():

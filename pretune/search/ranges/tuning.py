@@ -1,4 +1,4 @@
-"""Tune the sizes of a span that its family's record leaves out, and verify a record's ranges again."""
+"""Tune the sizes of a span, and verify a record's ranges again."""
 
 import random
 import time
@@ -52,7 +52,7 @@ def tune_span(span: Span, profiler: Profiler, options: SearchOptions, watch: Wat
     started, earlier = time.monotonic(), options.earlier
     profiler.require_quiet()
     sampler, (widest, most, seconds) = Sampler(span, profiler, options, watch), RANGE_EFFORTS[options.effort]
-    gaps = FamilyRanges(earlier.record).gaps(span.box, options.effort) if earlier else [span.box]
+    gaps = list(options.gaps) or [span.box]
     boxes = gaps if len(gaps) <= most else [Box.around(corner for gap in gaps for corner in gap)]
     first = [cell for box in boxes for cell in cells(span.family, box, widest, most // len(boxes))]
     regions = _settled(sampler, list(_searched(sampler, first)), seconds * len(first) * profiler.time_scale)

@@ -25,7 +25,8 @@ def carry_out(request: Request, profiler: Profiler, watch: Watch) -> object:
     match request:
         case Check():
             profiler.backend.check()
-            return Device(profiler.backend.target, profiler.backend.uuid, profiler.backend.driver, profiler.pytorch)
+            backend = profiler.backend
+            return Device(backend.target, backend.uuid, backend.driver, profiler.pytorch or "")
         case Measure():
             return target_info(profiler)
     try:

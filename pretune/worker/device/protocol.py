@@ -39,7 +39,7 @@ class Device(msgspec.Struct, frozen=True):
     target: Target
     uuid: str | None
     driver: str
-    pytorch: str | None = None  # its version, if its calls are the baseline
+    pytorch: str = ""  # its version, if its calls are the baseline
 
 
 class Stepped(msgspec.Struct, tag=True):

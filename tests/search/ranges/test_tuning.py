@@ -77,7 +77,10 @@ def test_verifying_again_finds_a_plan_that_is_now_wrong_between_the_ends(monkeyp
 def test_a_wider_span_tunes_only_the_new_sizes_and_a_banned_plan_holds_none():
     first = tune_favouring("cpu", span(records.gemm(), 20, 60), is_split, effort="quick")
     barred = {plan_id(NumpyPlan("split_k")): "banned"}
-    wider = tune_favouring("cpu", span(records.gemm(), 20, 99), is_split, effort="quick", earlier=first, barred=barred)
+    gaps = (span(records.gemm(), 61, 99).box,)
+    wider = tune_favouring(
+        "cpu", span(records.gemm(), 20, 99), is_split, effort="quick", earlier=first, gaps=gaps, barred=barred
+    )
     *new, old = wider.record.ranges
     assert (old,) == first.record.ranges and wider.record.problem == span(records.gemm(), 20, 99)
     assert min(held.low[1] for held in new) == 61 and not any(barred.keys() & held.plans for held in new)
