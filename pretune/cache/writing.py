@@ -166,10 +166,11 @@ def _put(
 
 
 def _gives_way(old: Stored, new: Stored, replace: Replace, keyring: Keyring) -> bool:
-    def worth(stored: Stored) -> tuple[bool, int, int, tuple[int, ...]]:
+    def worth(stored: Stored) -> tuple[bool, int, int, tuple[int, ...], bool]:
         record, trusted = stored.record, keyring.objection(stored.data) is None
         baseline = (1, *record.baseline.pytorch_release) if record.baseline else ()
-        return trusted, covered_sizes(record), EFFORTS.index(record.evidence.effort), baseline
+        checked = not any(ranked.is_unchecked for ranked in record.plans)
+        return trusted, covered_sizes(record), EFFORTS.index(record.evidence.effort), baseline, checked
 
     if isinstance(replace, bool):
         return replace or worth(old)[0] < worth(new)[0]

@@ -28,8 +28,7 @@ DevicesOption = Annotated[
 DeviceOption = Annotated[str, typer.Option("--device", metavar="N|cpu", help="A GPU's index, or cpu.")]
 RetryOption = Annotated[bool, typer.Option("--retry-failed", help="Give failed jobs another three tries.")]
 CompleteOption = Annotated[
-    bool,
-    typer.Option("--complete", help="In place of a workload, every record not timed against the workers' PyTorch."),
+    bool, typer.Option("--complete", help="In place of a workload, every record that must be timed or verified again.")
 ]
 BudgetOption = Annotated[
     str | None, typer.Option(metavar="TIME", help="The most GPU time for each target, such as 60s, 5m or 2h.")

@@ -17,12 +17,13 @@ ANY_PYTORCH = "0"  # assumed for a target until one of its workers has said what
 
 
 def needs_completing(record: Record, pytorch: str) -> bool:
-    """Whether the record's plans must be timed again, whatever effort is asked for.
+    """Whether the record's plans must be verified and timed again, whatever effort is asked for.
 
     `record` is one problem's, or a range's at one of its sizes. This must be false of the record that a worker with
     this PyTorch then stores, or the job would come back for ever.
     """
-    return record.baseline is None or record.baseline.pytorch_release < release_of(pytorch)
+    outdated = record.baseline is None or record.baseline.pytorch_release < release_of(pytorch)
+    return outdated or any(ranked.is_unchecked for ranked in record.plans)
 
 
 def needs_tuning(problem: Problem | None, stored: Record | Miss, effort: Effort) -> bool:
@@ -54,6 +55,7 @@ def search_effort(problem: Problem, stored: Record | Miss, effort: Effort, pytor
     efforts = [effort if needs_tuning(problem, stored, effort) else EFFORTS[0]]
     if isinstance(problem, Span) and isinstance(stored, Record):
         efforts += _incomplete_efforts(problem, stored, pytorch)
+        efforts += (held.effort for held in _unchecked_ranges(FamilyRanges(stored)))
     return max(efforts, key=EFFORTS.index)
 
 
@@ -61,7 +63,15 @@ def sizes_to_tune(span: Span, stored: Record | Miss, effort: Effort, pytorch: st
     if isinstance(stored, Miss):
         return [span.box]
     ranges = FamilyRanges(stored)
-    return ranges.gaps(span.box, effort, partial(_range_needs_completing, ranges, pytorch))
+    boxes = ranges.gaps(span.box, effort, partial(_range_needs_completing, ranges, pytorch))
+    for held in _unchecked_ranges(ranges) if boxes else ():
+        boxes += held.box.without(boxes)
+    return boxes
+
+
+def _unchecked_ranges(ranges: FamilyRanges) -> list[Range]:
+    """Any job of the family redoes all of these: ranges share plans, and a plan stays unchecked while one is left."""
+    return [held for held in ranges.record.ranges if any(each.is_unchecked for each in ranges.plans(held).values())]
 
 
 def _incomplete_efforts(span: Span, record: Record, pytorch: str) -> list[Effort]:

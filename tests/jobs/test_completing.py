@@ -1,4 +1,4 @@
-"""Records that were not timed against the workers' PyTorch are timed again, once."""
+"""Records that were not timed against the workers' PyTorch, or hold unchecked plans, are tuned again, once."""
 
 import json
 
@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from pretune.cache import misses
 from pretune.cache.home import open_home
-from pretune.jobs.needs import needs_completing, search_effort, sizes_to_tune
-from pretune.schema.plan import NumpyPlan
+from pretune.jobs.needs import needs_completing, needs_job, search_effort, sizes_to_tune
+from pretune.schema import record as records
+from pretune.schema.plan import CudnnPlan, NumpyPlan
 from pretune.schema.problem import problem_key
-from pretune.schema.record import Baseline
+from pretune.schema.record import Baseline, Tuned
 from tests.support.fleet import outcome, queue, register, write_workload
 from tests.support.programs import need_module
-from tests.support.ranges import made_up, resampled, span
+from tests.support.ranges import made_up, resampled, span, tune_favouring
 from tests.support.records import BASELINE, gemm, tuned
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
@@ -121,3 +122,20 @@ def test_completing_keeps_a_records_effort_and_workspace_limit(fleet, lab, cli):
     assert (record.baseline.source, record.evidence.effort) == ("library", "standard")
     assert record.evidence.workspace_limit == 1 << 20 and "quick effort" in worker.output
     assert cli("submit", "--complete").out == "cpu: 0 queued\n"
+
+
+def test_a_record_with_unchecked_plans_is_queued(fleet, jobs):
+    unchecked = tuned(gemm(1), plans=["matmul", CudnnPlan(1)])
+    checked = tuple(replace(ranked, contained=False) for ranked in unchecked.record.plans)
+    fleet.plans.publish_many([unchecked, Tuned(replace(unchecked.record, problem=gemm(2), plans=checked))])
+    assert list(queue(fleet, 1, 2).outcomes.values()) == ["queued", "tuned"]
+
+
+def test_one_job_checks_every_range_that_shares_an_unchecked_plan(monkeypatch):
+    monkeypatch.setattr(records, "may_spread", lambda plan: True)
+    earlier, wanted = made_up((10, 12, "matmul"), (20, 22, "matmul"), effort="quick"), span(gemm(), 11, 11)
+    assert needs_job(wanted, earlier.record, "quick", "")
+    gaps = tuple(sizes_to_tune(wanted, earlier.record, "quick", ""))
+    redone = tune_favouring("cpu", wanted, lambda plan, sizes: True, effort="quick", earlier=earlier, gaps=gaps).record
+    assert redone.plans and all(ranked.is_faithful for ranked in redone.plans)
+    assert not any(needs_job(span(gemm(), low, low + 2), redone, "quick", "") for low in (10, 20))
