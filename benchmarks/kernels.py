@@ -1,19 +1,20 @@
 """Kernel times of cached plans beside PyTorch's default, cudnn.benchmark, nvmath's autotuner and torch.compile.
 
     pretune tune benchmarks/suites/everyday.jsonl
-    python -m benchmarks.kernels benchmarks/suites/everyday.jsonl [--compile] [--rows rows.jsonl]
+    python -m benchmarks.kernels benchmarks/suites/everyday.jsonl [--compile]
 
 Contenders share their tensors and run in turn, queued behind a blocking kernel, so host time is left out. PyTorch's
 default runs twice: the two times' difference is the noise. `pretune` is the plan that a `Runtime` runs, and `enabled`
 is PyTorch's own call with pretune enabled, which serves that plan only where it beats the baseline.
+
+Each suite's figures are saved in kernels.json, or with --compile in kernels_compile.json (see benchmarks/saving.py).
 """
 
 import argparse
-import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -25,6 +26,7 @@ from msgspec.structs import replace
 
 import pretune
 import pretune.torch
+from benchmarks.saving import as_text, save
 from pretune.schema.dtypes import numpy_dtype
 from pretune.schema.plan import describe_plan
 from pretune.schema.problem import describe_problem
@@ -124,7 +126,7 @@ def in_nvmath(problem, tensors, stack):
     return partial(matmul.execute, stream=stream)
 
 
-def measure(profiler, runtime, problem, second_thread, with_tuners, with_compile):
+def measure(profiler, runtime, problem, second_thread=None, with_tuners=False, with_compile=False):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
     tensors, function = random_tensors(problem), in_pytorch(problem)
     launches = {"default": partial(function, tensors), "pretune": in_pretune(runtime, problem, tensors)}
@@ -164,26 +166,22 @@ def measure(profiler, runtime, problem, second_thread, with_tuners, with_compile
     return {name: [round(median(taken), 2) for taken in pair] for name, pair in times.items()}
 
 
-def summarise(suite, rows):
-    print(f"{suite}: geometric mean of PyTorch's default time over each contender's, warm / flushed")
-    for op in ("conv", "gemm", "pool", ""):
-        some = [row["us"] for row in rows if row["problem"].startswith(op)]
-        if some:
-            tuner = {"conv": "cudnn.benchmark", "gemm": "nvmath"}.get(op, "cudnn.benchmark or nvmath")
-            means = {
-                name: [geometric_mean(us["default"][state] / us[name][state] for us in some) for state in (0, 1)]
-                for name in list(some[0])[1:]
-            }
-            cells = (
-                f"{tuner if name == 'tuner' else name} {warm:.3f} / {cold:.3f}" for name, (warm, cold) in means.items()
-            )
-            print(f"  {op or 'all':4} {len(some):3}  {', '.join(cells)}")
-    for name in ("pretune", "enabled"):
-        worst = min(rows, key=partial(speedup, name=name))
-        behind = sum(is_behind(row, name) for row in rows)
-        print(
-            f"  least for {name} {speedup(worst, name):.3f}: {worst['problem']}; below {FLOOR} on a rerun too: {behind}"
-        )
+def summary(rows):
+    """Each contender's speedup over PyTorch's default. `warm` and `flushed` are geometric means, by the state of L2."""
+    figures = {"problems": len(rows)}
+    for name in (name for name in rows[0]["us"] if name != "default"):
+        warm, flushed = ([speedup(row, name, state) for row in rows] for state in (0, 1))
+        found = {"warm": geometric_mean(warm), "flushed": geometric_mean(flushed), "median": median(warm)}
+        figures[name] = {key: round(value, 3) for key, value in (found | {"least": min(warm)}).items()}
+    return figures
+
+
+def suite_figures(rows):
+    """A summary of all the rows and of each op's, and then each problem's own figures."""
+    ops = {op: [row for row in rows if row["op"] == op] for op in dict.fromkeys(row["op"] for row in rows)}
+    behind = {name: [row["problem"] for row in rows if is_behind(row, name)] for name in ("pretune", "enabled")}
+    each = [row | {"speedup": {name: round(speedup(row, name), 3) for name in list(row["us"])[1:]}} for row in rows]
+    return {name: summary(some) for name, some in ({"all": rows} | ops).items()} | {"behind": behind, "each": each}
 
 
 def switch(on, pause_s=0.0):
@@ -194,13 +192,42 @@ def switch(on, pause_s=0.0):
         pass
 
 
-def speedup(row, name="pretune"):
-    return row["us"]["default"][0] / row["us"][name][0]
+def speedup(row, name="pretune", state=0):
+    return row["us"]["default"][state] / row["us"][name][state]
 
 
 def is_behind(row, name):
+    """Slower than PyTorch by more than FLOOR and the noise allow, and on the rerun too if there was one."""
     spread = abs(speedup(row, "again") - 1)
     return speedup(row, name) < min(FLOOR, 1 - spread) and ("rerun" not in row or is_behind(row["rerun"], name))
+
+
+@contextmanager
+def on_one_stream():
+    """A profiler and a runtime that share a stream with PyTorch. pretune is enabled, and off until `switch`."""
+    profiler, runtime, stream = open_profiler(0), pretune.Runtime(), cupy.cuda.Stream(non_blocking=True)
+    profiler.stream = stream.ptr
+    pretune.torch.enable(hand_back=False)
+    switch(False)
+    with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        yield profiler, runtime
+    pretune.torch.disable()
+
+
+def suite_rows(suite, runtime, measured):
+    for item in read_workloads([suite]).items:
+        problem, choice = item.problem, runtime.plan(item.problem)
+        if choice.source != "cache":
+            sys.exit(f"{describe_problem(problem)} is not tuned: run `pretune tune {suite}` first")
+        row = {"name": item.name, "op": problem.op, "direction": getattr(problem, "direction", "forward")}
+        row |= {"problem": describe_problem(problem), "plan": describe_plan(choice.plan, brief=True)}
+        row["us"] = measured(problem)
+        if is_behind(row, "pretune") or is_behind(row, "enabled"):
+            row["rerun"] = {"us": measured(problem)}
+        times = f"{speedup(row):6.3f} {speedup(row, 'enabled'):6.3f} {row['us']['pretune'][0]:9.1f} us"
+        print(times, row["problem"], file=sys.stderr)
+        yield row
+    assert runtime.stats()["misses"] == 0, "a call was not served from the cache"
 
 
 def main():
@@ -208,37 +235,17 @@ def main():
     parser.add_argument("suites", nargs="+")
     parser.add_argument("--compile", action="store_true", help="add torch.compile's max-autotune, which takes minutes")
     parser.add_argument("--no-tuners", dest="tuners", action="store_false", help="leave cudnn.benchmark and nvmath out")
-    parser.add_argument("--rows", type=Path, help="append every problem's times to this file")
     arguments = parser.parse_args()
-    profiler, runtime, stream = open_profiler(0), pretune.Runtime(), cupy.cuda.Stream(non_blocking=True)
-    profiler.stream = stream.ptr
-    use_stream = partial(torch.cuda.set_stream, torch.cuda.ExternalStream(stream.ptr))
-    use_stream()
-    pretune.torch.enable(hand_back=False)
-    control.current.switch(on=False)
-    print(f"{runtime.target.id}, PyTorch {torch.__version__}")
-    with stream, ThreadPoolExecutor(1, initializer=use_stream) as second_thread:
+    with (
+        on_one_stream() as (profiler, runtime),
+        ThreadPoolExecutor(1, initializer=torch.cuda.set_stream, initargs=[torch.cuda.current_stream()]) as thread,
+    ):
+        print(f"{runtime.target.id}, PyTorch {torch.__version__}")
+        options = {"second_thread": thread, "with_tuners": arguments.tuners, "with_compile": arguments.compile}
         for suite in arguments.suites:
-            rows = []
-            for problem in (item.problem for item in read_workloads([suite]).items):
-                choice = runtime.plan(problem)
-                if choice.source != "cache":
-                    sys.exit(f"{describe_problem(problem)} is not tuned: run `pretune tune {suite}` first")
-                run = partial(measure, profiler, runtime, problem, second_thread, arguments.tuners, arguments.compile)
-                row = {"suite": Path(suite).stem, "problem": describe_problem(problem), "us": run()}
-                if is_behind(row, "pretune") or is_behind(row, "enabled"):
-                    row["rerun"] = {"us": run()}
-                rows.append(row | {"plan": describe_plan(choice.plan, brief=True)})
-                print(
-                    f"{speedup(row):6.3f} {speedup(row, 'enabled'):6.3f} {row['us']['pretune'][0]:9.1f} us",
-                    row["problem"],
-                    file=sys.stderr,
-                )
-                if arguments.rows:
-                    with arguments.rows.open("a") as file:
-                        print(json.dumps(rows[-1]), file=file)
-            assert runtime.stats()["misses"] == 0, "a call was not served from the cache"
-            summarise(suite, rows)
+            figures = suite_figures(list(suite_rows(suite, runtime, partial(measure, profiler, runtime, **options))))
+            save("kernels_compile" if arguments.compile else "kernels", Path(suite).stem, figures, runtime.target.id)
+            print(suite, as_text({name: figures[name] for name in figures if name != "each"}), flush=True)
 
 
 if __name__ == "__main__":

@@ -67,25 +67,16 @@ def written(path, problems):
 
 def timed(problems):
     """With the plans of PRETUNE_HOME: each problem's source, and its warm times."""
-    import cupy
     import torch
 
-    import pretune.torch
-    from benchmarks.kernels import measure
-    from pretune.search.measure.devices import open_profiler
-    from pretune.torch import control
+    from benchmarks.kernels import measure, on_one_stream
 
-    profiler, runtime, stream = open_profiler(0), pretune.Runtime(), cupy.cuda.Stream(non_blocking=True)
-    profiler.stream = stream.ptr
-    pretune.torch.enable(hand_back=False)
-    control.current.switch(on=False)
     rows = []
-    with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+    with on_one_stream() as (profiler, runtime):
         for problem in problems:
-            us = {name: warm for name, (warm, _) in measure(profiler, runtime, problem, None, False, False).items()}
+            us = {name: warm for name, (warm, _) in measure(profiler, runtime, problem).items()}
             rows.append(us | {"hit": runtime.plan(problem).source == "cache"})
             print(f"{us['default'] / us['enabled']:6.3f} {describe_problem(problem)}", file=sys.stderr)
-    pretune.torch.disable()
     torch.cuda.empty_cache()
     return rows
 
