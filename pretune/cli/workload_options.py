@@ -20,7 +20,7 @@ from pretune.schema.tensor import LAYOUTS
 from pretune.workloads import ReadOptions, read_workloads
 from pretune.workloads.architectures import ENGINES
 from pretune.workloads.model_sizes import parse_sizes
-from pretune.workloads.spellings import field_name, spelled, word
+from pretune.workloads.spellings import canonical_word, field_name, parse_value
 from pretune.workloads.workload import Sizes
 
 Command = Callable[..., None]
@@ -76,30 +76,18 @@ def _read_options(
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Report malformed lines and go on.")] = False,
 ) -> ReadOptions:
     try:
-        dtype = None if dtype is None else choice("dtype", word("dtype", dtype), FLOATS + FP8)
-        layout = None if layout is None else choice("layout", word("layout", layout), LAYOUTS)
+        dtype = None if dtype is None else choice("dtype", canonical_word("dtype", dtype), FLOATS + FP8)
+        layout = None if layout is None else choice("layout", canonical_word("layout", layout), LAYOUTS)
         engine = None if engine is None else choice("engine", engine.lower(), ENGINES)
         batches, lengths, counts = _last("batch", batch), _last("seq-len", seq_len), _last("tokens", tokens)
-        sizes = {name: whole("dim", spelled("dim", size)) for name, size in _pairs("--dim", "NAME=N", dim)}
+        sizes = {name: whole("dim", parse_value("dim", size)) for name, size in _pairs("--dim", "NAME=N", dim)}
     except ProblemError as error:
         raise BadInput(f"--{error.field}: {error.reason}") from error
     pairs = _pairs("--assume", "FIELD=VALUE", assume)
-    fields = {field_name(name): spelled(field_name(name), value) for name, value in pairs}
-    return ReadOptions(
-        _plain(batches),
-        _plain(lengths),
-        dtype,
-        training,
-        layout,
-        tf32,
-        steps,
-        sizes,
-        fields,
-        skip_bad,
-        counts,
-        engine,
-        tensor_parallel,
-    )
+    fields = {field_name(name): parse_value(field_name(name), value) for name, value in pairs}
+    model: dict[str, Any] = {"batch": _plain(batches), "seq_len": _plain(lengths), "tokens": counts, "engine": engine}
+    model |= {"tensor_parallel": tensor_parallel, "training": training, "dim": sizes}
+    return ReadOptions(dtype=dtype, layout=layout, tf32=tf32, steps=steps, assume=fields, skip_bad=skip_bad, **model)
 
 
 def _last(option: str, given: list[str] | None) -> Sizes | None:

@@ -15,7 +15,7 @@ from pretune.schema.errors import BadInput
 from pretune.schema.fields import flag
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import layout_strides, packed_strides
-from pretune.workloads.spellings import word
+from pretune.workloads.spellings import canonical_word
 from pretune.workloads.tally import Tally, Unsupported
 
 Transposes = tuple[bool, bool]  # of A and of B
@@ -59,7 +59,7 @@ def problems_of(
         elif operator == attention.NAME:
             problems = _attention(arguments, tally)
         else:
-            problems = _windowed(operator, arguments, tally)
+            problems = _conv_or_pool(operator, arguments, tally)
     except NotServed as call:
         raise Unsupported(str(call), arguments.types[0] if "dtype" in str(call) else name) from call
     except (BadInput, msgspec.DecodeError) as error:
@@ -69,7 +69,7 @@ def problems_of(
     except (TypeError, ValueError, AttributeError) as error:  # a trace does not name the overload
         raise Unsupported(_OTHER_FORM, name) from error
     return [
-        replace(problem, dtype=tally.math("f32", problem.op, tf32.get(problem.op)))
+        replace(problem, dtype=tally.math_dtype("f32", problem.op, tf32.get(problem.op)))
         if problem.dtype == "tf32"
         else problem
         for problem in problems
@@ -78,11 +78,11 @@ def problems_of(
 
 @lru_cache(maxsize=4096)
 def why_left_out(name: str) -> str | None:
-    """For an operator that is not in the table."""
+    """The reason to count an operator that is not in the table under, or None if it is not worth a mention."""
     return next(reason for pattern, reason in _REASONS.items() if re.search(pattern, name))
 
 
-def _windowed(operator: str, arguments: Arguments, tally: Tally) -> list[Problem]:
+def _conv_or_pool(operator: str, arguments: Arguments, tally: Tally) -> list[Problem]:
     if not any(arguments.scalars or ()):
         raise Unsupported("calls whose stride and padding are not recorded (PyTorch 2.1 and later do)", operator)
     values = _values(arguments)
@@ -152,7 +152,9 @@ def _tensor(place: int, arguments: Arguments) -> TensorMeta:
         raise Unsupported("calls on sparse or nested tensors")
     if len(strides) != len(shape):
         raise BadInput(f"argument {place} has {len(shape)} sizes and {len(strides)} strides")
-    return TensorMeta(shape, strides, "i64" if kind in ("long int", "long", "__int64") else word("dtype", kind))
+    return TensorMeta(
+        shape, strides, "i64" if kind in ("long int", "long", "__int64") else canonical_word("dtype", kind)
+    )
 
 
 def _sizes(recorded: list[Any]) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from pretune.schema.fields import choice
 from pretune.schema.gemm import Gemm
 from pretune.schema.pool import Pool
 from pretune.workloads.linear_layers import Linear, add_passes, linear_problems
-from pretune.workloads.model_config import linear_layers
+from pretune.workloads.model_families import identify
 from pretune.workloads.tally import Tally
 
 _ENDINGS = {"forward": "", "backward_data": " dgrad", "backward_filter": " wgrad"}
@@ -63,20 +63,21 @@ def resnet50(tally: Tally) -> None:
             channels, size = 4 * width, size // stride
     for ending, product in linear_problems(tally, Linear("fc", 2048, 1000, True), _dtype(tally, "gemm"), batch, batch):
         tally.add(product, f"fc{ending}")
-    tally.divide(1)
+    tally.divide_by_steps(1)
 
 
 def bert_base(tally: Tally) -> None:
     sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
     config = {"model_type": "bert", "vocab_size": 30522, **sizes}
-    add_passes(tally, linear_layers(config, tally), _dtype(tally, "gemm"), batch=32, length=128)
+    add_passes(tally, identify(config, tally).layers(), _dtype(tally, "gemm"), batch=32, length=128)
     _attention(tally, 12, 32, 128, heads=12, head_dim=64, dropout=0.1 if tally.option("training") else 0)
 
 
 def llama_8b(tally: Tally) -> None:
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
     config = {"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 8, **sizes}
-    add_passes(tally, linear_layers(config, tally), _dtype(tally, "gemm"), batch=1, length=2048)
+    config["max_position_embeddings"] = 131072
+    add_passes(tally, identify(config, tally).layers(), _dtype(tally, "gemm"), batch=1, length=2048)
     causal = tally.option("seq_len") != 1  # transformers sees no need for it then
     _attention(tally, 32, 1, 2048, heads=32, kv_heads=8, head_dim=128, causal=causal, heads_first="kv")
 
@@ -92,7 +93,7 @@ def _attention(tally: Tally, layers: int, batch: int, length: int, **fields: Any
 
 
 def _dtype(tally: Tally, op: str, default: str = "bf16") -> str:
-    return tally.math(choice("dtype", tally.option("dtype", default), FLOATS), op)
+    return tally.math_dtype(choice("dtype", tally.option("dtype", default), FLOATS), op)
 
 
 BUILT_IN: dict[str, Callable[[Tally], None]] = {

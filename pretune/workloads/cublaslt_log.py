@@ -9,7 +9,7 @@ from pretune.schema.dtypes import FP8
 from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.gemm import Gemm
 from pretune.workloads.blas import column_major_gemm, stored, transposed
-from pretune.workloads.source import Source
+from pretune.workloads.source import MAX_COMMAND, Source
 from pretune.workloads.tally import Tally, Unsupported
 
 TITLE = "a cuBLASLt log"
@@ -40,12 +40,12 @@ def read(source: Source, tally: Tally) -> None:
             raise Unsupported("log lines that are no launch", level)
         if not function.endswith("Matmul"):
             raise Unsupported("calls of other ops", function)
-        if len(line) > 4000:
+        if len(line) > MAX_COMMAND:
             raise BadInput("too long for one call: several lines have run together")
         tally.add(parse(function, _ADDRESS.sub("=", line[header.end() :])))
 
     tally.each(source.content(tally), take)
-    tally.divide(tally.option("steps"))
+    tally.divide_by_steps(tally.option("steps"))
     if not tally.items:
         tally.note("launches are logged with CUBLASLT_LOG_LEVEL=2")
 
@@ -82,9 +82,8 @@ def _problem(function: str, text: str, tally: Tally) -> Gemm:
 def _accumulates(beta: str, pointer_mode: str, tally: Tally) -> Any:
     """The log has "?" for a beta on the host that is not 0, and for any beta in GPU memory."""
     if pointer_mode.endswith(("MODE_DEVICE", "MODE_DEVICE_VECTOR")):
-        return tally.assume("beta is in GPU memory, where the log cannot see it: assumed 0", accumulate=False)[
-            "accumulate"
-        ]
+        assumed = tally.assume("beta is in GPU memory, where the log cannot see it: assumed 0", accumulate=False)
+        return assumed["accumulate"]
     return not pointer_mode.endswith("BETA_ZERO") and bool(beta.strip("0.+-"))
 
 
@@ -92,8 +91,6 @@ def _matrix(layout: dict[str, str], trans: str | None) -> Strided:
     rows, columns, ld = (_number(layout, name) for name in ("rows", "cols", "ld"))
     batch, stride = _number(layout, "batchCount", "1"), _number(layout, "stridedBatchOffset", "0")
     order = layout.get("order", "ORDER_COL")
-    if not rows * columns * batch:
-        raise Unsupported("calls on empty tensors")
     if order not in ("ORDER_COL", "ORDER_ROW") or "POINTER" in layout.get("batchMode", ""):
         raise Unsupported("calls with tiled layouts or arrays of pointers")
     if order == "ORDER_ROW":

@@ -2,11 +2,11 @@
 
 from pretune.workloads import (
     cublaslt_log,
-    json_array,
-    json_lines,
+    hipblaslt,
     miopen,
     model_config,
     onnx_model,
+    own_json,
     spreadsheet,
     torch_trace,
     tunableop,
@@ -20,9 +20,9 @@ FORMATS = (  # the first that recognises a source reads it
     model_config,
     cublaslt_log,
     miopen,
+    hipblaslt,
     tunableop,
-    json_array,
-    json_lines,
+    own_json,
     spreadsheet,
 )
 _HINTS = {

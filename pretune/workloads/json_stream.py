@@ -1,11 +1,15 @@
-"""Walk a JSON document of any size, holding one element at a time."""
+"""Walk a JSON document of any size, holding one element at a time.
+
+It takes the control characters that PyTorch leaves in traces, knows each element's line, and can go on past a bad one.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from pretune.schema.errors import BadInput, ProblemError
+from pretune.schema.errors import BadInput
+from pretune.workloads.spellings import renamed
 from pretune.workloads.tally import Tally, Unreadable
 
 MAX_VALUE = 8 << 20  # characters in one element
@@ -16,18 +20,8 @@ _SEPARATOR = re.compile(r"(?:[\s,\x1a]+|(?://|#|```)[^\n]*)*")
 _NEXT_OBJECT = re.compile(r"\}[\s,]*+(?=\{)")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        seen: set[str] = set()
-        for name, _ in pairs:
-            if name in seen:
-                raise ProblemError(name[:50], "given twice")
-            seen.add(name)
-    return members
-
-
-DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+DECODER = json.JSONDecoder(object_pairs_hook=renamed, strict=False)
+LENIENT = json.JSONDecoder(strict=False)  # for files that programs wrote: the last of a repeated name counts
 
 
 def explain(error: Exception) -> str:
@@ -62,6 +56,11 @@ class JsonStream:
         found = self.peek() == character
         self._at += found
         return found
+
+    def values(self) -> Iterator[tuple[int, Any]]:
+        """Each top-level value with its line. An array stands for its elements."""
+        while self.peek():
+            yield from self.elements("]" if self.take("[") else "")
 
     def elements(self, closing: str) -> Iterator[tuple[int, Any]]:
         """Each value with its line, up to and including `closing`, which is "]" or "" for the end of the text."""
@@ -103,19 +102,19 @@ class JsonStream:
         try:
             value, self._at = self._decoder.raw_decode(self._buffer, self._at)
         except json.JSONDecodeError as error:
-            if self._ended or len(self._buffer) - self._at >= MAX_VALUE or not self._ran_out(error):
+            if self._ended or len(self._buffer) - self._at >= MAX_VALUE or not self._hit_buffer_end(error):
                 raise
             self._fill(MAX_VALUE)
             return self._value()
         return value
 
-    def _ran_out(self, error: json.JSONDecodeError) -> bool:
+    def _hit_buffer_end(self, error: json.JSONDecodeError) -> bool:
         return error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated")
 
     def _locate(self, error: Exception) -> tuple[str, str]:
         if not isinstance(error, json.JSONDecodeError):
             return f"line {self.line()}", explain(error)
-        if not self._ended and self._ran_out(error):
+        if not self._ended and self._hit_buffer_end(error):
             return f"line {self.line()}", f"a value is longer than the limit of {MAX_VALUE:,} characters"
         line = self.line() + self._buffer.count("\n", self._at, error.pos)
         cut = error.pos == len(self._buffer) or error.msg.startswith("Unterminated")

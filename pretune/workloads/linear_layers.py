@@ -15,9 +15,9 @@ class Linear(NamedTuple):
     n: int
     bias: bool = False
     calls: int = 1
-    rows: str = "tokens"  # or "first tokens", read where they lie, or "sequences"
-    share: float = 1  # of the GPUs that run it
-    quantized: bool = True  # in a quantized model
+    rows: str = "tokens"  # or one row a sequence: "sequences" if packed, "first tokens" if strided
+    share: float = 1  # the fraction of the GPUs that run it
+    quantized: bool = True  # whether quantization usually covers it
     dtype: str | None = None  # if not the model's
     out_dtype: str | None = None
 
@@ -43,12 +43,12 @@ def add_passes(tally: Tally, layers: Iterable[Linear], dtype: str, batch: int, l
 
 
 def linear_problems(tally: Tally, layer: Linear, dtype: str, tokens: int, batch: int) -> Iterator[tuple[str, Gemm]]:
-    """Each with the ending of its name."""
+    """The forward GEMM and, with --training, those of the gradients. Each comes with a suffix for its name."""
     if layer.rows != "tokens" and tokens % batch:
         raise BadInput(f"--batch {batch} does not divide --tokens {tokens}")
     m, n, k = tokens if layer.rows == "tokens" else batch, layer.n, layer.k
     x = Strided((m, k), (k * (tokens // batch if layer.rows == "first tokens" else 1), 1))
-    dtype = tally.math(layer.dtype, Gemm.op) if layer.dtype else dtype
+    dtype = tally.math_dtype(layer.dtype, Gemm.op) if layer.dtype else dtype
     epilogue = "bias" if layer.bias else "none"
     yield "", gemm_call(x, Strided((k, n), (1, k)), dtype=dtype, out_dtype=layer.out_dtype, epilogue=epilogue)
     if tally.option("training"):

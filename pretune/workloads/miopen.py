@@ -1,7 +1,6 @@
 """MIOpenDriver command lines, bare or as MIOpen logs them."""
 
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -11,8 +10,8 @@ from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.fields import choice, whole
 from pretune.schema.tensor import LAYOUTS
 from pretune.workloads import spreadsheet
-from pretune.workloads.source import Source
-from pretune.workloads.spellings import word
+from pretune.workloads.source import MAX_COMMAND, Source
+from pretune.workloads.spellings import canonical_word
 from pretune.workloads.tally import Tally, Unsupported
 
 TITLE = "MIOpenDriver command lines"
@@ -57,7 +56,7 @@ def read(source: Source, tally: Tally) -> None:
             if "MIOpenDriver" in line:
                 raise BadInput("MIOpenDriver needs an operation, such as conv or convfp16")
             raise Unsupported("lines with no MIOpenDriver command")
-        if len(line) > 4000:
+        if len(line) > MAX_COMMAND:
             raise BadInput("too long for one command")
         named = _NAMED_DIRECTION.search(line, 0, command.start())
         for problem in parse(command[1], line[command.end() :], _MASKS[named[1] or named[2]] if named else 0):
@@ -67,19 +66,11 @@ def read(source: Source, tally: Tally) -> None:
             else:
                 tally.add(problem)
 
-    tally.each(_joined(source.content(tally)), take)
+    tally.each(source.commands(tally), take)
     for problem in searched:
         if problem not in tally.items:
             tally.add(problem)
-    tally.divide(tally.option("steps"))
-
-
-def _joined(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """A line that ends in a backslash goes on, as in a shell script."""
-    for number, line in lines:
-        while line.endswith("\\") and len(line) <= 4000:
-            line = f"{line[:-1]} {next(lines, (0, ''))[1]}"
-        yield number, line
+    tally.divide_by_steps(tally.option("steps"))
 
 
 def _problems(operation: str, arguments: str, named_mask: int, *, tally: Tally) -> list[Conv]:
@@ -107,11 +98,14 @@ def _problems(operation: str, arguments: str, named_mask: int, *, tally: Tally) 
     if channels % groups or filters % groups:
         raise ProblemError("group_count", f"{groups} does not divide both {channels} and {filters} channels")
     weight = (channels, filters // groups, *taps) if is_transposed else (filters, channels // groups, *taps)
-    layouts = {choice(name, word("layout", flags[name]), LAYOUTS) for name in ("in_layout", "fil_layout", "out_layout")}
+    layouts = {
+        choice(name, canonical_word("layout", flags[name]), LAYOUTS)
+        for name in ("in_layout", "fil_layout", "out_layout")
+    }
     if len(layouts) > 1:
         tally.note("took commands that mix layouts as channels_last throughout, as PyTorch would run them")
     fields: dict[str, Any] = {
-        "dtype": tally.math(_DTYPES[operation], "conv"),
+        "dtype": tally.math_dtype(_DTYPES[operation], "conv"),
         "layout": max(layouts),
         "stride": stride,
         "padding": padding,

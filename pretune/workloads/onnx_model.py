@@ -16,7 +16,7 @@ from pretune.schema.tensor import Shape, packed_strides
 from pretune.workloads.onnx_shapes import SMALL, fixed_tensors
 from pretune.workloads.source import Source
 from pretune.workloads.spellings import float_type
-from pretune.workloads.tally import Tally, Unreadable, Unsupported, printable
+from pretune.workloads.tally import Tally, Unreadable, Unsupported
 
 TITLE = "an ONNX model"
 
@@ -41,7 +41,7 @@ def read(source: Source, tally: Tally) -> None:
             raise
         except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:  # attributes can hold anything
             tally.bad(f"node {str(node.name)[:200] or index} ({node.op_type})", error)
-    tally.divide(1)
+    tally.divide_by_steps(1)
 
 
 def _why_left_out(node: Any) -> str:
@@ -74,7 +74,7 @@ def _inferred(source: Source, tally: Tally) -> Any:
     except BadInput:
         raise
     except Exception as error:  # protobuf and onnx's C++ raise unrelated classes
-        raise Unreadable(printable(f"{tally.label}: not a sound ONNX model: {str(error)[:300]}")) from error
+        raise Unreadable(f"{tally.label}: not a sound ONNX model: {str(error)[:300]}") from error
 
 
 def _bind_sizes(graph: Any, tally: Tally) -> None:
@@ -94,7 +94,7 @@ def _bind_sizes(graph: Any, tally: Tally) -> None:
             else:
                 unbound[f"--dim {name}=N"] = None
     if unbound:
-        raise Unreadable(printable(f"{tally.label}: the model's inputs have symbolic sizes; add {' '.join(unbound)}"))
+        raise Unreadable(f"{tally.label}: the model's inputs have symbolic sizes; add {' '.join(unbound)}")
     for tensor in (*graph.value_info, *graph.output):
         for dim in tensor.type.tensor_type.shape.dim:
             if dim.dim_param in sizes:
@@ -120,7 +120,7 @@ class _Graph:
         from onnx import TensorProto
 
         own = float_type(TensorProto.DataType.Name(self._tensors[name][0]))
-        return self.tally.math(self.tally.option("dtype", own), op)
+        return self.tally.math_dtype(self.tally.option("dtype", own), op)
 
 
 def _attributes(node: Any) -> dict[str, Any]:

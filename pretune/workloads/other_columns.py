@@ -1,4 +1,4 @@
-"""The columns of other tools' lists, such as AITER's: those that map to our fields, and those that tell of a result."""
+"""The columns of other tools' lists, such as AITER's: some map to our fields, and some only report a result."""
 
 import re
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from pretune.schema.errors import ProblemError
 from pretune.schema.fields import choice, flag
 from pretune.schema.gemm import EPILOGUES, Gemm
 from pretune.schema.pool import Pool
-from pretune.workloads.spellings import bare, spelled, word
+from pretune.workloads.spellings import canonical_word, normalized, parse_value, renamed
 from pretune.workloads.tally import Tally, Unsupported
 
 Entry = dict[str, Any]
@@ -37,33 +37,24 @@ _GEMM_NAMES = {
 
 
 def in_our_fields(op: str, entry: Entry, known: frozenset[str], tally: Tally) -> Entry:
-    """An entry that has fields besides those `known` to its op. What is left of them is for the schema to refuse."""
+    """Translate or drop the fields that are not `known` to the op. The schema refuses any that remain."""
     entry = _TRANSLATIONS[op](entry, tally) if op in _TRANSLATIONS else entry
-    results = [name for name in entry if name not in known and _tells_of_a_result(name)]
-    tally.pass_over(results)
+    results = [name for name in entry if name not in known and _is_result_column(name)]
+    tally.ignore_columns(results)
     return {name: value for name, value in entry.items() if name not in results}
 
 
 @lru_cache(maxsize=1024)
-def _tells_of_a_result(column: str) -> bool:
+def _is_result_column(column: str) -> bool:
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", column).lower())
-    return bool(_RESULT_WORDS.intersection(words) or _RESULT_COLUMNS.fullmatch(bare(column)))
-
-
-def _renamed(entry: Entry, names: dict[str, str]) -> Entry:
-    renamed: Entry = {}
-    for written, value in entry.items():
-        if (name := names.get(bare(written), written)) in renamed:
-            raise ProblemError(name, "given twice")
-        renamed[name] = value
-    return renamed
+    return bool(_RESULT_WORDS.intersection(words) or _RESULT_COLUMNS.fullmatch(normalized(column)))
 
 
 def _gemm(entry: Entry, tally: Tally) -> Entry:
-    entry = _renamed(entry, _GEMM_NAMES)
+    entry = renamed(entry.items(), lambda name: _GEMM_NAMES.get(normalized(name), name))
 
     def is_set(name: str) -> bool:
-        return flag(name, spelled("bias", entry.pop(name, False)))
+        return flag(name, parse_value("bias", entry.pop(name, False)))
 
     for name in ("dtype", "b_dtype", "out_dtype"):
         if _OTHER_TYPES.search(str(entry.get(name, ""))):
@@ -71,7 +62,7 @@ def _gemm(entry: Entry, tally: Tally) -> Entry:
     if "b_dtype" in entry and "dtype" not in entry:
         tally.note("assumed that A has the type of the weights")
         entry["dtype"] = entry["b_dtype"]
-    is_fp8 = word("dtype", str(entry.get("dtype") or tally.option("dtype"))) in FP8
+    is_fp8 = canonical_word("dtype", str(entry.get("dtype") or tally.option("dtype"))) in FP8
     if is_set("bpreshuffle"):
         raise Unsupported("GEMMs whose weights are shuffled for one library's kernels")
     if entry.pop("scale_block", None):
@@ -92,7 +83,7 @@ def _epilogue(entry: Entry, bias: bool) -> str:
         raise ProblemError("activation", "cannot be given together with epilogue")
     column = "activation" if "activation" in entry else "epilogue"
     written = str(entry.pop(column, "none"))
-    named = EPILOGUES[choice(column, word("epilogue", written.replace("identity", "none")), tuple(EPILOGUES))]
+    named = EPILOGUES[choice(column, canonical_word("epilogue", written.replace("identity", "none")), tuple(EPILOGUES))]
     for name, epilogue in EPILOGUES.items():
         if epilogue == named._replace(bias=bias) and (bias or not named.bias):
             return name
@@ -100,8 +91,8 @@ def _epilogue(entry: Entry, bias: bool) -> str:
 
 
 def _pool(entry: Entry, tally: Tally) -> Entry:
-    entry = _renamed(entry, {"kernel": "window"})
-    dilation = spelled("dilation", entry.pop("dilation", 1))
+    entry = renamed(entry.items(), lambda name: "window" if normalized(name) == "kernel" else name)
+    dilation = parse_value("dilation", entry.pop("dilation", 1))
     if any(gap != 1 for gap in (dilation if isinstance(dilation, list) else [dilation])):
         raise ProblemError("dilation", "pretune tunes no dilated pooling")
     return entry

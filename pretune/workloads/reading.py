@@ -11,6 +11,7 @@ from pretune.schema.errors import BadInput
 from pretune.workloads.built_in import BUILT_IN
 from pretune.workloads.formats import read_source
 from pretune.workloads.model_config import FILE_NAME
+from pretune.workloads.model_folder import ADAPTER_FILE
 from pretune.workloads.model_sizes import read_at_sizes
 from pretune.workloads.ranges import one_span_each
 from pretune.workloads.source import open_source
@@ -27,7 +28,7 @@ def read_workloads(sources: Sequence[str], options: ReadOptions = _DEFAULTS) -> 
     for source in sources:
         tally = read_at_sizes(partial(_read, source), options, once=source == "-")
         if not tally.items:
-            tally.note("holds no convolution or GEMM, and no pooling")
+            tally.note("holds no convolution or GEMM, nor any other op that pretune tunes")
         notes += tally.notes()
         merged.used |= tally.used
         merged.recorded |= tally.recorded
@@ -46,7 +47,7 @@ def read_workloads(sources: Sequence[str], options: ReadOptions = _DEFAULTS) -> 
 
 def _read(source: str, options: ReadOptions) -> Tally:
     if source not in (*BUILT_IN, "-") and os.path.isdir(source):  # noqa: PTH112 - Path("") is a folder
-        if not os.path.lexists(config := Path(source, FILE_NAME)):
+        if not (config := next(filter(os.path.lexists, (Path(source, FILE_NAME), Path(source, ADAPTER_FILE))), None)):
             raise BadInput(f"{printable(source)}: Is a directory, and holds no model's {FILE_NAME}")
         source = str(config)
     tally = Tally("standard input" if source == "-" else printable(source), options)

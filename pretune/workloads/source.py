@@ -16,6 +16,7 @@ from pretune.workloads.tally import Tally, Unreadable
 
 HEAD_BYTES = 1 << 20
 MAX_LINE = 1 << 20
+MAX_COMMAND = 4000  # characters in a logged call
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 
 
@@ -37,7 +38,7 @@ class Source:
     def first_lines(self) -> list[str]:
         """The first few lines that are neither blank nor comments, stripped."""
         lines = (_plain(line).strip() for line in self.preview.splitlines()[:1000])
-        return [line for line in lines if not is_remark(line)][:20]
+        return [line for line in lines if not is_blank_or_comment(line)][:20]
 
     def lines(self, tally: Tally) -> Iterator[tuple[int, str]]:
         """Every line with its number, unstripped."""
@@ -53,7 +54,15 @@ class Source:
 
     def content(self, tally: Tally) -> Iterator[tuple[int, str]]:
         """The lines that are neither blank nor comments, stripped."""
-        return ((number, text) for number, line in self.lines(tally) if not is_remark(text := line.strip()))
+        return ((number, text) for number, line in self.lines(tally) if not is_blank_or_comment(text := line.strip()))
+
+    def commands(self, tally: Tally) -> Iterator[tuple[int, str]]:
+        """As `content`, but a line that ends in a backslash goes on, as in a shell script."""
+        lines = self.content(tally)
+        for number, line in lines:
+            while line.endswith("\\") and len(line) <= MAX_COMMAND:
+                line = f"{line[:-1]} {next(lines, (0, ''))[1]}"
+            yield number, line
 
 
 def _plain(line: str) -> str:
@@ -61,7 +70,7 @@ def _plain(line: str) -> str:
     return (_COLOUR.sub("", line) if "\x1b" in line else line).lstrip("\ufeff")
 
 
-def is_remark(line: str) -> bool:
+def is_blank_or_comment(line: str) -> bool:
     return line in ("", "\x1a") or line.startswith(("#", "//", "```", "sep="))
 
 

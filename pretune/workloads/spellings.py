@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -16,13 +17,14 @@ from pretune.schema.tensor import LAYOUTS
 from pretune.workloads.tally import Unsupported
 
 
-def bare(word: str) -> str:
+def normalized(word: str) -> str:
+    """In lower case, without spaces or punctuation."""
     return re.sub(r"[\s_.:-]", "", word.lower())
 
 
 def _table(canonical: Any, **others: str) -> dict[str, str]:
-    table = {bare(word): word for word in canonical}
-    return table | {bare(other): word for word, listed in others.items() for other in listed.split()}
+    table = {normalized(word): word for word in canonical}
+    return table | {normalized(other): word for word, listed in others.items() for other in listed.split()}
 
 
 _FIELDS = _table(
@@ -118,39 +120,48 @@ _BY = re.compile(r"(?<=\d)\s*+[xX]\s*(?=\d)")
 @lru_cache(maxsize=1024)
 def field_name(written: str) -> str:
     """Our name for a field. One that is not ours comes back as it was, for the schema to refuse."""
-    return _FIELDS.get(bare(written), written)
+    return _FIELDS.get(normalized(written), written)
+
+
+def renamed(pairs: Iterable[tuple[str, Any]], rename: Callable[[str], str] = str) -> dict[str, Any]:
+    """The pairs as a dict, in which no name may come twice."""
+    entry: dict[str, Any] = {}
+    for written, value in pairs:
+        if (name := rename(written)) in entry:
+            raise ProblemError(name[:50], "given twice" if rename is str else "given twice, by this or another name")
+        entry[name] = value
+    return entry
 
 
 @lru_cache(maxsize=1024)
-def word(field: str, written: str) -> str:
-    return WORDS[field].get(_PREFIX.sub("", bare(written)), written)
+def canonical_word(field: str, written: str) -> str:
+    return WORDS[field].get(_PREFIX.sub("", normalized(written)), written)
 
 
 def float_type(written: str) -> str:
-    """The dtype that a recording names. Calls in any other are not ours to tune."""
-    dtype = word("dtype", written)
+    """The dtype that a recording names. Raises Unsupported for one that pretune does not tune."""
+    dtype = canonical_word("dtype", written)
     if dtype not in FLOATS + FP8:
         raise Unsupported("calls with an unsupported dtype", written)
     return dtype
 
 
-def spelled(field: str, value: Any) -> Any:
+def parse_value(field: str, value: Any) -> Any:
     """A value as the schema spells it. Lists and ranges that are sweeps stay what they are."""
     if type(value) is int and field not in FLAGS:
         return value
     if isinstance(value, str):
         value = _from_text(field, _BETWEEN_IN_JSON.sub(r"\1~\2", value.strip()))
-    return _respelled(field, value, depth=2)
+    return _parse_nested(field, value, depth=2)
 
 
-def _respelled(field: str, value: Any, depth: int) -> Any:
+def _parse_nested(field: str, value: Any, depth: int) -> Any:
     if isinstance(value, list) and depth:
-        return [
-            each if type(each) is int and field not in FLAGS else _respelled(field, each, depth - 1) for each in value
-        ]
+        as_it_is = () if field in FLAGS else (int,)
+        return [each if type(each) in as_it_is else _parse_nested(field, each, depth - 1) for each in value]
     if isinstance(value, str):
         if field in WORDS:
-            return word(field, value)
+            return canonical_word(field, value)
         return _TRUTH.get(value.lower(), value) if field in FLAGS else _number(value)
     if field in FLAGS and value in (0, 1):
         return bool(value)
@@ -158,7 +169,7 @@ def _respelled(field: str, value: Any, depth: int) -> Any:
 
 
 def _from_text(field: str, text: str) -> Any:
-    if field in WORDS and word(field, text) in WORDS[field].values():
+    if field in WORDS and canonical_word(field, text) in WORDS[field].values():
         return text
     if field in ("negative_slope", "scale", "dropout"):
         text = text.replace(",", ".") if text.startswith("0,") else text

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from pretune.schema.errors import BadInput
-from pretune.workloads.source import Source, is_remark
+from pretune.workloads.entries import add_entry
+from pretune.workloads.source import Source, is_blank_or_comment
 from pretune.workloads.spellings import KNOWN, field_name
 from pretune.workloads.tally import Tally
-from pretune.workloads.written import add_written
 
 TITLE = "CSV with a header of field names"
 
@@ -23,25 +23,30 @@ def recognises(source: Source) -> bool:
 def read(source: Source, tally: Tally) -> None:
     lines = source.lines(tally)
     for number, line in lines:  # noqa: B007 - the header's number is wanted afterwards
-        if not is_remark(line.strip()) and (delimiter := _delimiter(line)):
+        if not is_blank_or_comment(line.strip()) and (delimiter := _delimiter(line)):
             break
-        if any(_cells(line, ",;\t")) and not is_remark(line.strip()):
+        if any(_cells(line, ",;\t")) and not is_blank_or_comment(line.strip()):
             tally.skip("lines above the header")
     else:
         return
     header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     columns = [header[0] or "the unnamed first", *header[1:]]  # pandas writes its row numbers there
+    if {"transa", "transb"} <= {name.lower() for name in header}:  # BLAS's spelling
+        tally.note(
+            "took m, n and k as row-major; in hipblaslt-bench's and other BLAS tables they are column-major: "
+            "swap the headings of m and n, and of transA and transB"
+        )
 
     def take(row: list[str]) -> None:
         if row == header or not any(row):
             return
-        if row[0] and is_remark(row[0]) and not _FAILED_FORMULA.fullmatch(row[0]):
+        if row[0] and is_blank_or_comment(row[0]) and not _FAILED_FORMULA.fullmatch(row[0]):
             if any(row[1:]):  # it may be a name, not a comment
                 tally.skip("rows that start like a comment")
             return
         if any(row[len(header) :]) or any(cell and not name for name, cell in zip(columns, row, strict=False)):
             raise BadInput(f"a cell has no column name above it; put a value that holds {delimiter!r} in quotes")
-        add_written(list(zip_longest(columns, row[: len(columns)], fillvalue="")), tally)
+        add_entry(list(zip_longest(columns, row[: len(columns)], fillvalue="")), tally)
 
     tally.each(_rows(lines, number, delimiter, tally), take)
 

@@ -23,7 +23,7 @@ Place = tuple[str, int | None]  # a field, and for a shape the axis
 class Sweep:
     def __init__(self, entry: dict[str, Any]) -> None:
         self._entry = entry
-        self._choices: dict[Place, list[Sequence[Any]]] = {}
+        self.choices: dict[Place, list[Sequence[Any]]] = {}
         for name, value in entry.items():
             if name in ("input", "weight") and isinstance(value, list) and len(value) <= 5:
                 for axis, size in enumerate(value):
@@ -32,19 +32,19 @@ class Sweep:
             elif type(value) is not int and name in _SWEEPABLE:
                 self._consider((name, None), value)
 
-    @property
-    def swept_fields(self) -> list[str]:
-        return list(dict.fromkeys(name for name, _ in self._choices))
+    def too_large(self, reason: str) -> ProblemError:
+        swept = ", ".join(dict.fromkeys(name for name, _ in self.choices))
+        return ProblemError(swept[:100], f"{reason}; the limit is {MAX_SWEPT:,} for a file's sweeps")
 
     @property
     def size(self) -> int:
-        """How many problems it stands for. Nothing is expanded to tell."""
-        return prod(sum(map(len, parts)) for parts in self._choices.values())
+        """How many problems it stands for, without expanding it."""
+        return prod(sum(map(len, parts)) for parts in self.choices.values())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for values in product(*([value for part in parts for value in part] for parts in self._choices.values())):
+        for values in product(*([value for part in parts for value in part] for parts in self.choices.values())):
             entry = dict(self._entry)
-            for (name, axis), value in zip(self._choices, values, strict=True):
+            for (name, axis), value in zip(self.choices, values, strict=True):
                 entry[name] = value if axis is None else [*entry[name][:axis], value, *entry[name][axis + 1 :]]
             yield entry
 
@@ -52,15 +52,15 @@ class Sweep:
         if value == []:
             raise ProblemError(place[0], "an empty list sweeps nothing")
         if isinstance(value, list):
-            self._choices[place] = [_range(place[0], each) or (each,) for each in value]
+            self.choices[place] = [_range(place[0], each) or (each,) for each in value]
         elif values := _range(place[0], value):
-            self._choices[place] = [values]
+            self.choices[place] = [values]
 
 
 def _range(field: str, value: Any) -> Sequence[int] | None:
     """The values of a range, with both ends included, or None for what is not written as one."""
     if isinstance(value, dict):
-        if "between" in value:  # every size, which is no sweep
+        if "between" in value:  # a range of every size is one problem
             return None
         if set(value) - {"step"} != {"from", "to"} and set(value) != {"from", "to", "factor"}:
             raise ProblemError(field, f"{_FORMS}; got {reprlib.repr(value)}")

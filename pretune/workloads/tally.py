@@ -1,4 +1,4 @@
-"""What a reader reports to: the problems of one source, and all that it assumed, skipped or could not read."""
+"""A `Tally` collects the problems of one source, and notes on what its reader assumed, skipped or could not read."""
 
 import re
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Unsupported(PretuneError):
-    """A well-formed call that is no problem of ours. It is counted under `reason`, and reading goes on."""
+    """A well-formed call that pretune does not tune. It is counted under `reason`, and reading goes on."""
 
     def __init__(self, reason: str, kind: str = "") -> None:
         super().__init__(reason, kind)
@@ -29,6 +29,9 @@ class Unsupported(PretuneError):
 
 class Unreadable(BadInput):
     """A fault of the whole source, which --skip-bad does not pass over. The message names the source."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
 
 
 class Tally:
@@ -41,7 +44,7 @@ class Tally:
         self.assumable = options.assume
         self._options = options
         self._notes: dict[str, None] = {}
-        self._passed_over: dict[str, None] = {}
+        self._ignored_columns: dict[str, None] = {}
         self.skipped: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._bad = 0
 
@@ -72,7 +75,7 @@ class Tally:
 
     def bad(self, place: str, error: object) -> None:
         if not self._options.skip_bad:
-            raise Unreadable(printable(f"{self.label}, {place}: {error}"))
+            raise Unreadable(f"{self.label}, {place}: {error}")
         self._bad += 1
         if self._bad <= _SHOWN:
             self.note(f"skipped {place}: {error}")
@@ -84,9 +87,9 @@ class Tally:
     def note(self, text: str) -> None:
         self._notes[text] = None
 
-    def pass_over(self, columns: Iterable[str]) -> None:
-        if len(self._passed_over) < _MAX_KINDS:
-            self._passed_over |= dict.fromkeys(column[:80] for column in columns)
+    def ignore_columns(self, columns: Iterable[str]) -> None:
+        if len(self._ignored_columns) < _MAX_KINDS:
+            self._ignored_columns |= dict.fromkeys(column[:80] for column in columns)
 
     def option(self, name: str, default: Any = None) -> Any:
         """An option's value. Asking marks it as used, so that the user can be told of those that did nothing."""
@@ -102,8 +105,8 @@ class Tally:
             self.note(f"{note} (--assume sets {', '.join(defaults)})")
         return defaults | given
 
-    def math(self, dtype: str, op: str, seen_tf32: bool | None = None) -> str:
-        """The dtype of a call whose source tells what memory holds, and perhaps whether TF32 was allowed."""
+    def math_dtype(self, dtype: str, op: str, seen_tf32: bool | None = None) -> str:
+        """The dtype, with tf32 for f32 if the options, the source (`seen_tf32`) or PyTorch's default allow it."""
         if dtype != "f32" or op not in _TF32_BY_DEFAULT:
             return dtype
         allowed = self.option("tf32", seen_tf32)
@@ -118,8 +121,8 @@ class Tally:
             self.note(f"{note} (--layout sets it)")
         return str(self.option("layout", "channels_first"))
 
-    def divide(self, steps: int | None) -> None:
-        """Turn the counts of so many steps into those of one. With None they stay counts of an unknown time."""
+    def divide_by_steps(self, steps: int | None) -> None:
+        """Turn the counts into calls in one step, if the number of steps is known."""
         if not steps:
             return
         if steps > 1:
@@ -129,8 +132,8 @@ class Tally:
 
     def notes(self) -> list[str]:
         notes = list(self._notes)
-        if self._passed_over:
-            columns = ", ".join(self._passed_over)
+        if self._ignored_columns:
+            columns = ", ".join(self._ignored_columns)
             notes.append(f"passed over columns that tell of a GPU, a kernel, a timing or a problem's origin: {columns}")
         if self._bad > _SHOWN:
             notes.append(f"skipped {self._bad:,} bad entries in all")

@@ -15,7 +15,7 @@ from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
 from pretune.workloads.aten import PRODUCTS, problems_of, why_left_out
-from pretune.workloads.json_stream import JsonStream
+from pretune.workloads.json_stream import LENIENT, JsonStream
 from pretune.workloads.source import Source
 from pretune.workloads.tally import Tally, Unreadable, Unsupported
 from pretune.workloads.trace_kernels import TF32, Kernels, external_id, transposes
@@ -27,10 +27,10 @@ _SIGNS = re.compile(r'"(traceEvents|schemaVersion|deviceProperties|ph)"\s*:')
 _EXECUTION_TRACE = re.compile(r'"nodes"\s*:\s*\[')
 _RECORDED = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _INNER_CONVOLUTION = "aten::_convolution"  # its last argument is cuDNN's allow_tf32
-_ATTENTION, _SPELLED_OUT = f"aten::{attention.NAME}", "aten::_scaled_dot_product_attention_math"
+_ATTENTION, _MATH_BACK_END = f"aten::{attention.NAME}", "aten::_scaled_dot_product_attention_math"
 _BACK_ENDS = {f"aten::_scaled_dot_product_{name}_attention" for name in ("cudnn", "flash", "efficient")}
 _NO_ARGUMENTS = b'{"Input Dims":[],"Input type":[]}'
-_CALLS = {_INNER_CONVOLUTION, _SPELLED_OUT, *_BACK_ENDS, *(f"aten::{operator}" for operator in ATEN)}
+_CALLS = {_INNER_CONVOLUTION, _MATH_BACK_END, *_BACK_ENDS, *(f"aten::{operator}" for operator in ATEN)}
 _ROUNDING_US = 0.01
 
 
@@ -40,7 +40,7 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source, tally: Tally) -> None:
-    stream = JsonStream(source.text, tally, json.JSONDecoder(strict=False))
+    stream = JsonStream(source.text, tally, LENIENT)
     if _EXECUTION_TRACE.search(source.preview, 0, 2000) and not _SIGNS.search(source.preview, 0, 2000):
         raise Unreadable(
             f"{tally.label}: this looks like a PyTorch execution trace (ExecutionTraceObserver), and a profiler trace "
@@ -85,7 +85,7 @@ class _Trace:
             if "GraphLaunch" in name:
                 self._op_starts.append(_span(event)[0])
         elif category in ("cpu_op", "operator"):
-            if "::" in name:  # old releases put annotations in this category too
+            if "::" in name:  # some PyTorch releases put annotations in this category too
                 self._op_starts.append(_span(event)[0])
             if reason := why_left_out(name[:200]):
                 self._tally.skip(reason, name)
@@ -99,7 +99,7 @@ class _Trace:
         if name == _ATTENTION:  # autograd numbers the calls that it may have to record
             fields["with_gradients"] = args.get("Sequence number", -1) != -1
         recorded = json.dumps(fields, separators=(",", ":")).encode()
-        if name == _SPELLED_OUT:  # it takes the place of the call around it, and poses nothing but its products
+        if name == _MATH_BACK_END:  # attention as plain GEMMs: only those count, not the call around them
             name, recorded = _ATTENTION, _NO_ARGUMENTS
         if name == _INNER_CONVOLUTION and b'"float"' in recorded:
             scalars = args.get("Concrete Inputs")
@@ -117,7 +117,7 @@ class _Trace:
         calls = list(self._calls)
         counts = self._counts([name for name, _ in calls])
         tf32 = {Conv.op: self._conv_tf32.pop()} if len(self._conv_tf32) == 1 else {}
-        # One kernel tells for all: cuBLAS runs small products without TF32 even where it is allowed.
+        # One TF32 kernel is enough, since cuBLAS runs small products without TF32 even where it is allowed.
         with_tf32 = (calls[index] for index, traits in counts if traits & TF32)
         if any(name.removeprefix("aten::") in PRODUCTS and b'"float"' in recorded for name, recorded in with_tf32):
             tf32[Gemm.op] = True
@@ -133,7 +133,7 @@ class _Trace:
         if note := self._kernels.graph_note():
             self._tally.note(note)
         self._tally.each(((self._lines[call[0]], call) for call in counts), take)
-        self._tally.divide(self._tally.option("steps") or self._steps())
+        self._tally.divide_by_steps(self._tally.option("steps") or self._steps())
 
     def _steps(self) -> int:
         """The marks that hold an op. A loop that ends before the profiler's schedule does leaves an empty one."""
@@ -146,7 +146,7 @@ class _Trace:
         counts: Counter[tuple[int, int]] = Counter()
         first: dict[tuple[int, int], float] = {}
         for thread, flat in self._spans.items():
-            starts, ends, indices, ids = _unnested(np.frombuffer(flat).reshape(-1, 4), names).T
+            starts, ends, indices, ids = _outermost(np.frombuffer(flat).reshape(-1, 4), names).T
             traits = self._kernels.traits(thread, starts, ends, ids)
             for start, index, trait in zip(starts, indices, traits, strict=True):
                 call = (int(index), int(trait))
@@ -155,7 +155,7 @@ class _Trace:
         return {call: counts[call] for call in sorted(first, key=first.__getitem__)}
 
 
-def _unnested(spans: NDArray[Any], names: list[str]) -> NDArray[Any]:
+def _outermost(spans: NDArray[Any], names: list[str]) -> NDArray[Any]:
     """The calls that reach a kernel, in order.
 
     An op inside another is that one's implementation. But an op inside itself was dispatched again, by autocast or a

@@ -6,10 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pretune.schema.calls import Strided
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import BadInput
-from pretune.workloads.blas import column_major_gemm, stored, transposed
+from pretune.workloads.blas import blas_gemm
 from pretune.workloads.source import Source
 from pretune.workloads.spellings import float_type
 from pretune.workloads.tally import Tally, Unsupported
@@ -53,27 +52,18 @@ def _add(line: str, tally: Tally) -> None:
     if kind == "scaledgemm":
         fields = _scaled(op[2], sizes)
     else:
-        dtype = tally.math(float_type(op[2]), "gemm")  # early releases write "float" with TF32 too
+        dtype = tally.math_dtype(float_type(op[2]), "gemm")  # early releases write "float" with TF32 too
         fields = {"dtype": dtype} | _epilogue(kind, details, tally)
-    problem = column_major_gemm(*_matrices(sizes, details), **fields)
+    shape = [int(sizes[name] or 1) for name in ("m", "n", "k", "batch")]
+    lds = [int(ld) if ld else None for ld in sizes.group("lda", "ldb", "ldc")]
+    strides = [int(text) if (text := details.get(f"stride_{name}", "")).isdecimal() else None for name in "abc"]
+    problem = blas_gemm(sizes["trans"].lower(), shape, lds, strides, **fields)
     unrecorded: dict[str, Any] = {}
     if not sizes["lda"]:
         unrecorded |= tally.assume("assumed packed rows", lda=None, ldb=None, ldd=None)
     if problem.batch > 1 and "stride_a" not in details:
         unrecorded |= tally.assume("assumed packed batches", stride_a=None, stride_b=None, stride_d=None)
     tally.add(replace(problem, **{name: value for name, value in unrecorded.items() if value is not None}))
-
-
-def _matrices(sizes: re.Match[str], details: dict[str, str]) -> list[Strided]:
-    m, n, k, batch = (int(sizes[name] or 1) for name in ("m", "n", "k", "batch"))
-    if not m * n * k * batch:
-        raise Unsupported("calls on empty tensors")
-    matrices = []
-    for name, rows, columns, trans in zip("abc", (m, k, m), (k, n, n), sizes["trans"].lower() + "n", strict=True):
-        ld, stride = sizes[f"ld{name}"], details.get(f"stride_{name}", "")
-        layout = (int(ld) if ld else None, batch, int(stride) if stride.isdecimal() else None)
-        matrices.append(stored(rows, columns, *layout) if trans == "n" else transposed(stored(columns, rows, *layout)))
-    return matrices
 
 
 def _epilogue(kind: str, details: dict[str, str], tally: Tally) -> dict[str, Any]:

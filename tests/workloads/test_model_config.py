@@ -41,6 +41,7 @@ def shapes(workload):
         ("Qwen2ForCausalLM", KV),
         ("Qwen2MoeForCausalLM", SHARED | {"mlp_only_layers": [1]}),
         ("Qwen3ForCausalLM", KV),
+        ("Qwen3ForCausalLM", KV | {"mlp_bias": True, "num_experts": 4, "qkv_bias": True}),  # which it ignores
         ("Qwen3ForSequenceClassification", KV | {"id2label": {"0": "a", "1": "b", "2": "c"}, "pad_token_id": 0}),
         ("Qwen3MoeForCausalLM", EXPERTS | {"decoder_sparse_step": 2}),
         ("Qwen3NextForCausalLM", SHARED),

@@ -1,4 +1,4 @@
-"""A problem as people write it, whichever of our own formats carries it."""
+"""One entry of our own formats, a JSON object or a row of CSV, as problems."""
 
 import re
 import reprlib
@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 
 from pretune.schema import fields
-from pretune.schema.errors import BadInput, ProblemError
+from pretune.schema.errors import ProblemError
 from pretune.schema.problem import ANNOTATIONS, OPS, Problem, parse_problems
 from pretune.workloads.other_columns import in_our_fields
-from pretune.workloads.spellings import bare, field_name, spelled, word
+from pretune.workloads.spellings import canonical_word, field_name, normalized, parse_value, renamed
 from pretune.workloads.sweeps import MAX_SWEPT, Sweep
 from pretune.workloads.tally import MAX_COUNT, Tally
 
 MAX_NAME = 500
-_SIZES_IN_A_RANGE = 8  # at which it is read
+_SIZES_IN_A_RANGE = 8  # a range is read at this many sizes
 _KNOWN = {op: frozenset(("op", *ANNOTATIONS, *kind.__struct_fields__)) for op, kind in OPS.items()}
 _REQUIRED = {
     op: {field.name for field in msgspec.structs.fields(kind) if field.required} - {"dtype"} for op, kind in OPS.items()
@@ -25,21 +25,14 @@ _REQUIRED = {
 _OP_WITH_MODE = re.compile(r"(?P<mode>max|avg|average)(?P<op>pool)(ing)?([123]d)?")
 
 
-def add_object(value: Any, tally: Tally) -> None:
-    if not isinstance(value, dict):
-        raise BadInput(f'expected an object such as {{"op": "gemm", ...}}, got {reprlib.repr(value)}')
-    # Recordings and `pretune problems` name the op, and what they leave out is known to be at its default.
-    add_written(list(value.items()), tally, complete="op" in value)
-
-
-def add_written(written: Sequence[tuple[str, Any]], tally: Tally, *, complete: bool = False) -> None:
+def add_entry(written: Sequence[tuple[str, Any]], tally: Tally, *, complete: bool = False) -> None:
     """An empty value is the field's default. Unless the entry is complete, --assume sets those that it lacks."""
-    entry = _named(written)
+    entry = renamed(((key, value) for key, value in written if value not in (None, "")), field_name)
     op = entry["op"] = _op(entry)
     known = _KNOWN[op]
     if not entry.keys() <= known:
         entry = in_our_fields(op, entry, known, tally)
-    entry = {name: value if name == "name" else spelled(name, value) for name, value in entry.items()}
+    entry = {name: value if name == "name" else parse_value(name, value) for name, value in entry.items()}
     recorded = "processes" in entry
     name, calls = _name(entry.pop("name", "")), _calls(entry, tally)
     if tally.assumable and not complete:
@@ -52,19 +45,17 @@ def add_written(written: Sequence[tuple[str, Any]], tally: Tally, *, complete: b
     if "dtype" not in entry and _REQUIRED[op] <= entry.keys() <= known:
         raise ProblemError("dtype", "missing; --dtype sets it for every problem that gives none")
     sweep = Sweep(entry)
-    if not sweep.swept_fields:
+    if not sweep.choices:
         _add(tally, found := parse_problems(entry), name, calls)
         tally.recorded.update(found if recorded else ())
         return
-    ranges = str(entry).count("'between'")
-    if ranges and sweep.size * _SIZES_IN_A_RANGE ** min(ranges, 4) > MAX_SWEPT:
+    ranges = min(str(entry).count("'between'"), 4)
+    if ranges and sweep.size * _SIZES_IN_A_RANGE**ranges > MAX_SWEPT:
         each = f"{_SIZES_IN_A_RANGE} times over for each range in it"
-        reason = f"the sweep's {sweep.size:,} problems count {each}; the limit is {MAX_SWEPT:,}"
-        raise ProblemError(", ".join(sweep.swept_fields)[:100], reason)
+        raise sweep.too_large(f"the sweep's {sweep.size:,} problems count {each}")
     if tally.swept + sweep.size > MAX_SWEPT:
         earlier = f" on top of {tally.swept:,}" if tally.swept else ""
-        reason = f"the sweep makes {sweep.size:,} problems{earlier}; the limit is {MAX_SWEPT:,} for a file's sweeps"
-        raise ProblemError(", ".join(sweep.swept_fields)[:100], reason)
+        raise sweep.too_large(f"the sweep makes {sweep.size:,} problems{earlier}")
     tally.swept += sweep.size
     for found in list(map(parse_problems, sweep)):  # all of the entry, or none of it
         _add(tally, found, name, calls)
@@ -77,18 +68,6 @@ def _add(tally: Tally, problems: Sequence[Problem], name: str, calls: tuple[int,
         tally.add(problem, name, ceil(count / len(problems)), per_step and per_step / len(problems))
 
 
-def _named(written: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-    entry = {}
-    for key, value in written:
-        if value is None or value == "":
-            continue
-        name = field_name(key)
-        if name in entry:
-            raise ProblemError(name[:50], "given twice")
-        entry[name] = value
-    return entry
-
-
 def _op(entry: dict[str, Any]) -> str:
     """The op that is named, or else the one of whose required fields the entry has most."""
     if "op" not in entry:
@@ -98,12 +77,12 @@ def _op(entry: dict[str, Any]) -> str:
         return op
     if entry["op"] in tuple(OPS):
         return str(entry["op"])
-    if with_mode := _OP_WITH_MODE.fullmatch(bare(str(entry["op"]))):
-        mode = word("mode", with_mode["mode"])
-        if spelled("mode", entry.setdefault("mode", mode)) != mode:
+    if with_mode := _OP_WITH_MODE.fullmatch(normalized(str(entry["op"]))):
+        mode = canonical_word("mode", with_mode["mode"])
+        if parse_value("mode", entry.setdefault("mode", mode)) != mode:
             raise ProblemError("mode", f"{reprlib.repr(entry['mode'])} does not agree with the op {entry['op']}")
         return with_mode["op"]
-    return fields.choice("op", spelled("op", entry["op"]), tuple(OPS))
+    return fields.choice("op", parse_value("op", entry["op"]), tuple(OPS))
 
 
 def _calls(entry: dict[str, Any], tally: Tally) -> tuple[int, float | None]:
