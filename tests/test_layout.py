@@ -17,5 +17,5 @@ def test_the_runtime_serves_every_operator_that_a_trace_queues():
 def test_the_tests_mirror_the_sources_folders():
     source = {path.parent.relative_to(ROOT / "pretune") for path in ROOT.glob("pretune/**/*.py")}
     tested = {path.parent.relative_to(ROOT / "tests") for path in ROOT.glob("tests/**/test_*.py")}
-    assert tested - source == {Path("deploy"), Path("examples")}
+    assert tested - source == {Path("benchmarks"), Path("deploy"), Path("examples")}
     assert {folder for folder in source if len(folder.parts) == 1} - tested == set()
