@@ -1,6 +1,6 @@
 """Walk a JSON document of any size, holding one element at a time.
 
-It takes the control characters that PyTorch leaves in traces, knows each element's line, and can go on past a bad one.
+Unlike ijson, it takes the control characters in PyTorch's traces, names a bad element's line, and can go on past it.
 """
 
 import json

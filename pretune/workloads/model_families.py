@@ -49,19 +49,14 @@ _BIAS: Config = {"attention_bias": False}
 _SPARSE: Config = {"decoder_sparse_step": 1, "mlp_only_layers": None}
 _SHARED = "shared_expert_intermediate_size"
 _QKV_BIAS = {"qkv_bias": True}
-_LLAMA4: Config = {
-    "num_experts": 16,
-    "intermediate_size_mlp": 16384,
-    "interleave_moe_layer_step": 1,
-    "moe_layers": None,
-}
+_LLAMA4: Config = {"intermediate_size_mlp": 16384, "interleave_moe_layer_step": 1, "moe_layers": None}
 _QWEN2_MOE: Config = _SPARSE | _QKV_BIAS | {"num_experts": 60, _SHARED: 5632}
 _QWEN3_NEXT: Config = _SPARSE | {"num_experts": 512, _SHARED: 512, "fixed": {"joined_in_proj": True}}
 _MISTRAL = _decoder(32000, 4096, 14336, 32, 32, 8, None, longest=131072)
 _QWEN2_VL = _decoder(152064, 8192, 29568, 80, 64, 8, None, longest=32768, fixed=_QKV_BIAS | {"head_dim": None})
 FAMILIES: dict[str, Family] = {  # by model_type, less any "_text"
     "llama": _decoder(32000, 4096, 11008, 32, 32, None, None, longest=2048, mlp_bias=False, **_BIAS),
-    "llama4": _decoder(202048, 5120, 8192, 48, 40, 8, 128, longest=131072, **_BIAS, **_LLAMA4),
+    "llama4": _decoder(202048, 5120, 8192, 48, 40, 8, 128, longest=131072, num_experts=16, **_BIAS, **_LLAMA4),
     **dict.fromkeys(("mistral", "ministral"), _MISTRAL),
     "ministral3": _decoder(131072, 4096, 14336, 34, 32, 8, 128, longest=262144),
     "mixtral": _MISTRAL._replace(defaults=_MISTRAL.defaults | {"num_experts": 8}),
@@ -104,6 +99,10 @@ def identify(config: Config, tally: Tally) -> Architecture:
         raise BadInput(f"this is a PEFT adapter, such as a LoRA. Give its base model ({base}), or {_ADVICE}")
     if draft := next((name for name in (*config, *text) if _DRAFT_FIELD.search(name)), None):
         raise BadInput(f"{named} has {draft[:50]}: drafts for speculative decoding are not read; {_ADVICE}")
+    if text.get("per_layer_config"):
+        raise BadInput(f"{named} has a per_layer_config: layers that differ from each other are not read; {_ADVICE}")
+    if not (kind or key or _classes(config)):
+        raise BadInput("it has no model_type and no architectures; give a model's config.json, or its folder")
     if not (family := FAMILIES.get(kind)):
         part = f", whose {key} is a {kind}" if key else ""
         raise BadInput(f"unknown architecture {named}{part}; {_ADVICE}. The known types are {', '.join(FAMILIES)}")
@@ -118,7 +117,9 @@ def identify(config: Config, tally: Tally) -> Architecture:
         tally.note(f"the model brings its own code (auto_map), which may run other layers than {kind}'s, given here")
     heads = [_head(name, _kind(owner) or kind, tally) for name in classes]
     head = "Model" if config.get("is_pooled") else heads[0] if owner.get("architectures") else ""
-    _note_other_parts(config, key, named, tally)
+    if key:
+        tally.note(f"read only the language model of {named}, in {key}{', with no head' * (head == 'Model')}")
+    _note_other_parts(config, text, tally)
     given = text | {"num_experts": text["num_local_experts"]} if "num_local_experts" in text else text
     fields = {name: given.get(name, default) for name, default in _defaults(family, config, tally).items()}
     labels = {name: part[name] for part in (text, owner) for name in ("id2label", "num_labels") if name in part}
@@ -142,7 +143,7 @@ def _code(config: Config) -> list[str]:
 
 
 def _head(name: str, kind: str, tally: Tally) -> str:
-    """How a class's name ends. If `kind` is a family, and not a model around one, it must begin with a family's."""
+    """The end of a class's name, such as ForCausalLM. Where `kind` is a family, the class must be a known family's."""
     parts = _CLASS.fullmatch(name)
     if parts and (kind not in FAMILIES or normalized(parts[1]) in ("", normalized(kind))):
         return parts[2]
@@ -165,10 +166,7 @@ def _defaults(family: Family, config: Config, tally: Tally) -> Config:
     return defaults
 
 
-def _note_other_parts(config: Config, key: str, named: str, tally: Tally) -> None:
-    text = config.get(key, config)
-    if key:
-        tally.note(f"read only the language model of {named}, in {key}")
+def _note_other_parts(config: Config, text: Config, tally: Tally) -> None:
     for name, part in config.items():
         if name in ("vision_config", "audio_config") and part:
             tally.note(f"left out the {name.removesuffix('_config')} encoder and its projector")
@@ -176,5 +174,3 @@ def _note_other_parts(config: Config, key: str, named: str, tally: Tally) -> Non
             tally.note(f"left out the part of the model in {name[:50]}")
     if text.get("num_nextn_predict_layers") or text.get("mtp_num_hidden_layers"):
         tally.note("left out the layers of multi-token prediction, which run only in speculative decoding")
-    if text.get("per_layer_config"):
-        raise BadInput(f"{named} has a per_layer_config: layers that differ from each other are not read; {_ADVICE}")

@@ -4,7 +4,9 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args, get_origin
+
+import msgspec
 
 from pretune.schema.attention import HEADS_FIRST, MASK_AXES, MASKS
 from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, RESIDUALS
@@ -101,10 +103,10 @@ WORDS = {
     "residual": _table(RESIDUALS, none="false no", before_activation="before", after_activation="after"),
     "epilogue": _table(EPILOGUES, none="default", relu_bias="bias_relu", gelu_bias="bias_gelu"),
 }
-FLAGS = frozenset({"accumulate", "bias", "causal", "ceil", "count_padding", "training", "trans_a", "trans_b"})
-PER_AXIS = frozenset(
-    {"input", "weight", "window", "stride", "dilation", "padding", "q_strides", "k_strides", "v_strides"}
-)
+_TYPED = [(field.name, field.type) for kind in OPS.values() for field in msgspec.structs.fields(kind)]
+FLAGS = frozenset(name for name, kind in _TYPED if kind is bool)
+PER_AXIS = frozenset(name for name, kind in _TYPED if tuple in map(get_origin, (kind, *get_args(kind))))
+_FRACTIONS = frozenset(name for name, kind in _TYPED if float in (kind, *get_args(kind)))
 
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
@@ -171,7 +173,7 @@ def _parse_nested(field: str, value: Any, depth: int) -> Any:
 def _from_text(field: str, text: str) -> Any:
     if field in WORDS and canonical_word(field, text) in WORDS[field].values():
         return text
-    if field in ("negative_slope", "scale", "dropout"):
+    if field in _FRACTIONS:
         text = text.replace(",", ".") if text.startswith("0,") else text
     elif field == "per_step" and ("." in text or not _GROUPED.fullmatch(text)):
         text = text.replace(",", ".")

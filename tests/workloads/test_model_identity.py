@@ -54,6 +54,9 @@ def test_quantization_beside_the_configuration(tmp_path, name, settings):
     [
         LLAMA | {"compression_config": {"quant_method": "compressed-tensors", "ignore": ["re:.*lm_head"]}},
         LLAMA | {"quantization_config": {"quant_method": "awq", "modules_to_not_convert": ["visual"]}},
+        LLAMA | {"quantization_config": {"quant_method": "fp8", "kv_cache_scheme": "static"}},
+        LLAMA | {"quantize": "gptq"},
+        LLAMA | {"load_in_8bit": True},
         LLAVA | {"text_config": LLAMA | {"quantization_config": {"quant_method": "fp8"}}},
         LLAVA | {"quantization_config": {"load_in_4bit": True}, "text_config": LLAMA | {"quantization_config": None}},
         LLAVA | {"quantization_config": None, "text_config": LLAMA | {"quantization_config": {"bits": 4}}},
@@ -68,6 +71,7 @@ def test_quantization_inside_the_configuration(config):
     [
         {"quantization": {"bits": 4, "group_size": 32}},  # MLX
         {"quantization_config": {"quant_method": "gptq", "lm_head": True}},
+        {"quantization_config": {"load_in_4bit": True, "llm_int8_skip_modules": ["vision_tower"]}},
         {"quantization_config": {"quant_method": "exl2", "head_bits": 6}},
         {"quantization_config": {"quant_method": "compressed-tensors", "ignore": []}},
     ],
@@ -75,6 +79,12 @@ def test_quantization_inside_the_configuration(config):
 def test_a_quantized_head_is_left_out_too(declared):
     with pytest.raises(BadInput, match=r"left out layers quantized with .*down_proj, lm_head"):
         model(LLAMA | declared)
+
+
+def test_exceptions_to_the_quantization_are_noted():
+    for spared, partly in ((["lm_head"], False), (["lm_head", "re:.*self_attn.*"], True)):
+        workload = model(LLAMA | {"quantization_config": {"quant_method": "fp8", "ignored_layers": spared}})
+        assert names(workload) == ["lm_head"] and ("lists exceptions" in noted(workload)) == partly
 
 
 def test_a_quantized_kv_cache_changes_no_layer(tmp_path):
@@ -108,6 +118,7 @@ def test_a_damaged_file_of_quantization_is_named(tmp_path):
         (LLAMA | {"per_layer_config": {"1": {"intermediate_size": 8}}}, "has a per_layer_config"),
         (LLAMA | {"layer_types": ["full_attention", "mamba", "mamba"]}, "field 'layer_types': .*mamba"),
         (LLAMA | LLAVA | {"text_config": {"model_type": "llama"}}, "the sizes outside it are not its defaults"),
+        ({"quantization": {"quant_algo": "FP8"}}, "give a model's config.json, or its folder"),
         ({"peft_type": "LORA", "base_model_name_or_path": "org/base"}, r"PEFT adapter.*base model \(org/base\)"),
     ],
 )

@@ -217,3 +217,8 @@ def test_options_fill_gaps_and_override_nothing():
     workload = read("m,n,k,dtype\n1,2,3,\n1,2,3,f64\n", dtype="bf16", batch=4)
     assert [problem.dtype for problem in workload.problems] == ["bf16", "f64"]
     assert workload.notes == ["--batch had no effect"]
+
+
+def test_every_flag_of_an_op_may_be_a_word():
+    [problem] = read("dtype,m,n,k,trans_b,row_scales,fast_accum\ne4m3,16,32,64,yes,yes,TRUE\n").problems
+    assert problem.row_scales is True and problem.fast_accum is True

@@ -267,6 +267,11 @@ def test_a_cut_trace_is_an_error_whose_start_can_still_be_read():
     assert [item.count for item in read(text, skip_bad=True).items] == [2]
 
 
+def test_control_characters_that_pytorch_leaves_in_names():
+    text = trace(op("mm", A, B), op("stack_frame", A), op("mm", A, B)).replace("stack_frame", "a.py(0): \x01\n")
+    assert [item.count for item in read(text).items] == [2]
+
+
 def test_an_event_larger_than_the_buffer():
     big = op("_foreach_add", A, **{"Call stack": "x" * 3_000_000})
     assert [item.count for item in read(trace(op("mm", A, B), big, op("mm", A, B))).items] == [2]
