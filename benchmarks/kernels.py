@@ -27,11 +27,11 @@ from msgspec.structs import replace
 import pretune
 import pretune.torch
 from benchmarks.saving import as_text, save
+from pretune.ops.pool import baseline as pool
 from pretune.schema.dtypes import numpy_dtype
 from pretune.schema.plan import describe_plan
 from pretune.schema.problem import describe_problem
 from pretune.search.measure.devices import open_profiler
-from pretune.search.measure.pytorch import pool
 from pretune.torch import control
 from pretune.torch.internals import TORCH_DTYPES
 from pretune.workloads import read_workloads

@@ -17,9 +17,9 @@ import torch
 
 import pretune
 import pretune.torch
+from pretune.ops.gemm.baseline import calls
 from pretune.schema.plan import describe_plan
 from pretune.schema.problem import describe_problem
-from pretune.search.measure.pytorch.gemm import calls
 from pretune.torch import control
 from pretune.torch.internals import TORCH_DTYPES
 from pretune.workloads import read_workloads

@@ -1,1 +1,1 @@
-"""List, build and launch plans."""
+"""What no op owns: compile, load and launch; library handles; the steps of rewrites."""

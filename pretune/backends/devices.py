@@ -1,11 +1,11 @@
 """Find and open devices. CUDA libraries are loaded only when a GPU is asked for."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
-from pretune.backends.interface import Backend, NoGpu
+from pretune.backends.interface import Backend, Libraries, NoGpu
 
 __all__ = ["Device", "Gpu", "NoGpu", "current_device", "list_gpus", "open_backend"]
 
@@ -39,18 +39,18 @@ def current_device() -> Device:
     return driver.current_index()
 
 
-def open_backend(device: Device) -> Backend:
+def open_backend(device: Device, libraries_of: Callable[[str], Libraries]) -> Backend:
     if device == "cpu":
         from pretune.backends.numpy.backend import NumpyBackend
 
-        return NumpyBackend()
+        return NumpyBackend(libraries_of)
     count = len(list_gpus())
     if not 0 <= device < count:
         raise NoGpu(f"there is no GPU {device}: this process sees {count}, numbered from 0")
     with _gpu_stack():
         from pretune.backends.gpu_backend import GpuBackend
 
-        return GpuBackend(device)
+        return GpuBackend(device, libraries_of)
 
 
 @contextmanager

@@ -7,50 +7,31 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from pretune.backends.any_size import AnySizeBackend
 from pretune.backends.cuda import driver, libraries
 from pretune.backends.cuda.compiler import Compiler
 from pretune.backends.cuda.driver import call, cu
-from pretune.backends.cuda.graphs import GraphRecording
-from pretune.backends.cudnn.pool import CudnnPooling
-from pretune.backends.interface import Backend, Code, Compiling, Executable, Library, NoGpu, Recording
-from pretune.backends.kernels.attention_loop import AttentionLoop
-from pretune.backends.kernels.library import OwnKernels
-from pretune.backends.kernels.steps import kernel_for
-from pretune.backends.program import ProgramSource, program_key
-from pretune.backends.pytorch.library import PyTorchAttention
+from pretune.backends.cuda.graphs import CudaGraph
+from pretune.backends.interface import Backend, CapturedGraph, Code, Compiling, Executable, Libraries
+from pretune.backends.kernels.steps import program_for
+from pretune.backends.program import program_key
 from pretune.backends.steps import KernelStep
 from pretune.schema.errors import CacheWarning, PlanError
-from pretune.schema.plan import (
-    AttentionLoopPlan,
-    CublasLtPlan,
-    CudnnAttentionPlan,
-    CudnnPlan,
-    CudnnPoolPlan,
-    KernelPlan,
-    PyTorchPlan,
-)
-from pretune.schema.problem import Problem
 from pretune.schema.target import Target, model_slug
 
 if TYPE_CHECKING:
-    from pretune.backends.cudnn.conv import Cudnn
+    from pretune.backends.cuda.cudnn import CudnnHandle
 
-_KINDS_OF_PLAN: dict[str, tuple[type, ...]] = {
-    "conv": (CudnnPlan, KernelPlan),
-    "gemm": (CublasLtPlan, KernelPlan),
-    "pool": (KernelPlan, CudnnPoolPlan),
-    "attention": (CudnnAttentionPlan, PyTorchPlan, AttentionLoopPlan),
-}
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _SPARE_BYTES = 512 << 20  # graphs take memory outside the program's allocator, and must not take its last
 _ROOM_KEEPS_S = 1.0  # asking the driver is slow
 
 
 class GpuBackend(Backend):
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, libraries_of: Callable[[str], Libraries]) -> None:
+        super().__init__(libraries_of)
         self.index = index
         self.uuid, name = driver.identity(index)
         major, minor, sm_count = (
@@ -65,31 +46,25 @@ class GpuBackend(Backend):
         self._lock = threading.RLock()
         self.compiler = Compiler((major, minor))
         self._address, self._knows_green_contexts = int(self._context), version >= 12040
-        self._libraries: dict[type, Library] = {}
         self._roomy_until = 0.0
 
-    def kinds_of_plan(self, problem: Problem) -> Sequence[type]:
-        return _KINDS_OF_PLAN[problem.op]
+    @cached_property
+    def cudnn(self) -> "CudnnHandle":
+        if (loaded := libraries.frontend_version()) != self.target.cudnn:
+            found = f"the process has cuDNN {self.target.cudnn}, and its frontend loaded {loaded}"
+            warnings.warn(
+                f"pretune: {found}; take that off LD_LIBRARY_PATH. No cuDNN plan runs.", CacheWarning, stacklevel=2
+            )
+            raise PlanError(found)
+        from pretune.backends.cuda.cudnn import CudnnHandle
 
-    def library(self, kind: type) -> Library:
-        if kind not in self._libraries:
-            try:
-                self._libraries[kind] = _LIBRARIES[kind](self)
-            except (ImportError, NoGpu) as error:
-                raise PlanError(str(error)) from error
-        return self._libraries[kind]
-
-    def device_properties(self) -> str:
-        """cuDNN's, which let its heuristics run with no GPU."""
-        return cast("Cudnn", self.library(CudnnPlan)).device_properties
+        return CudnnHandle(self.index)
 
     def kernel(self, step: KernelStep, code: Code) -> Executable:
-        return self.compiler.build(
-            program_key(type(step).__name__, step), lambda: ProgramSource((kernel_for(step),)), code
-        )
+        return self.compiler.build(program_key(type(step).__name__, step), lambda: program_for(step), code)
 
     def precompile_kernel(self, step: KernelStep) -> Compiling:
-        return self.compiler.precompile(ProgramSource((kernel_for(step),)))
+        return self.compiler.precompile(program_for(step))
 
     def for_any_size(self, code: Code | None = None) -> Backend:
         return AnySizeBackend(self, self.compiler, code)
@@ -140,15 +115,15 @@ class GpuBackend(Backend):
                     with driver.captured(stream, lambda: executable.launch(pointers, workspace, stream)) as graph:
                         return graph is not None
                 finally:
-                    for library in self._libraries.values():
-                        library.leave_stream()
+                    if "cudnn" in vars(self):
+                        self.cudnn.leave_stream()
                     cu.cuStreamDestroy(stream)
 
         # On a thread of its own, a forbidden call spoils only the trial, and not the capture that the caller is in.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(attempt).result()
 
-    def record(self, executable: Executable, pointers: Sequence[int], workspace: int) -> Recording | None:
+    def record(self, executable: Executable, pointers: Sequence[int], workspace: int) -> CapturedGraph | None:
         if not self._lock.acquire(blocking=False):
             return None  # another thread is building, with the handles that the capture would take
         try:
@@ -157,7 +132,7 @@ class GpuBackend(Backend):
                     if call(cu.cuMemGetInfo())[0] < _SPARE_BYTES:
                         raise MemoryError(f"the GPU has under {_SPARE_BYTES >> 20} MiB free")
                     self._roomy_until = time.monotonic() + _ROOM_KEEPS_S
-                return GraphRecording(executable, pointers, workspace, self._recording_stream)
+                return CudaGraph(executable, pointers, workspace, self._recording_stream)
         finally:
             self._lock.release()
 
@@ -171,40 +146,3 @@ class GpuBackend(Backend):
         call(cu.cuMemsetD8(pointer, 0, 256))
         call(cu.cuCtxSynchronize())
         call(cu.cuMemFree(pointer))
-
-
-def _cudnn(backend: GpuBackend) -> Library:
-    if (loaded := libraries.frontend_version()) != backend.target.cudnn:
-        found = f"the process has cuDNN {backend.target.cudnn}, and its frontend loaded {loaded}"
-        warnings.warn(
-            f"pretune: {found}; take that off LD_LIBRARY_PATH. No cuDNN plan runs.", CacheWarning, stacklevel=2
-        )
-        raise PlanError(found)
-    from pretune.backends.cudnn.conv import Cudnn
-
-    return Cudnn(backend.index, backend.target)
-
-
-def _cudnn_attention(backend: GpuBackend) -> Library:
-    convolutions = cast("Cudnn", backend.library(CudnnPlan))
-    from pretune.backends.cudnn.attention import CudnnAttention
-
-    return CudnnAttention(convolutions, backend.compiler, backend.target)
-
-
-def _cublaslt(backend: GpuBackend) -> Library:
-    from pretune.backends.cublaslt.library import CublasLt
-
-    return CublasLt(backend.target)
-
-
-# Each is made for its first plan: the bindings are slow to import, and one that fails leaves the others in use.
-_LIBRARIES: dict[type, Callable[[GpuBackend], Library]] = {
-    CudnnPlan: _cudnn,
-    CublasLtPlan: _cublaslt,
-    CudnnAttentionPlan: _cudnn_attention,
-    PyTorchPlan: lambda backend: PyTorchAttention(backend.index),
-    AttentionLoopPlan: lambda backend: AttentionLoop(backend.compiler),
-    CudnnPoolPlan: lambda backend: CudnnPooling(),
-    KernelPlan: lambda backend: OwnKernels(backend.compiler),
-}

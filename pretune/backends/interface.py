@@ -1,11 +1,12 @@
 """What a back end offers: libraries that list and build plans, and kernels for the steps of a rewrite."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from pretune.backends.program import ProgramSource
 from pretune.backends.steps import KernelStep
 from pretune.schema.errors import PlanError, PretuneError
 from pretune.schema.plan import Plan
@@ -13,6 +14,7 @@ from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 from pretune.schema.target import Target
 
+P = TypeVar("P")
 Code = Mapping[str, bytes]  # compiled parts of a plan, each under a digest of all that it was compiled from
 Compiling = list[Future[Any]]
 
@@ -50,10 +52,10 @@ class Executable(ABC):
         return {}
 
 
-class Recording(ABC):
+class CapturedGraph(ABC):
     """An executable's launch on fixed addresses, which is cheaper to make again than to make anew."""
 
-    used = True  # since its keeper last looked
+    used = True  # since the latest sweep for unused ones
 
     @abstractmethod
     def launch(self, stream: int) -> None:
@@ -63,43 +65,49 @@ class Recording(ABC):
     def close(self) -> None: ...
 
 
-class Library(ABC):
-    """A source of plans of one kind. Each method answers for any problem, with nothing if it is not the library's."""
+class Library(ABC, Generic[P]):
+    """A source of one op's plans of one kind. It answers with nothing for a problem that it does not take."""
 
     @abstractmethod
-    def heuristics(self, problem: Problem, policy: Policy) -> Iterable[Plan]:
+    def heuristics(self, problem: P, policy: Policy) -> Iterable[Plan]:
         """What to run untimed, most promising first."""
 
     @abstractmethod
-    def build(self, problem: Problem, plan: Any, code: Code) -> Executable:
+    def build(self, problem: P, plan: Any, code: Code) -> Executable:
         """Raises PlanError for a plan that cannot run the problem."""
 
-    def listed(self, problem: Problem, workspace_limit: int) -> Iterable[Plan]:
+    def listed(self, problem: P, workspace_limit: int) -> Iterable[Plan]:
         """Every plan that the library itself proposes."""
         return self.heuristics(problem, Policy(workspace_limit))
 
-    def reaching(self, largest: Problem) -> Iterable[Plan]:
+    def reaching(self, largest: P) -> Iterable[Plan]:
         """For a range: plans that are built for its largest size, and run the smaller ones too."""
         return ()
 
-    def neighbours(self, problem: Problem, plan: Any) -> Iterable[Plan]:
+    def neighbours(self, problem: P, plan: Any) -> Iterable[Plan]:
         """Plans one knob away, the nearest first."""
         return ()
 
-    def everything(self, problem: Problem) -> Iterable[Plan]:
+    def everything(self, problem: P) -> Iterable[Plan]:
         """A plan or a few for every engine or algorithm, proposed or not."""
         return ()
 
-    def precompile(self, problem: Problem, plan: Any) -> Compiling:
+    def precompile(self, problem: P, plan: Any) -> Compiling:
         """Start compiling on other cores whatever `build` would have to compile."""
         return []
 
-    def compiles(self, problem: Problem, plan: Any) -> bool:
+    def compiles(self, problem: P, plan: Any) -> bool:
         """Whether the library itself compiles code for this plan at run time."""
         return False
 
-    def leave_stream(self) -> None:  # noqa: B027
-        """Forget the stream of the latest launch, which is about to be destroyed."""
+    def sources(self, problem: P, plan: Any) -> Sequence[ProgramSource]:
+        """Those of the plan's programs that a range has to compile for each of its forms."""
+        return ()
+
+
+# For each kind of plan that runs an op, in the order in which their defaults are tried: what makes its library from a
+# back end. That happens at its first plan, since bindings are slow to import, and one that fails leaves the others.
+Libraries = Mapping[type, Callable[[Any], Library[Any]]]
 
 
 class Backend(ABC):
@@ -108,16 +116,24 @@ class Backend(ABC):
     driver: str
     memory_bytes = 0  # of a GPU
 
-    @abstractmethod
-    def kinds_of_plan(self, problem: Problem) -> Sequence[type]:
-        """Those that may run the problem's op, in the order in which their defaults are tried."""
+    def __init__(self, libraries_of: Callable[[str], Libraries]) -> None:
+        self.libraries_of = libraries_of
+        self._libraries: dict[tuple[str, type], Library[Any]] = {}
 
-    @abstractmethod
-    def library(self, kind: type) -> Library:
-        """The library of one of those kinds of plan. Raises PlanError if it cannot be loaded."""
+    def kinds_of_plan(self, problem: Problem) -> Iterable[type]:
+        return self.libraries_of(problem.op).keys()
 
-    def libraries(self, problem: Problem) -> list[Library]:
-        return [self.library(kind) for kind in self.kinds_of_plan(problem)]
+    def library(self, problem: Problem, kind: type) -> Library[Any]:
+        """Raises PlanError if it cannot be loaded."""
+        if (problem.op, kind) not in self._libraries:
+            try:
+                self._libraries[problem.op, kind] = self.libraries_of(problem.op)[kind](self)
+            except (ImportError, NoGpu) as error:
+                raise PlanError(str(error)) from error
+        return self._libraries[problem.op, kind]
+
+    def libraries(self, problem: Problem) -> list[Library[Any]]:
+        return [self.library(problem, kind) for kind in self.kinds_of_plan(problem)]
 
     @abstractmethod
     def kernel(self, step: KernelStep, code: Code) -> Executable:
@@ -131,8 +147,8 @@ class Backend(ABC):
         refuses a plan that needs another."""
         return self
 
-    def machine_code(self, uses: Iterable[tuple[Problem, Plan]]) -> Code:
-        """Of a back end for any size: our kernels in these plans, compiled."""
+    def machine_code(self, sources: Iterable[ProgramSource]) -> Code:
+        """Of a back end for any size: these kernels, compiled."""
         return {}
 
     def activate(self) -> None:  # noqa: B027
@@ -161,7 +177,7 @@ class Backend(ABC):
         """Whether a launch can be captured in a CUDA graph. Nothing runs, and a capture under way is not harmed."""
         return True
 
-    def record(self, executable: Executable, pointers: Sequence[int], workspace: int) -> Recording | None:
+    def record(self, executable: Executable, pointers: Sequence[int], workspace: int) -> CapturedGraph | None:
         """Nothing runs. Gives None if now is a bad time. Raises MemoryError if memory is short, and PlanError if the
         launch cannot be recorded."""
         raise PlanError(f"{self.target.id} records no launches")

@@ -34,6 +34,14 @@ class Program(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     workspace_bytes: int = 0
 
 
+class VaryingSizes(NamedTuple):
+    """Which of a kernel's constants become arguments in a range."""
+
+    definitions: str  # whose numbers do: all of them, or with NAME:2 the first two
+    functions: str = ""  # that use those, besides the kernel
+    respelled: tuple[tuple[str, str], ...] = ()  # patterns in the template, and what stands in their place
+
+
 class Kernel(NamedTuple):
     """CUDA source, and how it is to be launched."""
 
@@ -43,6 +51,7 @@ class Kernel(NamedTuple):
     blocks: int
     threads: int = THREADS
     shared_bytes: int = 0
+    varying: VaryingSizes | None = None
 
 
 class ProgramSource(NamedTuple):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from itertools import starmap
 from operator import add
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import msgspec
 
-from pretune.schema.conv import Conv
+from pretune.backends.program import Kernel
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import Operand, Shape
 
@@ -160,14 +160,15 @@ class Split(NamedTuple):
         return (self.source.name, self.target.name)
 
 
-class Repair(NamedTuple):
-    """Compute each NaN of the result again from the problem's definition: added zeros may have made it."""
-
-    problem: Conv
+class OwnStep(Protocol):
+    """A step that belongs to one op, and brings its own code."""
 
     @property
-    def buffers(self) -> tuple[str, ...]:
-        return tuple(operand.name for operand in self.problem.operands())
+    def buffers(self) -> tuple[str, ...]: ...
+
+    def kernel(self) -> Kernel: ...
+
+    def on_host(self, pointers: Sequence[int]) -> None: ...
 
 
 class Call(NamedTuple):
@@ -178,7 +179,7 @@ class Call(NamedTuple):
     offsets: tuple[int, ...]
 
 
-KernelStep = Copy | Finish | Sum | Split | Repair
+KernelStep = Copy | Finish | Sum | Split | OwnStep
 
 
 class Recipe(NamedTuple):

@@ -99,7 +99,8 @@ def choose_target(given: str | None, known: Collection[str]) -> str:
         return next(iter(gpus or known))
     if not known:
         raise BadInput("no target has plans yet: run `pretune tune`, or set PRETUNE_URL or PRETUNE_SNAPSHOT")
-    from pretune.backends.devices import NoGpu, open_backend
+    from pretune.backends.devices import NoGpu
+    from pretune.ops.table import open_backend
 
     try:
         here = open_backend(0).target.id

@@ -63,8 +63,8 @@ class _Heuristics:
     def of(self, problem: Problem) -> list[Plan] | None:
         if not (self._possible and style_of(problem.op).instant_heuristics):
             return None
-        from pretune.backends.cudnn.deviceless import heuristics
         from pretune.backends.devices import NoGpu
+        from pretune.ops.conv.cudnn.deviceless import heuristics
 
         try:
             return heuristics(problem, self._info)

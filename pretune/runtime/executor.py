@@ -8,9 +8,10 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from pretune.backends import planner
-from pretune.backends.devices import Device, open_backend
+from pretune.backends.devices import Device
 from pretune.backends.interface import Backend, Executable
+from pretune.ops import planner
+from pretune.ops.table import open_backend
 from pretune.runtime.choice import Choice
 from pretune.runtime.known_families import KnownFamilies
 from pretune.runtime.range_plans import RangePlans

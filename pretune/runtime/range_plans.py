@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from pretune.backends import planner
 from pretune.backends.interface import Backend, Code, Executable
-from pretune.backends.moving import moved
+from pretune.ops import planner
+from pretune.ops.moving import moved
 from pretune.schema.bounded import Recent
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, leaves
@@ -31,7 +31,7 @@ class RangePlans:
         kinds = {type(leaf) for ranked in family.plans for leaf in leaves(ranked.plan)}
         for kind in kinds.intersection(self._backend.kinds_of_plan(family.problem)):
             with suppress(PlanError), self._backend.building():
-                self._backend.library(kind)
+                self._backend.library(family.problem, kind)
         return self._ready.add(id(family), (family, self._backend.for_any_size(code), code))[1:]
 
     def build(self, found: RangedRecord, plan: Plan) -> Executable:

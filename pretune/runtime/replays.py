@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from pretune.backends.interface import Backend, Executable, Recording
+from pretune.backends.interface import Backend, CapturedGraph, Executable
 from pretune.schema.errors import PlanError
 
 MOST_RECORDINGS = 1024
@@ -26,7 +26,7 @@ class Replays:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._recordings: dict[Key, Recording] = {}
+        self._recordings: dict[Key, CapturedGraph] = {}
         self._sightings: dict[Key, int] = {}
         self._next_attempt = self._next_sweep = 0.0
         self.replayed = self.recorded = 0
@@ -50,7 +50,7 @@ class Replays:
         while self._recordings:
             self._recordings.popitem()[1].close()
 
-    def _sight(self, key: Key) -> Recording | None:
+    def _sight(self, key: Key) -> CapturedGraph | None:
         if len(self._sightings) >= _MOST_SIGHTED:
             self._sightings.clear()
         sightings = self._sightings[key] = self._sightings.get(key, 0) + 1
@@ -60,7 +60,7 @@ class Replays:
         self._next_attempt = began + REST * (time.monotonic() - began)
         return recording
 
-    def _record(self, key: Key) -> Recording | None:
+    def _record(self, key: Key) -> CapturedGraph | None:
         executable, workspace, *pointers = key
         self.obstacle = None
         try:

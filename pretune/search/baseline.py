@@ -6,7 +6,7 @@ from statistics import median
 
 import msgspec
 
-from pretune.backends import planner
+from pretune.ops import planner
 from pretune.schema.record import Baseline, Policy
 from pretune.search.screen import Candidate, Outsider, Screen
 from pretune.search.selection import Rounds

@@ -3,8 +3,8 @@
 import time
 from contextlib import suppress
 
-from pretune.backends import rewrites
-from pretune.backends.moving import moved
+from pretune.ops import rewrites
+from pretune.ops.moving import moved
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Composite, Inner
 from pretune.search.screen import Screen

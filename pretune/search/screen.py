@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from pretune.backends import planner
 from pretune.backends.interface import Compiling, Executable
-from pretune.backends.moving import is_library_compiled, movable
+from pretune.ops import planner
+from pretune.ops.moving import is_library_compiled, movable
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, plan_id
 from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, default_workspace_limit

@@ -5,9 +5,9 @@ from itertools import chain, islice
 
 from msgspec.structs import replace
 
-from pretune.backends import rewrites
 from pretune.backends.composite import scratch_bytes
 from pretune.backends.interface import Backend
+from pretune.ops import rewrites
 from pretune.schema.plan import Composite, CublasLtPlan, Inner, KernelPlan, Options, Plan, leaves
 from pretune.schema.problem import Problem
 
@@ -58,11 +58,11 @@ class Space:
     def moves(self, problem: Problem, plan: Plan, used: tuple[str, ...] = ()) -> Iterator[Plan]:
         """For a library's plan, its neighbours. For a composite, the same rewrite around other inner plans."""
         if not isinstance(plan, Composite):
-            yield from self._backend.library(type(plan)).neighbours(problem, plan)
+            yield from self._backend.library(problem, type(plan)).neighbours(problem, plan)
             return
         used = (*used, plan.rewrite)
         for place, (inner, current) in enumerate((part.problem, part.plan) for part in plan.inner):
-            deeper = self.rewritten(inner, used) if rewrites.NESTING[plan.rewrite].later else ()
+            deeper = self.rewritten(inner, used) if rewrites.nesting(plan.rewrite, problem).later else ()
             for other in chain(self.listed(inner), deeper, self.moves(inner, current, used)):
                 yield replace(plan, inner=(*plan.inner[:place], Inner(inner, other), *plan.inner[place + 1 :]))
 
@@ -74,7 +74,7 @@ class Space:
                 yield Composite(name, options, tuple(map(Inner, recipe.inner_problems, plans)))
 
     def _starts(self, problem: Problem, used: tuple[str, ...]) -> list[Plan]:
-        nesting = rewrites.NESTING[used[-1]]
+        nesting = rewrites.nesting(used[-1], problem)
         if wanted := nesting.makes_room_for:
             offered = [options for name, options in _variants(problem, used) if name == wanted]
             if starts := [plan for options in offered for plan in self._around(problem, wanted, options, used)]:

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from pretune.backends.profiler import Array, Launch
+from pretune.ops.reference import indices_of
 from pretune.schema.dtypes import itemsize, numpy_dtype
 from pretune.schema.tensor import Operand, Shape, is_apart
 from pretune.search.measure.arena import Arena
-from pretune.search.measure.profiler import Array, Launch
-from pretune.search.measure.references.reference import indices_of
 
 _MOST_CHANGED = 1 << 18
 _MOST_RECOMPUTED = 256

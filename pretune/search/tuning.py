@@ -8,8 +8,9 @@ from statistics import median
 from msgspec.structs import replace
 
 from pretune import __version__
-from pretune.backends import planner
 from pretune.backends.interface import Executable
+from pretune.backends.profiler import Profiler
+from pretune.ops import planner
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, plan_id
 from pretune.schema.problem import Problem
@@ -30,7 +31,6 @@ from pretune.search.explore import explore, queue_starts
 from pretune.search.final import race, rounds_within
 from pretune.search.in_parts import screen_leader_in_parts
 from pretune.search.measure.arena import Arena
-from pretune.search.measure.profiler import Profiler
 from pretune.search.screen import Candidate, Screen
 from pretune.search.space import Space, engine_of
 from pretune.search.verify import LAUNCHES, Verifier

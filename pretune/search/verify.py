@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pretune.backends.interface import Executable
+from pretune.backends.profiler import Array, Launch
+from pretune.ops.reference import ROUNDOFF, Expected, indices_of
 from pretune.schema.errors import PlanError
 from pretune.schema.tensor import Operand
 from pretune.search.measure.arena import Arena
-from pretune.search.measure.profiler import Array, Launch
-from pretune.search.measure.references.reference import ROUNDOFF, Expected, indices_of
 from pretune.search.spreading import find_spreading
 
 LAUNCHES = 10  # in one verification

@@ -2,7 +2,7 @@
 
 from pretune.torch.control import disable, enable, stats
 from pretune.torch.measure.compare import Comparison, compare
-from pretune.torch.tracing import problems
+from pretune.torch.trace.problems import problems
 
 __all__ = ["Comparison", "compare", "disable", "enable", "problems", "stats"]
 

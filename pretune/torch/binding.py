@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pretune.runtime.choice import Choice
 from pretune.runtime.executor import Executor
-from pretune.schema.aten import Posed
+from pretune.schema.aten import CallBinding
 from pretune.schema.dtypes import itemsize
 from pretune.schema.errors import PlanError
 from pretune.schema.record import Policy, Ranked
@@ -27,7 +27,7 @@ def address_of(tensor: Tensor) -> int:
 
 
 class BoundProblem:
-    def __init__(self, posed: Posed, arguments: Sequence[Any], policy: Policy) -> None:
+    def __init__(self, posed: CallBinding, arguments: Sequence[Any], policy: Policy) -> None:
         """`arguments` are the call's, described."""
         self.problem, self.policy = posed.problem, policy
         self.results = [(each.shape, each.strides, TORCH_DTYPES[each.dtype]) for each in posed.returns.values()]

@@ -14,11 +14,11 @@ from pretune.runtime.switches import Disabled
 from pretune.schema import fields
 from pretune.schema.problem import Problem, as_problem
 from pretune.torch import internals
-from pretune.torch.installation import Installation
+from pretune.torch.eager.installation import Installation
+from pretune.torch.eager.router import REPLAY, Router, warn
 from pretune.torch.measure.recording import Recorder
 from pretune.torch.measure.step_timer import StepTimer
 from pretune.torch.measure.steps import StepFinder
-from pretune.torch.router import REPLAY, Router, warn
 
 current: Installation | None = None
 _latest: Installation | None = None

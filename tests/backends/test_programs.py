@@ -6,10 +6,10 @@ import msgspec
 import numpy as np
 import pytest
 
-from pretune.backends import planner
-from pretune.backends.cudnn.digest import code_digest
-from pretune.backends.devices import open_backend
 from pretune.backends.program import Kernel, KernelLaunch, Pointer, Program, ProgramSource, Scalar, program_key
+from pretune.ops import planner
+from pretune.ops.conv.cudnn.digest import code_digest
+from pretune.ops.table import open_backend
 from pretune.schema.plan import CudnnPlan, KernelPlan
 from pretune.schema.target import Target
 from pretune.search.space import Space
@@ -73,9 +73,9 @@ def test_stored_kernels_run_with_no_template_and_format_1s_with_no_compiler(prob
     oracle.check(
         problem, inputs, arrays.launch(0, problem, planner.build(open_backend(0), problem, plan, bare), inputs)
     )
-    steps.kernel_for.cache_clear()
+    steps.program_for.cache_clear()
     monkeypatch.setattr(source, "_read", None)
-    monkeypatch.setattr(library, "_plans", None)
+    monkeypatch.setattr(library, "_configs", None)
     oracle.check(
         problem, inputs, arrays.launch(0, problem, planner.build(open_backend(0), problem, plan, code), inputs)
     )

@@ -7,9 +7,10 @@ import sys
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from tests.support.algorithms import replace_algorithms
+from pretune.ops.gemm import cpu
 
 from pretune import CacheWarning, Gemm, Runtime, problem_key
-from pretune.backends.numpy.algorithms import ALGORITHMS
 from pretune.cache import keys
 from pretune.cache.misses import most_called
 from pretune.cache.plans import PlanStore
@@ -126,12 +127,12 @@ def test_a_plan_that_does_not_launch_gives_way(monkeypatch):
     def refuse(*arguments):
         raise PlanError("refused")
 
-    monkeypatch.setitem(ALGORITHMS["gemm"], "refusing", refuse)
+    monkeypatch.setitem(cpu.ALGORITHMS, "refusing", refuse)
     keep(tuned("refusing"))
     rt = runtime()
     assert chosen(rt) == ("heuristic", "matmul", "failed")
     assert rt.plan(PROBLEM).failures == ("NumPy refusing: refused",)
-    monkeypatch.setitem(ALGORITHMS, "gemm", {"refusing": refuse})
+    replace_algorithms(monkeypatch, cpu, {"refusing": refuse})
     with pytest.raises(PlanError, match="refused"):
         runtime().matmul(A, B)
 

@@ -1,4 +1,4 @@
-"""Which launches are recorded, and for how long. Real graphs are tested in tests/torch/test_replays.py."""
+"""Which launches are recorded, and for how long. Real graphs are tested in tests/torch/eager/test_replays.py."""
 
 from types import SimpleNamespace
 

@@ -4,8 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 from msgspec.structs import replace
+from tests.support.algorithms import replace_algorithms
+from pretune.ops.gemm import cpu
 
-from pretune.backends.numpy.algorithms import ALGORITHMS
 from pretune.schema.conv import Conv
 from pretune.schema.plan import NumpyPlan
 from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT
@@ -75,8 +76,8 @@ def test_the_setting_keeps_pytorch_out(monkeypatch):
 
 
 def test_a_plan_that_beats_only_the_heuristic_is_not_served(with_pytorch, slowed, monkeypatch):
-    plain = ALGORITHMS["gemm"]["matmul"]
-    monkeypatch.setitem(ALGORITHMS, "gemm", {"matmul": slowed(plain, 0.015), "better": slowed(plain)})
+    plain = cpu.ALGORITHMS["matmul"]
+    replace_algorithms(monkeypatch, cpu, {"matmul": slowed(plain, 0.015), "better": slowed(plain)})
     problem = replace(MATRICES, dtype="f32")
     assert serving(search("cpu", problem, effort="quick").record).plan.plan == NumpyPlan("better")
     with_pytorch("cpu")
@@ -85,8 +86,7 @@ def test_a_plan_that_beats_only_the_heuristic_is_not_served(with_pytorch, slowed
 
 
 def test_a_wrong_heuristic_is_no_baseline(slowed, monkeypatch):
-    monkeypatch.setitem(
-        ALGORITHMS, "gemm", {"wrong": lambda problem, a, b: -a @ b, "right": slowed(ALGORITHMS["gemm"]["matmul"])}
+    replace_algorithms(monkeypatch, cpu, {"wrong": lambda problem, a, b: -a @ b, "right": slowed(cpu.ALGORITHMS["matmul"])}
     )
     record = search("cpu", MATRICES, effort="quick").record
     assert record.baseline.wrong and serving(record).plan.plan == NumpyPlan("right")
@@ -109,8 +109,8 @@ def test_under_a_set_limit_the_baseline_still_has_none():
 
 
 def test_completing_a_record_keeps_its_plans_and_its_effort(slowed, monkeypatch):
-    hates_ragged_rows = slowed(ALGORITHMS["gemm"]["matmul"], 0.02, lambda problem: problem.n % 8)
-    monkeypatch.setitem(ALGORITHMS, "gemm", {"matmul": hates_ragged_rows})
+    hates_ragged_rows = slowed(cpu.ALGORITHMS["matmul"], 0.02, lambda problem: problem.n % 8)
+    replace_algorithms(monkeypatch, cpu, {"matmul": hates_ragged_rows})
     monkeypatch.setattr(profiler_on("cpu"), "time_scale", 1.0)
     ragged = replace(MATRICES, n=35)
     found = search("cpu", ragged)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pretune.backends import planner
+from pretune.ops import planner
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import KernelPlan, NumpyPlan
 from pretune.search.contract import SearchOptions

@@ -2,10 +2,11 @@
 
 import pytest
 from msgspec.structs import replace
+from tests.support.algorithms import replace_algorithms
+from pretune.ops.conv import cpu
 
-from pretune.backends import planner
-from pretune.backends.numpy.algorithms import ALGORITHMS
-from pretune.backends.rewrites.conv import split_batch, split_space
+from pretune.ops import planner
+from pretune.ops.conv.rewrites import split_batch, split_space
 from pretune.schema.conv import Conv
 from pretune.schema.ranges import FamilyRanges
 from pretune.schema.record import Policy
@@ -22,8 +23,8 @@ THIN = Conv(dtype="f32", input=(4, 3, 48, 16), weight=(8, 3, 3, 3), padding=1, l
 @pytest.fixture
 def padding_wins_within(slowed, monkeypatch):
     def limit_to(limit):
-        picky = slowed(next(iter(ALGORITHMS["conv"].values())), 0.1, lambda problem: problem.input[1] == 3)
-        monkeypatch.setitem(ALGORITHMS, "conv", {"picky": picky})
+        picky = slowed(next(iter(cpu.ALGORITHMS.values())), 0.1, lambda problem: problem.input[1] == 3)
+        replace_algorithms(monkeypatch, cpu, {"picky": picky})
         monkeypatch.setattr(tuning.Space, "rewritten", only_padding(tuning.Space.rewritten))
         for module in (tuning, sampling):
             monkeypatch.setattr(module, "DEFAULT_WORKSPACE_LIMIT", limit)

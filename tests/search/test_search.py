@@ -2,9 +2,10 @@
 
 import pytest
 from msgspec.structs import replace
+from tests.support.algorithms import replace_algorithms
+from pretune.ops.gemm import cpu
 
 from pretune import Runtime
-from pretune.backends.numpy.algorithms import ALGORITHMS
 from pretune.schema import wire
 from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
@@ -20,8 +21,8 @@ from tests.support.tuning import keep, profiler_on, search
 
 @pytest.fixture
 def slow_gemms(slowed, monkeypatch):
-    monkeypatch.setitem(ALGORITHMS, "gemm", {name: slowed(each) for name, each in ALGORITHMS["gemm"].items()})
-    return ALGORITHMS["gemm"]
+    replace_algorithms(monkeypatch, cpu, {name: slowed(each) for name, each in cpu.ALGORITHMS.items()})
+    return cpu.ALGORITHMS
 
 
 @pytest.mark.parametrize("device", arrays.DEVICES)
@@ -64,8 +65,8 @@ def test_a_wrong_heuristic_is_not_stored_as_a_plan(slow_gemms):
 
 
 def test_a_rewrite_wins_where_it_is_faster(slowed, monkeypatch):
-    hates_ragged_rows = slowed(ALGORITHMS["gemm"]["matmul"], 0.02, lambda problem: problem.n % 8)
-    monkeypatch.setitem(ALGORITHMS, "gemm", {"matmul": hates_ragged_rows})
+    hates_ragged_rows = slowed(cpu.ALGORITHMS["matmul"], 0.02, lambda problem: problem.n % 8)
+    replace_algorithms(monkeypatch, cpu, {"matmul": hates_ragged_rows})
     monkeypatch.setattr(profiler_on("cpu"), "time_scale", 1.0)
     ragged = replace(MATRICES, n=35)
     record = search("cpu", ragged).record
@@ -83,7 +84,7 @@ def test_barred_plans_never_run_and_each_candidate_is_announced():
 
 
 def test_a_problem_that_no_plan_runs_says_why(monkeypatch):
-    monkeypatch.setitem(ALGORITHMS, "gemm", {"zeros": lambda problem, a, b: 0 * (a @ b)})
+    replace_algorithms(monkeypatch, cpu, {"zeros": lambda problem, a, b: 0 * (a @ b)})
     with pytest.raises(Untunable, match=r"no plan runs it.*wrong: d is off"):
         search("cpu", MATRICES)
 
@@ -104,7 +105,7 @@ def test_exhaustive_tries_more_and_its_plans_pass_a_recheck(device, problem):
 
 def test_a_recheck_finds_a_plan_gone_wrong(monkeypatch):
     tuned = search("cpu", MATRICES, effort="quick")
-    monkeypatch.setitem(ALGORITHMS["gemm"], tuned.record.best.plan.algorithm, lambda problem, a, b: -(a @ b))
+    monkeypatch.setitem(cpu.ALGORITHMS, tuned.record.best.plan.algorithm, lambda problem, a, b: -(a @ b))
     assert recheck(tuned, profiler_on("cpu"), lambda step: None)[plan_id(tuned.record.best.plan)].startswith("wrong")
 
 
@@ -118,10 +119,10 @@ def test_ceilings_are_measured(device):
 
 @pytest.mark.gpu
 def test_compiled_plans_are_loaded_without_compiling(monkeypatch):
-    from pretune.backends import planner
     from pretune.backends.cuda import compiler
-    from pretune.backends.cudnn import conv_graph
-    from pretune.backends.devices import open_backend
+    from pretune.ops import planner
+    from pretune.ops.conv.cudnn import graph as conv_graph
+    from pretune.ops.table import open_backend
     from pretune.search.space import Space
 
     problem, profiler = replace(PLAIN, bias=True, activation="swish"), profiler_on(0)
@@ -143,7 +144,7 @@ def test_compiled_plans_are_loaded_without_compiling(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_convolution_past_two_to_the_31_elements():
-    from pretune.backends import planner
+    from pretune.ops import planner
     from pretune.search.measure.arena import Arena
     from pretune.search.space import Space
     from pretune.search.verify import Verifier

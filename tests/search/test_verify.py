@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from pretune.ops import table
 
-from pretune.backends import planner
 from pretune.backends.interface import Executable
+from pretune.ops import planner, reference
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize, numpy_dtype
 from pretune.schema.errors import PlanError
 from pretune.schema.gemm import Gemm
 from pretune.schema.record import Policy
 from pretune.search.measure.arena import Arena
-from pretune.search.measure.references import REFERENCES, reference
 from pretune.search.verify import Rejected, Verifier
 from tests.support.arrays import DEVICES
 from tests.support.cases import MATRICES, PLAIN, random_problem
@@ -58,7 +58,7 @@ def overwrite(device, problem, name, offset, value):
 
 def unsampled_offset(device, problem):
     result = problem.result
-    sampled = REFERENCES[problem.op](profiler_on(device), problem).points()
+    sampled = table.reference(problem.op)(profiler_on(device), problem).points()
     point = np.setdiff1d(np.arange(result.size // 2, result.size), sampled)[:1]
     return int(reference.offsets_of(result, np.unravel_index(point, result.shape))[0])
 

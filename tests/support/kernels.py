@@ -1,14 +1,23 @@
 """Our own kernels, by their names."""
 
+from importlib import import_module
+
 import pytest
 
-from pretune.backends import planner
-from pretune.backends.kernels.library import KERNELS
+from pretune.ops import planner
 from pretune.schema.plan import KernelPlan, options
 from tests.support import oracle
 from tests.support.arrays import launch
 from tests.support.programs import need_module
 from tests.support.tuning import profiler_on
+
+
+def kernel_named(problem, name):
+    return next(each for each in import_module(f"pretune.ops.{problem.op}.gpu").KERNELS if each.name == name)
+
+
+def plan_of(name, config):
+    return KernelPlan(name, options(**config._asdict()))
 
 
 class OwnKernel:
@@ -20,25 +29,26 @@ class OwnKernel:
     def name(self, problem):
         return self._names[problem.op == "conv" and problem.direction == "backward_filter"]
 
-    def variants(self, problem):
-        return KERNELS[problem.op][self.name(problem)].variants(problem)
+    def configs(self, problem):
+        return kernel_named(problem, self.name(problem)).configs(problem)
 
-    def source(self, problem, chosen):
-        return KERNELS[problem.op][self.name(problem)].source(problem, **chosen).kernels[0].source
+    def source(self, problem, config):
+        return kernel_named(problem, self.name(problem)).source(problem, config).kernels[0].source
 
     def compiles(self, problem, capability=(9, 0)):
         need_module("cuda.bindings")
         from pretune.backends.cuda.compiler import compile_source
 
-        return compile_source(self.source(problem, self.variants(problem)[0]), capability).startswith(b"\x7fELF")
+        return compile_source(self.source(problem, self.configs(problem)[0]), capability).startswith(b"\x7fELF")
 
-    def check(self, problem, *variants):
-        """Each is right, and repeats bit for bit."""
+    def check(self, problem, *configs):
+        """Each is right, repeats bit for bit, and keeps NaN and infinity to the results that depend on them."""
         backend, inputs, result = profiler_on(0).backend, oracle.random_inputs(problem), problem.result.name
         if self._needs_hopper and backend.target.compute_capability != (9, 0):
             pytest.skip("it needs Hopper")
-        for chosen in variants:
-            executable = planner.build(backend, problem, KernelPlan(self.name(problem), options(**chosen)))
+        for config in configs:
+            executable = planner.build(backend, problem, plan_of(self.name(problem), config))
             first, second = (launch(0, problem, executable, inputs) for _ in range(2))
             oracle.check(problem, inputs, first)
             assert first[result].tobytes() == second[result].tobytes()
+            oracle.check_contained(problem, inputs, lambda given, built=executable: launch(0, problem, built, given))

@@ -59,6 +59,25 @@ def check(problem, inputs, outputs):
             )
 
 
+def check_contained(problem, inputs, run):
+    """Assert that a NaN or infinity in a source of a convolution or product leaves finite all that the definition
+    does. `run` takes inputs and gives outputs. Padding may count as zeros that are multiplied, so only x or A is tried
+    at its far corner, where tiles hang over and windows stop short."""
+    if problem.op not in ("conv", "gemm") or problem.dtype in ("e4m3", "e5m2"):
+        return
+    name, result = problem.sources[0].name, problem.result.name
+    if problem.op == "conv" and problem.direction == "backward_filter":
+        name = "x"
+    for value in (np.nan, np.inf):
+        poisoned = inputs[name].copy()
+        poisoned[(-1,) * poisoned.ndim] = poisoned[(0, 0, *(size // 2 for size in poisoned.shape[2:]))] = value
+        with np.errstate(all="ignore"):
+            right = expected(problem, inputs | {name: poisoned})[result]
+            found = run(inputs | {name: poisoned})[result].astype(np.float64).reshape(right.shape)
+        stray = np.isfinite(right) & ~np.isfinite(found)
+        assert not stray.any(), f"{value} in {name} reaches {stray.sum()} results that do not depend on it"
+
+
 def _conv(problem, given):
     zeros = {"x": problem.input, "w": problem.weight, "y": problem.output}
     name = problem.result.name

@@ -10,8 +10,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import pretune.torch
-from pretune.backends import planner
-from pretune.backends.devices import open_backend
+from pretune.ops import planner
+from pretune.ops.table import open_backend
 from pretune.programs.recording import collect
 from pretune.runtime import replays
 from pretune.schema.record import Policy

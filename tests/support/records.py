@@ -38,6 +38,7 @@ def tuned(
             deterministic=True,
             capturable=True,
             full_precision=True,
+            contained=True,
             attachment=next(iter(attachments), None) if place == 0 else None,
         )
         for place, plan in enumerate(plans)

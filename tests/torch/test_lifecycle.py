@@ -10,8 +10,9 @@ import pretune.torch
 from pretune import CacheWarning, Gemm, problem_key
 from pretune.cache.misses import most_called
 from pretune.cache.plans import PlanStore
-from pretune.torch import control, installation, override
-from pretune.torch.payoff import Ledger, gain_us
+from pretune.torch import control
+from pretune.torch.eager import installation, override
+from pretune.torch.eager.payoff import Ledger, gain_us
 from tests.support.pytorch import DEVICES, winners
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from msgspec.structs import replace
+from pretune.ops.gemm import cpu
 
 import pretune.torch
 from pretune import CacheWarning, Gemm
-from pretune.backends.numpy.algorithms import ALGORITHMS
 from pretune.runtime.executor import Executor
-from pretune.torch import binding, control, override
-from pretune.torch.threads import note_caller
+from pretune.torch import binding, control
+from pretune.torch.eager import override
+from pretune.torch.eager.threads import note_caller
 from tests.support import records
 from tests.support.pytorch import DEVICES, check_served, recorded, replaying_at_once, winners
 from tests.support.redis_server import eventually
@@ -98,7 +99,7 @@ def test_a_fault_in_finding_a_plan_ends_neither_the_program_nor_the_fetching_thr
 
 
 def test_a_short_shortage_of_memory_bars_no_plan(monkeypatch):
-    a, working = served_on("cpu"), dict(ALGORITHMS["gemm"])
+    a, working = served_on("cpu"), dict(cpu.ALGORITHMS)
     short = [MemoryError()]
 
     def matmul(*arguments):
@@ -106,7 +107,7 @@ def test_a_short_shortage_of_memory_bars_no_plan(monkeypatch):
             raise short.pop()
         return working["matmul"](*arguments)
 
-    monkeypatch.setitem(ALGORITHMS["gemm"], "matmul", matmul)
+    monkeypatch.setitem(cpu.ALGORITHMS, "matmul", matmul)
     monkeypatch.setattr(binding, "SHORT_OF_MEMORY_S", 0.05)
     assert (a @ a)[0, 0] == 16 and served() == 0
     eventually(lambda: (a @ a)[0, 0] == 16 and served())

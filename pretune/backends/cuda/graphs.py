@@ -6,14 +6,14 @@ from typing import Any
 
 from pretune.backends.cuda import driver
 from pretune.backends.cuda.driver import CudaError, call, cu
-from pretune.backends.interface import Executable, Recording
+from pretune.backends.interface import CapturedGraph, Executable
 from pretune.schema.errors import PlanError
 
 # Other nodes may refer to host memory or events that are gone by the next launch.
 _SELF_CONTAINED = {getattr(cu.CUgraphNodeType, f"CU_GRAPH_NODE_TYPE_{kind}") for kind in ("KERNEL", "MEMSET", "EMPTY")}
 
 
-class GraphRecording(Recording):
+class CudaGraph(CapturedGraph):
     def __init__(self, executable: Executable, pointers: Sequence[int], workspace: int, idle_stream: int) -> None:
         with driver.captured(idle_stream, lambda: executable.launch(pointers, workspace, idle_stream)) as graph:
             if graph is None or not _kinds_of_node(graph) <= _SELF_CONTAINED:

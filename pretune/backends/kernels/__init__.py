@@ -1,1 +1,1 @@
-"""CUDA source for the steps of rewrites and for our own kernels. Generating it needs no GPU."""
+"""CUDA source for the steps of rewrites, and what the ops' kernels share. Generating it needs no GPU."""

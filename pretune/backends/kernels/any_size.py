@@ -7,54 +7,10 @@ made an argument here, fails to compile.
 import re
 import struct
 from functools import lru_cache
-from typing import NamedTuple
 
-from pretune.backends.program import Kernel, Scalar
+from pretune.backends.program import Kernel, Scalar, VaryingSizes
 from pretune.schema.errors import PlanError
 
-
-class _Loosening(NamedTuple):
-    definitions: str  # whose numbers become arguments: all of them, or with NAME:2 the first two
-    functions: str = ""  # that use those, besides the kernel
-    respelled: tuple[tuple[str, str], ...] = ()  # patterns in the template, and what stands in their place
-
-
-_IMAGE = "HEIGHT WIDTH OUT_HEIGHT OUT_WIDTH"
-_PLANES = "SOURCE_HEIGHT SOURCE_WIDTH TARGET_HEIGHT TARGET_WIDTH TILES_DOWN TILES_ACROSS"
-_POOL = "THREADS D_AXIS:2 H_AXIS:2 W_AXIS:2"
-_KERNELS = {
-    "pretune_copy": _Loosening(
-        "TOTAL SOURCE TARGET READABLE WRITABLE",
-        "place",
-        ((r"j < TOTAL % WIDTH; j\+\+\)", "j < WIDTH - 1; j++) if (j < TOTAL % WIDTH)"),),
-    ),
-    "pretune_transpose": _Loosening(
-        "SOURCE TARGET READABLE OUTER P_EXTENT P_WARPS Q_EXTENT Q_WARPS P_FASTEST", "place"
-    ),
-    "pretune_finish": _Loosening(
-        "ROWS COLUMNS THREADS", "start load add_to store", ((r"\* (BATCH_STRIDE|ROW_STRIDE)", r"* sizes.at[\1]"),)
-    ),
-    "pretune_sum": _Loosening("ROWS COLUMNS BATCH_STRIDE ROW_STRIDE COLUMN_STRIDE"),
-    "pretune_depthwise": _Loosening(
-        f"THREADS X_STRIDES:3 Y_STRIDES:3 {_IMAGE}", respelled=(("constexpr Tensor", "const Tensor"),)
-    ),
-    "pretune_depthwise_filter": _Loosening(
-        f"BATCH PARTS {_IMAGE}", respelled=(("constexpr position_t", "const position_t"),)
-    ),
-    "pretune_depthwise_tall_filter": _Loosening(f"BATCH ROWS_PER_PART {_IMAGE}"),
-    "pretune_depthwise_rows": _Loosening(f"THREADS {_PLANES}"),
-    "pretune_depthwise_rows_filter": _Loosening(f"TILES TILES_PER_PART PARTS {_PLANES}"),
-    "pretune_pool": _Loosening(
-        _POOL,
-        "Row row chosen",
-        (
-            ("constexpr Axis D", "const Axis D"),
-            (r"\[([DHW])\.tile\]", r"[Axis{\1_AXIS_FIXED}.tile]"),
-            (r"Axis\{W_AXIS\}\.(first|last)", r"Axis{W_AXIS_FIXED}.\1"),
-        ),
-    ),
-    "pretune_pool_loop": _Loosening(_POOL, respelled=(("constexpr", "const"),)),
-}
 _NUMBER = re.compile(r"(?<![\w-])(?!(?<=\* )1\b)(-?\d+)(u?)\b")  # but not a stride of 1
 _COUNTER = re.compile(r"\b(\w+) % (\d+)u; \1 /= \2u;")
 _MATRIX_STRIDES = re.compile(r"(Matrix<\w+), (\d+), (\d+)")
@@ -68,12 +24,12 @@ inline unsigned long long quotient(unsigned long long n, const long long* by) { 
 def for_any_size(kernel: Kernel) -> Kernel:
     if any(isinstance(argument, Scalar) for argument in kernel.arguments):
         return kernel  # it takes its sizes as it is
-    if kernel.name not in _KERNELS:
+    if kernel.varying is None:
         raise PlanError(f"the kernel {kernel.name} is compiled for one size")
     header = kernel.source[: kernel.source.index("\n//") + 1]  # the prelude begins with a comment
     values = dict(line.split(" ", 2)[1:] for line in header.splitlines())
     sizes = _Sizes()
-    for name, _, most in (each.partition(":") for each in _KERNELS[kernel.name].definitions.split()):
+    for name, _, most in (each.partition(":") for each in kernel.varying.definitions.split()):
         if most:
             values[f"{name}_FIXED"] = _NUMBER.sub("0", values[name], int(most))
         values[name] = _NUMBER.sub(sizes.number, values[name], int(most or 0))
@@ -87,7 +43,7 @@ def for_any_size(kernel: Kernel) -> Kernel:
         kernel.source[len(header) :],
     )
     return kernel._replace(
-        source=_PREAMBLE % len(sizes) + header + _template(kernel.name, template),
+        source=_PREAMBLE % len(sizes) + header + _template(kernel.name, kernel.varying, template),
         arguments=(Scalar(struct.pack(f"{len(sizes)}q", *sizes)), *kernel.arguments),
     )
 
@@ -125,10 +81,10 @@ class _Sizes(list[int]):
 
 
 @lru_cache(maxsize=64)
-def _template(kernel: str, text: str) -> str:
-    for pattern, replacement in _KERNELS[kernel].respelled:
+def _template(kernel: str, varying: VaryingSizes, text: str) -> str:
+    for pattern, replacement in varying.respelled:
         text = re.sub(pattern, replacement, text)
-    for name in _KERNELS[kernel].functions.split():
+    for name in varying.functions.split():
         text = re.sub(rf"\b{name}\((?=(const )?\w+\*? \(?&?\w)", f"{name} (const Sizes& sizes, ", text)  # defined
         text = re.sub(rf"\b{name}\(", f"{name}(sizes, ", text)  # called
     return text.replace(f" {kernel}(", f" {kernel}(const Sizes sizes, ")

@@ -1,84 +1,69 @@
 """Our own kernels, offered to the search beside the libraries' plans."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from types import ModuleType
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from pretune.backends.cuda.compiler import Compiler
 from pretune.backends.interface import Code, Compiling, Executable, Library
-from pretune.backends.kernels import (
-    decode_columns,
-    decode_staged,
-    depthwise,
-    depthwise_filter,
-    depthwise_rows,
-    depthwise_rows_filter,
-    depthwise_tall_filter,
-    halo,
-    halo_filter,
-    pool,
-    pool_loop,
-    thin,
-    thin_filter,
-)
 from pretune.backends.program import ProgramSource, program_key
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import KernelPlan, Plan, options
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 
-# Each has variants(problem), the options that it takes with the likeliest first, and source(problem, **options).
-# One that sets IS_DEFAULT also runs untimed, on a miss.
-KERNELS: dict[str, dict[str, ModuleType]] = {
-    "conv": {
-        "depthwise": depthwise,
-        "depthwise_tall_filter": depthwise_tall_filter,
-        "depthwise_filter": depthwise_filter,
-        "depthwise_rows": depthwise_rows,
-        "depthwise_rows_filter": depthwise_rows_filter,
-        "halo": halo,
-        "halo_filter": halo_filter,
-        "thin": thin,
-        "thin_filter": thin_filter,
-    },
-    "gemm": {"decode_columns": decode_columns, "decode_staged": decode_staged},
-    "pool": {"pool": pool, "pool_loop": pool_loop},
-}
+P = TypeVar("P")
+C = TypeVar("C")
 _LISTED = 6
 
 
-class OwnKernels(Library):
-    def __init__(self, compiler: Compiler) -> None:
-        self._compiler = compiler
+class OwnKernel(NamedTuple, Generic[P, C]):
+    """Stored plans hold its name, and the fields of a configuration, which is a named tuple of integers."""
+
+    name: str
+    configs: Callable[[P], Sequence[C]]  # those that run a problem, the likeliest first
+    source: Callable[[P, C], ProgramSource]
+    is_default: bool = False  # it also runs untimed, on a miss
+
+
+class OwnKernels(Library[Problem]):
+    def __init__(self, kernels: Iterable[OwnKernel[Any, Any]], backend: Any) -> None:
+        self._kernels, self._compiler = {kernel.name: kernel for kernel in kernels}, backend.compiler
 
     def heuristics(self, problem: Problem, policy: Policy) -> Iterable[Plan]:
-        names = (name for name, module in KERNELS[problem.op].items() if hasattr(module, "IS_DEFAULT"))
-        return [plan for name in names for plan in _plans(name, problem)[:1]]
+        return self._first(1, problem, (kernel for kernel in self._kernels.values() if kernel.is_default))
 
     def listed(self, problem: Problem, workspace_limit: int) -> Iterable[Plan]:
-        return [plan for name in KERNELS[problem.op] for plan in _plans(name, problem)[:_LISTED]]
+        return self._first(_LISTED, problem, self._kernels.values())
 
     def neighbours(self, problem: Problem, plan: KernelPlan) -> Iterable[Plan]:
-        return [other for other in _plans(plan.name, problem) if len(set(other.options) - set(plan.options)) == 1]
+        others = _configs(self._kernels.get(plan.name), problem)
+        return [other for other in others if len(set(other.options) - set(plan.options)) == 1]
 
     def everything(self, problem: Problem) -> Iterable[Plan]:
-        return [plan for name in KERNELS[problem.op] for plan in _plans(name, problem)]
+        return self._first(None, problem, self._kernels.values())
 
     def precompile(self, problem: Problem, plan: KernelPlan) -> Compiling:
-        return self._compiler.precompile(kernel_source(problem, plan))
+        compiling: Compiling = self._compiler.precompile(self.sources(problem, plan)[0])
+        return compiling
 
     def build(self, problem: Problem, plan: KernelPlan, code: Code) -> Executable:
-        return self._compiler.build(program_key(problem, plan), lambda: kernel_source(problem, plan), code)
+        built: Executable = self._compiler.build(
+            program_key(problem, plan), lambda: self.sources(problem, plan)[0], code
+        )
+        return built
+
+    def sources(self, problem: Problem, plan: KernelPlan) -> Sequence[ProgramSource]:
+        configs = _configs(self._kernels.get(plan.name), problem)
+        if plan not in configs:
+            raise PlanError(f"this release has no {plan.name!r} kernel with {dict(plan.options)} for this problem")
+        return [self._kernels[plan.name].source(problem, configs[plan])]
+
+    def _first(self, count: int | None, problem: Problem, kernels: Iterable[OwnKernel[Any, Any]]) -> list[Plan]:
+        return [plan for kernel in kernels for plan in list(_configs(kernel, problem))[:count]]
 
 
 @lru_cache(maxsize=64)
-def _plans(name: str, problem: Problem) -> list[KernelPlan]:
-    module = KERNELS.get(problem.op, {}).get(name)
-    return [KernelPlan(name, options(**chosen)) for chosen in module.variants(problem)] if module else []
-
-
-def kernel_source(problem: Problem, plan: KernelPlan) -> ProgramSource:
-    if plan not in _plans(plan.name, problem):
-        raise PlanError(f"this release has no {plan.name!r} kernel with {dict(plan.options)} for this problem")
-    source: ProgramSource = KERNELS[problem.op][plan.name].source(problem, **dict(plan.options))
-    return source
+def _configs(kernel: OwnKernel[Any, Any] | None, problem: Problem) -> dict[KernelPlan, Any]:
+    if kernel is None:
+        return {}
+    return {KernelPlan(kernel.name, options(**config._asdict())): config for config in kernel.configs(problem)}

@@ -6,15 +6,19 @@ from importlib.resources import files
 
 from pretune.backends.program import THREADS
 from pretune.backends.steps import Index
+from pretune.schema.tensor import ceil_div
+
+_SHARED = ("epilogue", "wgmma")
 
 
-def assemble(templates: str, definitions: Mapping[str, object], *, largest: int, package: str | None = None) -> str:
-    """`largest` is the greatest index or offset that can arise: 32-bit arithmetic is much cheaper where it will do."""
+def assemble(package: str, templates: str, definitions: Mapping[str, object], *, largest: int) -> str:
+    """Templates are that package's, or the shared ones here. `largest` is the greatest index or offset that can arise:
+    32-bit arithmetic is much cheaper where it will do."""
     index = "int" if largest < 2**31 - 2**20 else "long long"
     lines = (
         f"#define {name} {int(value) if isinstance(value, bool) else value}" for name, value in definitions.items()
     )
-    parts = (_read(package or __package__, name) for name in templates.split())
+    parts = (_read(__package__ if name in _SHARED else package, name) for name in templates.split())
     return "\n".join((f"#define INDEX {index}", *lines, _read(__package__, "prelude"), *parts))
 
 
@@ -47,8 +51,8 @@ def widest(limit: int, *multiples: int) -> int:
     return bits & -bits
 
 
-def blocks_for(threads: int, per_block: int = THREADS) -> int:
-    return -(-threads // per_block)
+def blocks_for(threads: int) -> int:
+    return ceil_div(threads, THREADS)
 
 
 @cache

@@ -1,6 +1,6 @@
 """The cpu target: it lets the queue, the cache, verification and rewrites run with no GPU, and is not for speed."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,10 +8,8 @@ import numpy as np
 
 from pretune.backends.interface import Backend, Code, Executable, Library
 from pretune.backends.numpy import steps as numpy_steps
-from pretune.backends.numpy.algorithms import ALGORITHMS
-from pretune.backends.numpy.conv import repair
 from pretune.backends.passes import Passes
-from pretune.backends.steps import Copy, Finish, KernelStep, Repair, Split
+from pretune.backends.steps import Copy, Finish, KernelStep, Split, Sum
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import NumpyPlan, Plan
@@ -19,6 +17,13 @@ from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 from pretune.schema.target import CPU
 from pretune.schema.tensor import Operand
+
+_STEPS: dict[type, Callable[..., None]] = {
+    Copy: numpy_steps.copy,
+    Finish: numpy_steps.finish,
+    Sum: numpy_steps.sum_rows,
+    Split: numpy_steps.pieces,
+}
 
 
 class _HostFunction(Executable):
@@ -30,14 +35,21 @@ class _HostFunction(Executable):
             self._function(pointers)
 
 
-class NumpyLibrary(Library):
-    """Plain problems only. Epilogues, scales and accumulation are left to rewrites."""
+class NumpyLibrary(Library[Problem]):
+    """Plain problems only. Epilogues, scales and accumulation are left to rewrites.
+
+    An algorithm takes a problem and its sources, and gives its output or a tuple of them. For an op that has several
+    passes it is a function for each.
+    """
+
+    def __init__(self, algorithms: Mapping[str, Any]) -> None:
+        self._algorithms = algorithms
 
     def heuristics(self, problem: Problem, policy: Policy) -> Iterable[Plan]:
-        return [NumpyPlan(name) for name in ALGORITHMS[problem.op]] if _is_plain(problem) else []
+        return [NumpyPlan(name) for name in self._algorithms] if _is_plain(problem) else []
 
     def build(self, problem: Problem, plan: NumpyPlan, code: Code) -> Executable:
-        algorithm = ALGORITHMS[problem.op].get(plan.algorithm)
+        algorithm = self._algorithms.get(plan.algorithm)
         if algorithm is None or plan.options or not _is_plain(problem):
             raise PlanError(f"NumPy has no algorithm {plan.algorithm!r} for this problem")
         functions = algorithm if isinstance(algorithm, tuple) else (algorithm,)
@@ -55,26 +67,12 @@ def _run(problem: Problem, function: Callable[..., Any], operands: Sequence[Oper
 
 
 class NumpyBackend(Backend):
-    def __init__(self) -> None:
-        self.target = CPU
-        self.driver = f"numpy {np.__version__}"
-
-    def kinds_of_plan(self, problem: Problem) -> Sequence[type]:
-        return (NumpyPlan,)
-
-    def library(self, kind: type) -> Library:
-        return NumpyLibrary()
+    target, driver = CPU, f"numpy {np.__version__}"
 
     def kernel(self, step: KernelStep, code: Code) -> Executable:
-        if isinstance(step, Copy):
-            return _HostFunction(partial(numpy_steps.copy, step))
-        if isinstance(step, Finish):
-            return _HostFunction(partial(numpy_steps.finish, step))
-        if isinstance(step, Repair):
-            return _HostFunction(partial(repair, step.problem))
-        if isinstance(step, Split):
-            return _HostFunction(partial(numpy_steps.pieces, step))
-        return _HostFunction(partial(numpy_steps.sum_rows, step))
+        if isinstance(step, Copy | Finish | Sum | Split):
+            return _HostFunction(partial(_STEPS[type(step)], step))
+        return _HostFunction(step.on_host)
 
 
 def _is_plain(problem: Problem) -> bool:

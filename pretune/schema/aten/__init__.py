@@ -8,8 +8,10 @@ poses, or raises NotServed, or another BadInput for a call that PyTorch would re
 from collections.abc import Callable
 
 from pretune.schema.aten import attention, conv, gemm, pool
-from pretune.schema.aten.call import NotServed, Posed, TensorMeta
+from pretune.schema.aten.call import CallBinding, NotServed, TensorMeta
 
-__all__ = ["ATEN", "NotServed", "Posed", "TensorMeta"]
+__all__ = ["ATEN", "CallBinding", "NotServed", "TensorMeta"]
 
-ATEN: dict[str, Callable[..., list[Posed]]] = conv.OPERATORS | gemm.OPERATORS | pool.OPERATORS | attention.OPERATORS
+ATEN: dict[str, Callable[..., list[CallBinding]]] = (
+    conv.OPERATORS | gemm.OPERATORS | pool.OPERATORS | attention.OPERATORS
+)

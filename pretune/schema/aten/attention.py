@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pretune.schema.aten.call import NotServed, Posed, TensorMeta, float_dtype
+from pretune.schema.aten.call import CallBinding, NotServed, TensorMeta, float_dtype
 from pretune.schema.attention import MAX_HEAD_DIM
 from pretune.schema.attention_call import attention_call
 from pretune.schema.errors import BadInput
@@ -22,7 +22,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     training: bool = False,
-) -> list[Posed]:
+) -> list[CallBinding]:
     """`training` is no argument of the operator: it tells whether autograd records the call."""
     dtype = float_dtype(False, q, k, v)
     if any(len(each.shape) != 4 for each in (q, k, v)) or q.shape[0] != k.shape[0] or k.shape[:2] != v.shape[:2]:
@@ -48,7 +48,7 @@ def attention(
     if not all(operands[name].laid_out_as(each.strides) for name, each in zip("qkv", (q, k, v), strict=True)):
         raise NotServed("attention calls whose tensors are broadcast, or strided along a head")
     reads = {name: (place, operands[name].strides) for name, place in _PLACES.items() if name in operands}
-    return [Posed(problem, reads, {"y": TensorMeta(operands["y"].shape, operands["y"].strides, dtype)})]
+    return [CallBinding(problem, reads, {"y": TensorMeta(operands["y"].shape, operands["y"].strides, dtype)})]
 
 
-OPERATORS: dict[str, Callable[..., list[Posed]]] = {NAME: attention}
+OPERATORS: dict[str, Callable[..., list[CallBinding]]] = {NAME: attention}

@@ -23,7 +23,7 @@ class TensorMeta(NamedTuple):
         return Strided(self.shape, self.strides)
 
 
-class Posed(NamedTuple):
+class CallBinding(NamedTuple):
     """Both dictionaries go by the names of the problem's operands, and have the caller's number of axes."""
 
     problem: Problem

@@ -5,7 +5,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from pretune.schema.aten.call import NotServed, Posed, TensorMeta, float_dtype
+from pretune.schema.aten.call import CallBinding, NotServed, TensorMeta, float_dtype
 from pretune.schema.calls import gemm_call
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import BadInput
@@ -14,7 +14,7 @@ from pretune.schema.tensor import packed_strides
 OTHER_SCALES = "FP8 calls whose scales are neither per tensor nor per row"
 
 
-def product(axes: int, tf32: bool, a: TensorMeta, b: TensorMeta, out: TensorMeta | None = None) -> list[Posed]:
+def product(axes: int, tf32: bool, a: TensorMeta, b: TensorMeta, out: TensorMeta | None = None) -> list[CallBinding]:
     return _posed(axes, a, b, out, {"a": 0, "b": 1}, dtype=float_dtype(tf32, a, b))
 
 
@@ -28,7 +28,7 @@ def sum_of_product(
     alpha: Any = 1,
     out: TensorMeta | None = None,
     activation: str = "",
-) -> list[Posed]:
+) -> list[CallBinding]:
     """A row is a bias. Any other addend is copied into the result, which the product is then added to."""
     if not beta == 1 == alpha:
         raise NotServed("GEMMs whose alpha or beta is not 1")
@@ -42,7 +42,7 @@ def sum_of_product(
 
 def addmm_in_place(
     tf32: bool, c: TensorMeta, a: TensorMeta, b: TensorMeta, beta: Any = 1, alpha: Any = 1
-) -> list[Posed]:
+) -> list[CallBinding]:
     return sum_of_product(2, tf32, c, a, b, beta, alpha, out=c)
 
 
@@ -55,7 +55,7 @@ def addmm_activation(
     alpha: Any = 1,
     use_gelu: bool = False,
     out: TensorMeta | None = None,
-) -> list[Posed]:
+) -> list[CallBinding]:
     return sum_of_product(2, tf32, c, a, b, beta, alpha, out, "gelu" if use_gelu else "relu")
 
 
@@ -70,7 +70,7 @@ def scaled_mm(
     out_dtype: str | None = None,
     use_fast_accum: bool = False,
     out: TensorMeta | None = None,
-) -> list[Posed]:
+) -> list[CallBinding]:
     by_rows = any(prod(scale.shape) != 1 for scale in (scale_a, scale_b))
     as_rows = (*scale_a.shape, *scale_b.shape) == (*a.shape[:1], 1, 1, *b.shape[1:]) and len(scale_a.shape) == 2
     if by_rows > as_rows or {scale_a.dtype, scale_b.dtype} != {"f32"}:
@@ -105,7 +105,7 @@ def scaled_mm_v2(
     contraction_dim: Any = (),
     use_fast_accum: bool = False,
     out: TensorMeta | None = None,
-) -> list[Posed]:
+) -> list[CallBinding]:
     """F.scaled_mm. Its scales come in lists, and a list of one tensor is described as that tensor."""
     if not (isinstance(scale_a, TensorMeta) and isinstance(scale_b, TensorMeta)) or contraction_dim:
         raise NotServed(OTHER_SCALES)
@@ -120,7 +120,7 @@ def scaled_mm_v2(
 
 def _posed(
     axes: int, a: TensorMeta, b: TensorMeta, out: TensorMeta | None, places: dict[str, int], **fields: Any
-) -> list[Posed]:
+) -> list[CallBinding]:
     if not len(a.shape) == len(b.shape) == axes or a.shape[:-2] != b.shape[:-2]:
         raise BadInput(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
     shape = (*a.shape[:-1], b.shape[-1])
@@ -132,10 +132,10 @@ def _posed(
     if out and (out.dtype != result.dtype or not result.laid_out_as((0, *out.strides)[-3:])):
         raise NotServed("calls whose out= tensor is transposed or of another dtype")
     reads = {name: (place, operands[name].strides[-axes:]) for name, place in places.items()}
-    return [Posed(problem, reads, {"d": out or TensorMeta(shape, packed_strides(shape), result.dtype)})]
+    return [CallBinding(problem, reads, {"d": out or TensorMeta(shape, packed_strides(shape), result.dtype)})]
 
 
-_WITH_OUT_FORMS: dict[str, Callable[..., list[Posed]]] = {
+_WITH_OUT_FORMS: dict[str, Callable[..., list[CallBinding]]] = {
     "mm": partial(product, 2),
     "bmm": partial(product, 3),
     "addmm": partial(sum_of_product, 2),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from pretune.schema.aten.call import NotServed, Posed, TensorMeta, float_dtype
+from pretune.schema.aten.call import CallBinding, NotServed, TensorMeta, float_dtype
 from pretune.schema.calls import looks_channels_last, with_axes
 from pretune.schema.errors import BadInput
 from pretune.schema.pool import Pool
@@ -20,23 +20,23 @@ def maximum(
     padding: Any = 0,
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
-) -> list[Posed]:
+) -> list[CallBinding]:
     _require_dense(dilation)
     return _posed(axes, x, {"x": (0, x)}, mode="max", window=window, stride=stride, padding=padding, ceil=ceil_mode)
 
 
-def maximum_backward(axes: int, tf32: bool, grad: TensorMeta, x: TensorMeta, *rest: Any) -> list[Posed]:
+def maximum_backward(axes: int, tf32: bool, grad: TensorMeta, x: TensorMeta, *rest: Any) -> list[CallBinding]:
     window, stride, padding, dilation, ceil_mode, indices = rest
     _require_dense(dilation)
     fields = {"window": window, "stride": stride, "padding": padding, "ceil": ceil_mode}
     return _posed(axes, x, {"y": (0, grad), "indices": (7, indices)}, mode="max", direction="backward", **fields)
 
 
-def average(axes: int, tf32: bool, x: TensorMeta, *window: Any) -> list[Posed]:
+def average(axes: int, tf32: bool, x: TensorMeta, *window: Any) -> list[CallBinding]:
     return _posed(axes, x, {"x": (0, x)}, **_average_fields(*window))
 
 
-def average_backward(axes: int, tf32: bool, grad: TensorMeta, x: TensorMeta, *window: Any) -> list[Posed]:
+def average_backward(axes: int, tf32: bool, grad: TensorMeta, x: TensorMeta, *window: Any) -> list[CallBinding]:
     return _posed(axes, x, {"y": (0, grad)}, direction="backward", **_average_fields(*window))
 
 
@@ -60,7 +60,7 @@ def _require_dense(dilation: Sequence[int]) -> None:
         raise NotServed("dilated pooling calls")
 
 
-def _posed(axes: int, x: TensorMeta, read: dict[str, tuple[int, TensorMeta]], **fields: Any) -> list[Posed]:
+def _posed(axes: int, x: TensorMeta, read: dict[str, tuple[int, TensorMeta]], **fields: Any) -> list[CallBinding]:
     dtype, unbatched = float_dtype(False, x), len(x.shape) == axes + 1
     if len(x.shape) + unbatched != axes + 2:
         raise BadInput(f"cannot pool {list(x.shape)} over {axes} axes")
@@ -85,15 +85,15 @@ def _posed(axes: int, x: TensorMeta, read: dict[str, tuple[int, TensorMeta]], **
                 f"argument {place} is {tensor.dtype} {list(tensor.shape)}, not {held.dtype} {list(held.shape)}"
             )
         reads[operand.name] = (place, held.strides)
-    return [Posed(problem, reads, returns)]
+    return [CallBinding(problem, reads, returns)]
 
 
-_FORMS: dict[str, Callable[..., list[Posed]]] = {
+_FORMS: dict[str, Callable[..., list[CallBinding]]] = {
     "max_pool{}d_with_indices": maximum,
     "max_pool{}d_with_indices_backward": maximum_backward,
     "avg_pool{}d": average,
     "avg_pool{}d_backward": average_backward,
 }
-OPERATORS: dict[str, Callable[..., list[Posed]]] = {
+OPERATORS: dict[str, Callable[..., list[CallBinding]]] = {
     name.format(axes): partial(pose, axes) for name, pose in _FORMS.items() for axes in (2, 3)
 }

@@ -1,1 +1,1 @@
-"""Timing, guarded memory, references and ceilings."""
+"""Timing, guarded memory and ceilings."""

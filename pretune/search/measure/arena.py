@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pretune.backends.interface import Executable
+from pretune.backends.profiler import Array, Launch, Profiler
+from pretune.ops import table
+from pretune.ops.reference import Reference
 from pretune.schema.dtypes import itemsize, numpy_dtype
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import Operand, round_up
 from pretune.search.contract import Untunable
-from pretune.search.measure.profiler import Array, Launch, Profiler
-from pretune.search.measure.references import REFERENCES
-from pretune.search.measure.references.reference import Reference
 
 GUARD_BYTES = 64 << 10
 _SPARES = 3  # copies of the outputs: the one being judged, and two witnesses
@@ -41,7 +41,7 @@ class Arena(ExitStack):
         copies = -(-_CACHES_STREAMED * profiler.cache_bytes // streamed.nbytes) if streamed else 0
         need += copies * streamed.nbytes if streamed else 0
         profiler.require_memory(need)
-        self.reference = REFERENCES[problem.op](profiler, problem)
+        self.reference = table.reference(problem.op)(profiler, problem)
         drawn = (
             (each.name, _random_values(self.reference, each, seed)) for seed, each in enumerate(problem.operands())
         )

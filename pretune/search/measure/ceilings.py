@@ -3,13 +3,13 @@
 from contextlib import ExitStack
 from statistics import median
 
-from pretune.backends import planner
+from pretune.backends.profiler import Profiler
+from pretune.ops import planner
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.gemm import Gemm
 from pretune.schema.record import Policy
 from pretune.schema.target import CPU, Ceilings, TargetInfo
 from pretune.search.measure.arena import Arena
-from pretune.search.measure.profiler import Profiler
 
 _GPU_SIZES = {"f16": 4096, "bf16": 4096, "tf32": 4096, "e4m3": 4096, "f32": 3072, "f64": 2048}
 

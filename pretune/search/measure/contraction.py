@@ -3,8 +3,8 @@
 from math import prod
 
 from pretune.backends.kernels.source import assemble, counting, inside, linear
+from pretune.backends.profiler import Contraction
 from pretune.backends.steps import Access
-from pretune.search.measure.profiler import Contraction
 
 
 def contraction_source(contraction: Contraction) -> str:
@@ -23,7 +23,7 @@ def contraction_source(contraction: Contraction) -> str:
         "PRODUCT": " * ".join(values),
     }
     spans = (sum(axis.extent * axis.stride for axis in factor.axes) for factor in factors)
-    return assemble("contraction", definitions, largest=max(prod(kept), prod(summed), *spans), package=__package__)
+    return assemble(__package__, "contraction", definitions, largest=max(prod(kept), prod(summed), *spans))
 
 
 def _offset(access: Access) -> str:

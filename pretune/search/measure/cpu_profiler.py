@@ -11,9 +11,9 @@ import numpy as np
 
 from pretune.backends.interface import Backend
 from pretune.backends.numpy.steps import flat_view, read, view
+from pretune.backends.profiler import MOST_SUSPECTS, Array, Contraction, Launch, Profiler
 from pretune.schema.tensor import Operand
 from pretune.search.contract import Untunable
-from pretune.search.measure.profiler import MOST_SUSPECTS, Array, Contraction, Launch, Profiler
 
 _WORKING_COPIES = 12  # NumPy works on widened copies and index arrays
 

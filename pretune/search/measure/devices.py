@@ -4,8 +4,9 @@ import sys
 from importlib.util import find_spec
 
 from pretune import settings
-from pretune.backends.devices import Device, open_backend
-from pretune.search.measure.profiler import Profiler
+from pretune.backends.devices import Device
+from pretune.backends.profiler import Profiler
+from pretune.ops.table import open_backend
 
 
 def open_profiler(device: Device) -> Profiler:

@@ -15,11 +15,11 @@ from pretune.backends.cuda.loading import KernelFunction
 from pretune.backends.gpu_backend import GpuBackend
 from pretune.backends.interface import Backend
 from pretune.backends.kernels.source import assemble, blocks_for
+from pretune.backends.profiler import MOST_SUSPECTS, Array, Contraction, Launch, Profiler
 from pretune.schema.errors import PlanError
 from pretune.schema.tensor import Operand
 from pretune.search.contract import DeviceBusy, DeviceLost, MemoryShort, Untunable
 from pretune.search.measure.contraction import contraction_source
-from pretune.search.measure.profiler import MOST_SUSPECTS, Array, Contraction, Launch, Profiler
 from pretune.search.measure.throttling import Throttling
 
 _DTYPES = ("f16", "bf16", "f32", "f64", "e4m3", "e5m2", "u8", "i64")  # as gpu_profiler.cu numbers them
@@ -40,7 +40,7 @@ class GpuProfiler(Profiler):
         self.pytorch_device = f"cuda:{backend.index}"
         backend.activate()
         self.stream = driver.new_stream()
-        module = backend.compiler.module(assemble("gpu_profiler", {}, largest=0, package=__package__), {})
+        module = backend.compiler.module(assemble(__package__, "gpu_profiler", {}, largest=0), {})
         self._kernels = {
             name: KernelFunction(module, name, count, 1 if name in ("block", "longest_pause") else 256)
             for name, count in _ARGUMENTS.items()
@@ -160,7 +160,7 @@ class GpuProfiler(Profiler):
         return int(self._download(1, np.uint64)[0])
 
     def device_properties(self) -> str | None:
-        return self._gpu.device_properties()
+        return self._gpu.cudnn.device_properties
 
     def _reference(self, contraction: Contraction) -> KernelFunction:
         module = self._gpu.compiler.module(contraction_source(contraction), {})

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pretune.backends.interface import Executable
-from pretune.backends.pytorch.tensors import tensor_at
+from pretune.backends.tensors import tensor_at
+from pretune.ops import table
 from pretune.schema.errors import PlanError
 from pretune.search.measure.arena import Arena
-from pretune.search.measure.pytorch import CALLS
 
 
 class PyTorchCall(Executable):
@@ -70,7 +70,7 @@ def pytorch_calls(arena: Arena, at_new_sizes: bool = False) -> Iterator[list[PyT
 
         def calls_on(pointers: Iterable[int]) -> list[Callable[[], Any]]:
             placed = zip(arena.operands.values(), pointers, strict=True)
-            return CALLS[problem.op](problem, {each.name: tensor_at(at, each, device) for each, at in placed})
+            return table.baseline(problem.op)(problem, {each.name: tensor_at(at, each, device) for each, at in placed})
 
         calls = [] if problem.sm_count else calls_on(arena.pointers.values())
         streams = {pointers: calls_on(pointers) for pointers in arena.streams}

@@ -10,9 +10,10 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from pretune.backends import planner
 from pretune.backends.interface import Code, Executable
-from pretune.backends.moving import movable, moved
+from pretune.backends.profiler import Profiler
+from pretune.ops import planner
+from pretune.ops.moving import movable, moved
 from pretune.schema.errors import PlanError
 from pretune.schema.family import Span
 from pretune.schema.plan import Plan, plan_id
@@ -22,7 +23,6 @@ from pretune.search.baseline import library_runner, pytorch_runner
 from pretune.search.contract import SearchOptions, Step, Untunable, Watch
 from pretune.search.final import race, rounds_within
 from pretune.search.measure.arena import Arena
-from pretune.search.measure.profiler import Profiler
 from pretune.search.screen import Candidate, Screen
 from pretune.search.space import Space, engine_of, family_of
 from pretune.search.tuning import screen_candidates, time_heuristic, witnesses

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pretune import __version__
-from pretune.backends import planner, rewrites
 from pretune.backends.interface import Code
-from pretune.backends.moving import moved
+from pretune.backends.profiler import Profiler
+from pretune.ops import planner, rewrites
+from pretune.ops.moving import moved
 from pretune.schema import wire
 from pretune.schema.box import Box
 from pretune.schema.errors import PlanError
@@ -23,7 +24,6 @@ from pretune.schema.ranges import FamilyRanges, distance
 from pretune.schema.record import EFFORTS, Effort, Evidence, Range, Record, Tuned
 from pretune.schema.tensor import Shape
 from pretune.search.contract import SearchOptions, Step, Untunable, Watch
-from pretune.search.measure.profiler import Profiler
 from pretune.search.ranges.parting import part
 from pretune.search.ranges.regions import Region, joined
 from pretune.search.ranges.sampling import Sampler
@@ -61,7 +61,7 @@ def tune_span(span: Span, profiler: Profiler, options: SearchOptions, watch: Wat
         raise Untunable("none of its sizes could be timed")
     ranges = [_range(region, options.effort) for region in regions]
     watch(Step(None, _COMPILING_S))
-    code = {**sampler.profiler.backend.machine_code(_uses(sampler, regions)), **sampler.code}
+    code = {**planner.machine_code(sampler.profiler.backend, _uses(sampler, regions)), **sampler.code}
     plans = {name: sampler.plans[name] for held in ranges for name in held.plans}
     if earlier:
         kept = [held for held in earlier.record.ranges if held.box.without(boxes)]

@@ -8,8 +8,8 @@ from pathlib import Path
 from pretune.programs.call_log import CallLog
 from pretune.programs.handover import ORDERS
 from pretune.schema.problem import Problem
+from pretune.torch.eager.router import warn
 from pretune.torch.measure.steps import MarkerCall, end_program
-from pretune.torch.router import warn
 
 
 class Recorder:

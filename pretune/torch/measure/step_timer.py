@@ -10,11 +10,11 @@ import msgspec
 import torch
 
 from pretune.programs.handover import REPORT, Schedule, StepReport, TimedTurn
-from pretune.torch.installation import Installation
+from pretune.torch.eager.installation import Installation
+from pretune.torch.eager.router import warn
+from pretune.torch.eager.threads import has_one_caller
 from pretune.torch.measure.steps import MarkerCall, end_program
 from pretune.torch.measure.stopwatch import Stopwatch, when_idle
-from pretune.torch.router import warn
-from pretune.torch.threads import has_one_caller
 
 # The first run ends after any of these steps and seconds. A third of its steps is the later runs' warm-up.
 SURVEY = ((60, 6.0), (24, 30.0), (6, 120.0))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pretune.schema.aten import ATEN, NotServed, Posed
+from pretune.schema.aten import ATEN, CallBinding, NotServed
 from pretune.torch.internals import Switches, described
 from pretune.torch.operators import attention, conv, gemm, pool
 from pretune.torch.operators.adapter import Adapter
@@ -19,7 +19,7 @@ class AtenCall:
         self.arguments = [described(each) for each in arguments]
         self._named = {keyword: described(each) for keyword, each in named.items()}
 
-    def posed(self) -> list[Posed]:
+    def posed(self) -> list[CallBinding]:
         """Raises NotServed, or another BadInput for a call that PyTorch will refuse in its own words."""
         if not self.switches.honoured:
             raise NotServed("calls under a setting that no plan honours")

@@ -10,13 +10,13 @@ from typing import Literal
 
 import msgspec
 
+from pretune.backends.profiler import Profiler
 from pretune.schema.errors import PretuneError
 from pretune.schema.family import Span
 from pretune.search import tuning
 from pretune.search.contract import DeviceBusy, DeviceLost, MemoryShort, Untunable, Watch
 from pretune.search.measure.ceilings import target_info
 from pretune.search.measure.devices import open_profiler
-from pretune.search.measure.profiler import Profiler
 from pretune.search.ranges.tuning import recheck_ranges, tune_span
 from pretune.worker.device.protocol import Answer, Check, Device, Measure, Raised, Reply, Request, Stepped, Tune
 

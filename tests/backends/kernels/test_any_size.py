@@ -5,22 +5,13 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends import planner, rewrites
-from pretune.backends.kernels import (
-    depthwise,
-    depthwise_filter,
-    depthwise_rows,
-    depthwise_rows_filter,
-    depthwise_tall_filter,
-    halo,
-    halo_filter,
-    pool,
-    pool_loop,
-)
+from pretune.ops import table
+from tests.support.kernels import kernel_named
 from pretune.backends.kernels.any_size import division, for_any_size
-from pretune.backends.kernels.steps import kernel_for
-from pretune.backends.moving import moved
+from pretune.backends.kernels.steps import program_for
 from pretune.backends.steps import Call
+from pretune.ops import planner, rewrites
+from pretune.ops.moving import moved
 from pretune.schema.errors import PlanError
 from pretune.schema.family import families
 from pretune.schema.plan import KernelPlan, options
@@ -35,27 +26,27 @@ FUSED = replace(PLAIN, layout="channels_first", bias=True, activation="swish", r
 PLANES = replace(DEPTHWISE, layout="channels_first")
 WIDE = replace(PLAIN, input=(2, 64, 12, 16), weight=(64, 64, 3, 3))
 OWN = [
-    (replace(DEPTHWISE, bias=True, residual="before_activation"), depthwise, TILE),
-    (replace(DEPTHWISE, layout="channels_first", stride=2), depthwise, TILE | {"lanes": 1}),
-    (replace(DEPTHWISE, direction="backward_filter"), depthwise_filter, TILE | {"blocks": 256}),
+    (replace(DEPTHWISE, bias=True, residual="before_activation"), "depthwise", TILE),
+    (replace(DEPTHWISE, layout="channels_first", stride=2), "depthwise", TILE | {"lanes": 1}),
+    (replace(DEPTHWISE, direction="backward_filter"), "depthwise_filter", TILE | {"blocks": 256}),
     (
         replace(DEPTHWISE, direction="backward_filter", dtype="bf16", weight=(16, 1, 7, 7), padding=3),
-        depthwise_tall_filter,
+        "depthwise_tall_filter",
         {"blocks": 264, "across": 8, "lanes": 2, "tile_w": 7},
     ),
-    (replace(PLANES, bias=True), depthwise_rows, {"tile_h": 1, "tile_w": 8, "shifted": 1}),
-    (replace(PLANES, direction="backward_data", stride=2), depthwise_rows, {"tile_h": 4, "tile_w": 4, "shifted": 0}),
+    (replace(PLANES, bias=True), "depthwise_rows", {"tile_h": 1, "tile_w": 8, "shifted": 1}),
+    (replace(PLANES, direction="backward_data", stride=2), "depthwise_rows", {"tile_h": 4, "tile_w": 4, "shifted": 0}),
     (
         replace(PLANES, direction="backward_filter"),
-        depthwise_rows_filter,
+        "depthwise_rows_filter",
         {"tile_h": 2, "tile_w": 8, "shifted": 1, "warps": 16384},
     ),
-    (WIDE, halo, {"tile_h": 8, "tile_w": 14}),
-    (replace(WIDE, direction="backward_filter"), halo_filter, {"tile_h": 14, "tile_w": 8}),
-    (MAXIMUM, pool, TILE),
-    (replace(MAXIMUM, direction="backward", layout="channels_first"), pool, TILE | {"lanes": 1}),
-    (replace(AVERAGE, direction="backward", count_padding=False), pool, TILE),
-    (AVERAGE, pool_loop, {}),
+    (WIDE, "halo", {"tile_h": 8, "tile_w": 14}),
+    (replace(WIDE, direction="backward_filter"), "halo_filter", {"tile_h": 14, "tile_w": 8}),
+    (MAXIMUM, "pool", TILE),
+    (replace(MAXIMUM, direction="backward", layout="channels_first"), "pool", TILE | {"lanes": 1}),
+    (replace(AVERAGE, direction="backward", count_padding=False), "pool", TILE),
+    (AVERAGE, "pool_loop", {}),
 ]
 REWRITTEN = [
     (STEM, "layout", {}),
@@ -79,15 +70,20 @@ def resized(problem, rng, least=9):
     )
 
 
+def is_own(problem, maker):
+    return maker not in table.rewrites(problem.op)
+
+
 def kernels(problem, maker, chosen):
-    if not isinstance(maker, str):
-        return maker.source(problem, **chosen).kernels
+    if is_own(problem, maker):
+        kernel = kernel_named(problem, maker)
+        return kernel.source(problem, type(kernel.configs(problem)[0])(**chosen)).kernels
     steps = rewrites.recipe(maker, options(**chosen), problem).steps
-    return [kernel_for(step) for step in steps if not isinstance(step, Call)]
+    return [program_for(step).kernels[0] for step in steps if not isinstance(step, Call)]
 
 
 def name_of(value):
-    return getattr(value, "__name__", getattr(value, "op", value if isinstance(value, str) else "")).split(".")[-1]
+    return getattr(value, "op", value if isinstance(value, str) else "")
 
 
 @pytest.mark.parametrize(("problem", "maker", "chosen"), OWN + REWRITTEN, ids=name_of)
@@ -126,14 +122,14 @@ def test_division_by_multiplying_is_exact():
 @pytest.mark.parametrize(("problem", "maker", "chosen"), OWN + REWRITTEN, ids=name_of)
 def test_they_are_right_and_a_runtime_compiles_none(problem, maker, chosen):
     backend, rng = profiler_on(0).backend.for_any_size(), random.Random(1)
-    if isinstance(maker, str):
+    if not is_own(problem, maker):
         plan = next(Space(backend, 1 << 30)._around(problem, maker, options(**chosen), ()))
     else:
-        plan = KernelPlan(name_of(maker), options(**chosen))
+        plan = KernelPlan(maker, options(**chosen))
     uses = [(each, moved(plan, each)) for each in (resized(problem, rng) for _ in range(3))]
     with pytest.raises(PlanError, match="no compiled form"):
         planner.build(backend.for_any_size({}), *uses[0])
-    runtimes = backend.for_any_size(backend.machine_code(uses))
+    runtimes = backend.for_any_size(planner.machine_code(backend, uses))
     for each, its_plan in uses:
         inputs = oracle.random_inputs(each)
         oracle.check(each, inputs, arrays.launch(0, each, planner.build(runtimes, each, its_plan), inputs))

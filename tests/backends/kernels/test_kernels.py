@@ -5,20 +5,25 @@ import hashlib
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends import planner, rewrites
-from pretune.backends.kernels import depthwise, depthwise_filter, pool, pool_loop
+from pretune.ops.conv.kernels.repair import repair_kernel
+from pretune.schema.conv import DIRECTIONS
 from pretune.backends.kernels.copy import copy_kernel
-from pretune.backends.kernels.loop_nest import Nest
+from pretune.backends.kernels.copy.loop_nest import Nest
 from pretune.backends.kernels.source import assemble
-from pretune.backends.kernels.steps import kernel_for
+from pretune.backends.kernels.steps import program_for
 from pretune.backends.knobs import in_turn, nearest_first
 from pretune.backends.steps import Call, Copy
+from pretune.ops import planner, rewrites
+from pretune.ops.conv.kernels.depthwise import filter_gradient as depthwise_filter
+from pretune.ops.conv.kernels.depthwise import forward as depthwise
+from pretune.ops.conv.reference import contraction_of
+from pretune.ops.pool.kernels.windows import loop as pool_loop
+from pretune.ops.pool.kernels.windows import tiled as pool
 from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import options
 from pretune.schema.problem import describe_problem
 from pretune.search.measure.contraction import contraction_source
-from pretune.search.measure.references.conv import contraction_of
 from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, POOLS, STEM
 from tests.support.kernels import OwnKernel
 from tests.support.programs import need_module
@@ -65,9 +70,8 @@ def sources_of_plans():
     unfused = [replace(MATRICES, dtype="e4m3", epilogue=name) for name in ("relu_aux_bias", "dgelu_bgrad")]
     recipes = [rewrites.recipe("unfuse", options(widen=1), problem) for problem in unfused]
     recipes += [rewrites.recipe("layout", (), STEM)]
-    sources = {kernel_for(step).source for recipe in recipes for step in recipe.steps if not isinstance(step, Call)}
-    sources |= {depthwise.source(DEPTHWISE_KINDS[0], 2, 2, 2).kernels[0].source}
-    return sources | {depthwise_filter.source(DEPTHWISE_KINDS[-1], 256, 2, 2, 2).kernels[0].source}
+    sources = {program_for(step).kernels[0].source for recipe in recipes for step in recipe.steps if not isinstance(step, Call)}
+    return sources | {depthwise.source(DEPTHWISE_KINDS[0], depthwise.Config(2, 2, 2)).kernels[0].source}
 
 
 @pytest.mark.slow
@@ -78,10 +82,12 @@ def test_every_template_compiles(capability):
 
     sources = {
         contraction_source(contraction_of(STEM)),
-        assemble("gpu_profiler", {}, largest=0, package="pretune.search.measure"),
+        assemble("pretune.search.measure", "gpu_profiler", {}, largest=0),
+        depthwise_filter.source(DEPTHWISE_KINDS[-1], depthwise_filter.Config(256, 2, 2, 2)).kernels[0].source,
+        *(repair_kernel(replace(STEM, direction=direction)).source for direction in DIRECTIONS),
     }
     for problem in POOLS[:4]:
-        sources |= {each.kernels[0].source for each in (pool.source(problem, 2, 1, 2), pool_loop.source(problem))}
+        sources |= {each.kernels[0].source for each in (pool.source(problem, pool.Config(2, 1, 2)), pool_loop.source(problem, pool_loop.Config()))}
     assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources | sources_of_plans())
 
 
@@ -95,20 +101,20 @@ def test_format_1s_machine_code_is_still_found():
 @pytest.mark.parametrize("problem", DEPTHWISE_KINDS, ids=describe_problem)
 def test_the_depthwise_kernel(problem):
     kernel = OwnKernel("depthwise", "depthwise_filter")
-    variants = kernel.variants(problem)
-    kernel.check(problem, *variants[:: len(variants) // 3])
+    configs = kernel.configs(problem)
+    kernel.check(problem, *configs[:: len(configs) // 3])
 
 
 @pytest.mark.parametrize(("taps", "one_lane"), [(3, False), (7, True)])
 def test_a_large_depthwise_filter_is_first_tried_with_one_channel_to_a_thread(taps, one_lane):
     shapes = {"input": (26, 96, 73, 83), "weight": (96, 1, taps, taps), "groups": 96}
-    first, *_ = depthwise.variants(Conv(dtype="bf16", layout="channels_last", padding=taps // 2, **shapes))
-    assert (first["lanes"] == 1) == one_lane
+    first, *_ = depthwise.configs(Conv(dtype="bf16", layout="channels_last", padding=taps // 2, **shapes))
+    assert (first.lanes == 1) == one_lane
 
 
 @pytest.mark.gpu
 def test_cudnns_heuristics_can_be_listed_with_no_device():
-    from pretune.backends.cudnn import deviceless
+    from pretune.ops.conv.cudnn import deviceless
     from pretune.schema.record import Policy
     from pretune.schema.target import TargetInfo
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 from msgspec.structs import replace
+from pretune.ops.gemm import cpu
 
 from pretune import Runtime
-from pretune.backends.numpy.algorithms import ALGORITHMS
 from pretune.schema.conv import Conv
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import describe_problem
@@ -53,8 +53,8 @@ def is_split(plan, sizes):
 
 
 def break_at(monkeypatch, is_broken):
-    right = ALGORITHMS["gemm"]["split_k"]
-    monkeypatch.setitem(ALGORITHMS["gemm"], "split_k", lambda gemm, a, b: right(gemm, a, b) + is_broken(gemm.m))
+    right = cpu.ALGORITHMS["split_k"]
+    monkeypatch.setitem(cpu.ALGORITHMS, "split_k", lambda gemm, a, b: right(gemm, a, b) + is_broken(gemm.m))
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def segfault():
 
 
 def plant_in_algorithms():
-    from pretune.backends.numpy.algorithms import ALGORITHMS
+    from pretune.ops.gemm import cpu
 
     def faulty(problem, a, b):
         if problem.m == SEGFAULTS:
@@ -44,7 +44,7 @@ def plant_in_algorithms():
 
         return run
 
-    ALGORITHMS["gemm"] = {name: on_this_device(run) for name, run in (ALGORITHMS["gemm"] | {"faulty": faulty}).items()}
+    cpu.ALGORITHMS |= {name: on_this_device(run) for name, run in (cpu.ALGORITHMS | {"faulty": faulty}).items()}
 
 
 def plant_in_profiler():

@@ -1,0 +1,1 @@
+"""Depthwise convolutions in which a thread takes neighbouring channels."""

@@ -1,0 +1,1 @@
+"""Small filters of stride 1 on Hopper, with a tile and its border held in shared memory."""

@@ -1,0 +1,68 @@
+"""The kernel that computes each NaN of a convolution's result again. Its sizes are arguments."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pretune.backends.kernels.finish import real_type
+from pretune.backends.kernels.source import assemble, blocks_for
+from pretune.backends.program import Argument, Kernel, Scalar, pointers
+from pretune.ops.conv import cpu
+from pretune.ops.conv.kernels.ending import epilogue, solid
+from pretune.schema.conv import DIRECTIONS, Conv
+from pretune.schema.dtypes import itemsize
+from pretune.schema.tensor import ceil_div
+
+_WARPS = 8  # of a block
+
+
+class Repair(NamedTuple):
+    """The step that computes each NaN of the result again from the definition: added zeros may have made it."""
+
+    problem: Conv
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        return tuple(operand.name for operand in self.problem.operands())
+
+    def kernel(self) -> Kernel:
+        return repair_kernel(self.problem)
+
+    def on_host(self, pointers: Sequence[int]) -> None:
+        cpu.repair(self.problem, pointers)
+
+
+def repair_kernel(problem: Conv) -> Kernel:
+    """A filter gradient has few elements with long sums, so a warp takes only a few."""
+    vector = problem.alignment // itemsize(problem.dtype)
+    rounds, lanes, vector = (1, 4, 1) if problem.direction == "backward_filter" else (4, 32, vector)
+    definitions: dict[str, object] = {
+        "ELEMENT": problem.result.dtype,
+        "REAL": real_type(problem.dtype),
+        "DIRECTION": DIRECTIONS.index(problem.direction),
+        "LAST": problem.layout == "channels_last",
+        "GROUPS": problem.groups,
+        "GROUP_CHANNELS": problem.weight[1],
+        "GROUP_FILTERS": problem.weight[0] // problem.groups,
+        "ROUNDS": rounds,
+        "LANES": lanes,
+        "VECTOR": vector,
+        **epilogue(problem),
+    }
+    for field, values in {
+        "TAPS": solid(problem.weight[2:], 1),
+        "STRIDE": solid(problem.stride, 1),
+        "DILATION": solid(problem.dilation, 1),
+        "PAD": solid(tuple(before for before, _ in problem.padding), 0),
+    }.items():
+        definitions[f"{field}_DHW"] = ", ".join(map(str, values))
+    shape = struct.pack("7i", problem.input[0], *solid(problem.input[2:], 1), *solid(problem.output[2:], 1))
+    arguments: tuple[Argument, ...] = (Scalar(shape), *pointers(len(problem.operands())))
+    blocks = ceil_div(problem.result.size, _WARPS * rounds * lanes * vector)
+    return Kernel(
+        assemble(__package__, "epilogue repair", definitions, largest=0),
+        "pretune_repair",
+        arguments,
+        blocks,
+        32 * _WARPS,
+    )

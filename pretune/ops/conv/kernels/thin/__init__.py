@@ -1,0 +1,1 @@
+"""Convolutions of few channels, on tensor cores."""

@@ -1,0 +1,1 @@
+"""A few tokens times a weight matrix."""

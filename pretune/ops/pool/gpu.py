@@ -1,0 +1,15 @@
+"""The libraries that run pooling on a GPU."""
+
+from functools import partial
+
+from pretune.backends.interface import Libraries
+from pretune.backends.kernels.library import OwnKernels
+from pretune.ops.pool.cudnn import CudnnPooling
+from pretune.ops.pool.kernels.windows import loop, tiled
+from pretune.schema.plan import (
+    CudnnPoolPlan,
+    KernelPlan,
+)
+
+KERNELS = (tiled.KERNEL, loop.KERNEL)
+LIBRARIES: Libraries = {KernelPlan: partial(OwnKernels, KERNELS), CudnnPoolPlan: lambda backend: CudnnPooling()}

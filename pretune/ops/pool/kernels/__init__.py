@@ -1,0 +1,1 @@
+"""Our own pooling kernels."""

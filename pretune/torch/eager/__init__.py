@@ -1,0 +1,1 @@
+"""Serve eager PyTorch programs."""

@@ -1,0 +1,1 @@
+"""List the problems that a model poses."""

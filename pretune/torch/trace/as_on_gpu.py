@@ -1,0 +1,134 @@
+"""Make a model take a GPU's paths on tensors that have no data and claim to be on the CPU.
+
+Tensors that claim to be on a GPU would need its driver for the backward pass.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from pretune.ops.attention.pytorch.calls import ordered_like
+from pretune.torch.operators.attention import is_in_usual_order
+from pretune.torch.trace.known_values import KnownValues
+
+# Where CUDA's autocast differs from the CPU's. It decides the dtype of a pooling that follows.
+_NOT_CAST = {"max_pool3d", "max_pool3d_with_indices", "avg_pool3d", "pad"}
+_CAST_TO_F32 = {"group_norm", "layer_norm", "softmax", "log_softmax", "softplus", "interpolate", "exp", "log", "pow"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
+    """`in_one_kernel` says that the calls now made stand for a kernel that poses no problem. `attend` is given
+    the arguments of each attention that a GPU would fuse."""
+
+    def __init__(self, known: KnownValues, leave_out: Callable[[str], None], attend: Callable[..., None]) -> None:
+        super().__init__()
+        self.in_one_kernel = False
+        self.dropout = 0.0  # of the nn.MultiheadAttention that is running
+        self._known, self._leave_out, self._attend = known, leave_out, attend
+        self._hollowed: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def hollow(self, tensor: Tensor) -> Tensor:
+        """Whether a weight requires a gradient decides how `matmul` folds a batch, even in inference."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self._hollowed:
+            if (made := self._known.copy_of(tensor)) is None:
+                made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            self._hollowed[id(tensor)] = (tensor, made.requires_grad_(tensor.requires_grad))
+        return self._hollowed[id(tensor)][1]
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name == "__deepcopy__":
+            return self.hollow(args[0])
+        args, kwargs = pytree.tree_map_only(Tensor, self._off_the_gpu, (args, kwargs))
+        if "device" in kwargs:
+            kwargs["device"] = "cpu"
+        if name == "cuda":
+            return args[0]
+        if name == "to":
+            args = ["cpu" if isinstance(each, str | torch.device) else each for each in args]
+        if name == "scaled_dot_product_attention":
+            return self._attention(function, *args, **kwargs)
+        if name == "multi_head_attention_forward" and not kwargs.get("need_weights", True):
+            self.dropout = args[10] if kwargs.get("training", True) else 0.0
+            args = (*args[:10], 0.0, *args[11:])  # with dropout, the CPU would spell attention out in products
+        if name in _RECURRENT and torch.backends.cudnn.enabled:
+            self._leave_out("recurrent layers, which run in cuDNN")
+            with self._one_kernel():
+                results = function(*args, **kwargs)
+            return _Kernel.apply(results, *(each for each in pytree.tree_leaves(args) if isinstance(each, Tensor)))
+        if name in _CAST_TO_F32 and torch.is_autocast_enabled("cpu"):
+            args, kwargs = pytree.tree_map_only(
+                Tensor, lambda x: x.float() if x.dtype in _HALVES else x, (args, kwargs)
+            )
+        if name in _NOT_CAST:
+            with torch.autocast("cpu", enabled=False):
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def _off_the_gpu(self, tensor: Tensor) -> Tensor:
+        """A CPU tensor that is no parameter, buffer or input keeps its values, which control flow may read."""
+        keeps = tensor.is_cpu and not tensor.requires_grad and not self._known.is_stale(tensor)
+        return tensor if keeps else self.hollow(tensor)
+
+    def _attention(
+        self, function: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any
+    ) -> Any:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+        packed = all(each.dim() == 4 and each.stride(-1) == 1 for each in (query, key, value))
+        cuda = torch.backends.cuda
+        any_type = cuda.mem_efficient_sdp_enabled() and dtype == torch.float32 and query.shape[:2] == key.shape[:2]
+        halves = cuda.flash_sdp_enabled() or cuda.cudnn_sdp_enabled() or cuda.mem_efficient_sdp_enabled()
+        with sdpa_kernel(SDPBackend.MATH):
+            if not packed or not (any_type or (halves and dtype in _HALVES)):
+                return function(query, key, value, *rest, **named)
+            with self._one_kernel():
+                result = function(query, key, value, *rest, **named)
+                in_usual_order = result.transpose(1, 2).contiguous().transpose(1, 2)
+                result = ordered_like(query, result) if dtype in _HALVES else in_usual_order
+        given = dict(zip(("attn_mask", "dropout_p", "is_causal"), rest, strict=False)) | named
+        with self._one_kernel(gradients=torch.is_grad_enabled()):
+            cast = pytree.tree_map_only(Tensor, partial(_autocast, dtype), ((query, key, value), given))
+        if dtype in _HALVES or is_in_usual_order(query):
+            self._attend(*cast[0], **cast[1])
+        else:
+            self._leave_out("f32 attention calls whose q does not lie as [batch, length, heads, size]")
+        masks = (each for each in (*rest, *named.values()) if isinstance(each, Tensor))
+        return _Kernel.apply((result,), query, key, value, *masks)[0]
+
+    @contextmanager
+    def _one_kernel(self, *, gradients: bool = False) -> Iterator[None]:
+        self.in_one_kernel = True
+        try:
+            with torch.set_grad_enabled(gradients):
+                yield
+        finally:
+            self.in_one_kernel = False
+
+
+def _autocast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if torch.is_autocast_enabled("cpu") and tensor.is_floating_point() else tensor
+
+
+class _Kernel(torch.autograd.Function):  # type: ignore[misc]
+    """Ties results to their inputs, with a backward pass that calls nothing."""
+
+    @staticmethod
+    def forward(context: Any, results: tuple[Tensor, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        context.inputs = inputs
+        return tuple(torch.empty_like(result) for result in results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, *(torch.empty_like(each) if each.requires_grad else None for each in context.inputs))
