@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pretune.backends import devices
 from pretune.backends.interface import Backend, Libraries
+from pretune.schema.plan import Plan
+from pretune.schema.problem import Problem
+from pretune.schema.target import TargetInfo
 
 if TYPE_CHECKING:
     from pretune.ops.reference import Reference
@@ -40,8 +43,17 @@ def baseline(op: str) -> Callable[[Any, dict[str, Any]], list[Callable[[], Any]]
 @cache
 def rewrites(op: str) -> dict[str, ModuleType]:
     """By name, in the order in which they may be nested."""
-    modules = _part(op, "rewrites").REWRITES if find_spec(f"{__package__}.{op}.rewrites") else ()
+    modules = _part(op, "rewrites").REWRITES if _has(op, "rewrites") else ()
     return {module.__name__.rpartition(".")[2]: module for module in modules}
+
+
+def deviceless_heuristics(problem: Problem, info: TargetInfo) -> list[Plan] | None:
+    """The library's instant choices for a GPU that is not here, or None if the op's library needs one. Raises NoGpu."""
+    return _part(problem.op, "deviceless").heuristics(problem, info) if _has(problem.op, "deviceless") else None
+
+
+def _has(op: str, name: str) -> bool:
+    return find_spec(f"{__package__}.{op}.{name}") is not None
 
 
 def _part(op: str, name: str) -> ModuleType:

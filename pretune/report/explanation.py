@@ -64,10 +64,10 @@ class _Heuristics:
         if not (self._possible and style_of(problem.op).instant_heuristics):
             return None
         from pretune.backends.devices import NoGpu
-        from pretune.ops.conv.cudnn.deviceless import heuristics
+        from pretune.ops.table import deviceless_heuristics
 
         try:
-            return heuristics(problem, self._info)
+            return deviceless_heuristics(problem, self._info)
         except NoGpu as error:
             self._possible = False
             self._note(f"instant heuristics are not listed: {error}")

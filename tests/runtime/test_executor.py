@@ -7,18 +7,18 @@ import sys
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from tests.support.algorithms import replace_algorithms
-from pretune.ops.gemm import cpu
 
 from pretune import CacheWarning, Gemm, Runtime, problem_key
 from pretune.cache import keys
 from pretune.cache.misses import most_called
 from pretune.cache.plans import PlanStore
+from pretune.ops.gemm import cpu
 from pretune.runtime import executor
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import CudnnPlan, NumpyPlan
 from pretune.schema.problem import problem_fields
 from tests.support import records
+from tests.support.algorithms import replace_algorithms
 from tests.support.cases import PLAIN
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep

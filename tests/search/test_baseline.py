@@ -4,9 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 from msgspec.structs import replace
-from tests.support.algorithms import replace_algorithms
-from pretune.ops.gemm import cpu
 
+from pretune.ops.gemm import cpu
 from pretune.schema.conv import Conv
 from pretune.schema.plan import NumpyPlan
 from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT
@@ -17,6 +16,7 @@ from pretune.search.measure.arena import Arena
 from pretune.search.measure.devices import open_profiler
 from pretune.search.screen import Screen
 from pretune.search.verify import Verifier
+from tests.support.algorithms import replace_algorithms
 from tests.support.arrays import DEVICES
 from tests.support.cases import AVERAGE, CONVS, EVERY_KIND, MATRICES, PLAIN, POOLS
 from tests.support.programs import need_module
@@ -86,7 +86,8 @@ def test_a_plan_that_beats_only_the_heuristic_is_not_served(with_pytorch, slowed
 
 
 def test_a_wrong_heuristic_is_no_baseline(slowed, monkeypatch):
-    replace_algorithms(monkeypatch, cpu, {"wrong": lambda problem, a, b: -a @ b, "right": slowed(cpu.ALGORITHMS["matmul"])}
+    replace_algorithms(
+        monkeypatch, cpu, {"wrong": lambda problem, a, b: -a @ b, "right": slowed(cpu.ALGORITHMS["matmul"])}
     )
     record = search("cpu", MATRICES, effort="quick").record
     assert record.baseline.wrong and serving(record).plan.plan == NumpyPlan("right")

@@ -2,10 +2,9 @@
 
 import pytest
 from msgspec.structs import replace
-from tests.support.algorithms import replace_algorithms
-from pretune.ops.conv import cpu
 
 from pretune.ops import planner
+from pretune.ops.conv import cpu
 from pretune.ops.conv.rewrites import split_batch, split_space
 from pretune.schema.conv import Conv
 from pretune.schema.ranges import FamilyRanges
@@ -14,6 +13,7 @@ from pretune.schema.serving import admitted
 from pretune.search import tuning
 from pretune.search.ranges import regions, sampling
 from tests.support import arrays, oracle
+from tests.support.algorithms import replace_algorithms
 from tests.support.ranges import span, tune_favouring
 from tests.support.tuning import profiler_on, search
 

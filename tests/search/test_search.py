@@ -2,10 +2,9 @@
 
 import pytest
 from msgspec.structs import replace
-from tests.support.algorithms import replace_algorithms
-from pretune.ops.gemm import cpu
 
 from pretune import Runtime
+from pretune.ops.gemm import cpu
 from pretune.schema import wire
 from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
@@ -15,6 +14,7 @@ from pretune.search.contract import Untunable
 from pretune.search.measure.ceilings import target_info
 from pretune.search.tuning import recheck
 from tests.support import arrays, oracle
+from tests.support.algorithms import replace_algorithms
 from tests.support.cases import EVERY_KIND, MATRICES, PLAIN, STEM
 from tests.support.tuning import keep, profiler_on, search
 

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from pretune.ops import table
 
 from pretune.backends.interface import Executable
-from pretune.ops import planner, reference
+from pretune.ops import planner, reference, table
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize, numpy_dtype
 from pretune.schema.errors import PlanError

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from msgspec.structs import replace
-from pretune.ops.gemm import cpu
 
 import pretune.torch
 from pretune import CacheWarning, Gemm
+from pretune.ops.gemm import cpu
 from pretune.runtime.executor import Executor
 from pretune.torch import binding, control
 from pretune.torch.eager import override

@@ -5,12 +5,10 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from pretune.ops import table
-from tests.support.kernels import kernel_named
 from pretune.backends.kernels.any_size import division, for_any_size
 from pretune.backends.kernels.steps import program_for
 from pretune.backends.steps import Call
-from pretune.ops import planner, rewrites
+from pretune.ops import planner, rewrites, table
 from pretune.ops.moving import moved
 from pretune.schema.errors import PlanError
 from pretune.schema.family import families
@@ -18,6 +16,7 @@ from pretune.schema.plan import KernelPlan, options
 from pretune.search.space import Space
 from tests.support import arrays, oracle
 from tests.support.cases import AVERAGE, DEPTHWISE, MATRICES, MAXIMUM, PLAIN, STEM
+from tests.support.kernels import kernel_named
 from tests.support.programs import need_module
 from tests.support.tuning import profiler_on
 

@@ -5,8 +5,6 @@ import hashlib
 import pytest
 from msgspec.structs import replace
 
-from pretune.ops.conv.kernels.repair import repair_kernel
-from pretune.schema.conv import DIRECTIONS
 from pretune.backends.kernels.copy import copy_kernel
 from pretune.backends.kernels.copy.loop_nest import Nest
 from pretune.backends.kernels.source import assemble
@@ -16,10 +14,11 @@ from pretune.backends.steps import Call, Copy
 from pretune.ops import planner, rewrites
 from pretune.ops.conv.kernels.depthwise import filter_gradient as depthwise_filter
 from pretune.ops.conv.kernels.depthwise import forward as depthwise
+from pretune.ops.conv.kernels.repair import repair_kernel
 from pretune.ops.conv.reference import contraction_of
 from pretune.ops.pool.kernels.windows import loop as pool_loop
 from pretune.ops.pool.kernels.windows import tiled as pool
-from pretune.schema.conv import Conv
+from pretune.schema.conv import DIRECTIONS, Conv
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import options
 from pretune.schema.problem import describe_problem
@@ -70,7 +69,9 @@ def sources_of_plans():
     unfused = [replace(MATRICES, dtype="e4m3", epilogue=name) for name in ("relu_aux_bias", "dgelu_bgrad")]
     recipes = [rewrites.recipe("unfuse", options(widen=1), problem) for problem in unfused]
     recipes += [rewrites.recipe("layout", (), STEM)]
-    sources = {program_for(step).kernels[0].source for recipe in recipes for step in recipe.steps if not isinstance(step, Call)}
+    sources = {
+        program_for(step).kernels[0].source for recipe in recipes for step in recipe.steps if not isinstance(step, Call)
+    }
     return sources | {depthwise.source(DEPTHWISE_KINDS[0], depthwise.Config(2, 2, 2)).kernels[0].source}
 
 
@@ -87,7 +88,10 @@ def test_every_template_compiles(capability):
         *(repair_kernel(replace(STEM, direction=direction)).source for direction in DIRECTIONS),
     }
     for problem in POOLS[:4]:
-        sources |= {each.kernels[0].source for each in (pool.source(problem, pool.Config(2, 1, 2)), pool_loop.source(problem, pool_loop.Config()))}
+        sources |= {
+            each.kernels[0].source
+            for each in (pool.source(problem, pool.Config(2, 1, 2)), pool_loop.source(problem, pool_loop.Config()))
+        }
     assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources | sources_of_plans())
 
 
@@ -114,7 +118,7 @@ def test_a_large_depthwise_filter_is_first_tried_with_one_channel_to_a_thread(ta
 
 @pytest.mark.gpu
 def test_cudnns_heuristics_can_be_listed_with_no_device():
-    from pretune.ops.conv.cudnn import deviceless
+    from pretune.ops.conv import deviceless
     from pretune.schema.record import Policy
     from pretune.schema.target import TargetInfo
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 from msgspec.structs import replace
-from pretune.ops.gemm import cpu
 
 from pretune import Runtime
+from pretune.ops.gemm import cpu
 from pretune.schema.conv import Conv
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import describe_problem

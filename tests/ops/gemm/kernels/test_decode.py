@@ -5,10 +5,8 @@ from msgspec.structs import replace
 
 from pretune.ops.gemm.gpu import KERNELS
 from pretune.schema.gemm import Gemm
-from pretune.schema.plan import KernelPlan, options
 from pretune.schema.problem import describe_problem
 from tests.support.kernels import OwnKernel
-from tests.support.programs import need_module
 
 LINEAR = Gemm(dtype="bf16", m=13, n=301, k=2096, trans_b=True)
 KINDS = [

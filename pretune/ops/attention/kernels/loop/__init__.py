@@ -6,13 +6,14 @@ from functools import lru_cache
 
 from pretune.backends.cuda.compiler import Compiler
 from pretune.backends.interface import Code, Compiling, Executable, Library
-from pretune.backends.kernels.source import assemble, blocks_for
+from pretune.backends.kernels.source import assemble
+from pretune.backends.kernels.source import blocks_for as blocks_for
 from pretune.backends.passes import Passes
 from pretune.backends.program import Kernel, Pointer, ProgramSource, Scalar, program_key
 from pretune.schema.attention import MASKS, Attention
-from pretune.schema.errors import PlanError
+from pretune.schema.errors import PlanError as PlanError
 from pretune.schema.plan import AttentionLoopPlan, Plan
-from pretune.schema.problem import Problem
+from pretune.schema.problem import Problem as Problem
 from pretune.schema.record import Policy
 from pretune.schema.tensor import ceil_div
 

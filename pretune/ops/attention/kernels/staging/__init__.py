@@ -11,7 +11,8 @@ from pretune.backends.kernels.source import assemble, blocks_for
 from pretune.backends.program import Argument, Kernel, Pointer, ProgramSource, Scalar
 from pretune.schema.attention import Attention
 from pretune.schema.errors import PlanError
-from pretune.schema.tensor import Operand, Shape, ceil_div, packed_strides, round_up
+from pretune.schema.tensor import Operand, Shape, packed_strides, round_up
+from pretune.schema.tensor import ceil_div as ceil_div
 
 RAGGED = ("q", "k", "v", "y", "dq", "dk", "dv")  # as the kernel orders them; dy lies as y does
 _TABLES = ("q_lengths", "kv_lengths", *(f"{name}_offsets" for name in RAGGED))

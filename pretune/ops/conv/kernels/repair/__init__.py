@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pretune.backends.kernels.finish import real_type
-from pretune.backends.kernels.source import assemble, blocks_for
+from pretune.backends.kernels.source import assemble
+from pretune.backends.kernels.source import blocks_for as blocks_for
 from pretune.backends.program import Argument, Kernel, Scalar, pointers
 from pretune.ops.conv import cpu
 from pretune.ops.conv.kernels.ending import epilogue, solid
