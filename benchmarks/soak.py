@@ -1,9 +1,8 @@
 """Push jobs through cpu workers while processes are killed and Redis restarts, then check every problem.
 
-    python -m benchmarks.soak [--jobs 2000] [--workers 4] [--old-workers 0] [--lease 45] [--seed 0]
+    python -m benchmarks.soak [--jobs 2000] [--workers 4] [--lease 45] [--seed 0]
 
---old-workers says how many of the workers are the first release's, out of git's history. Every tenth problem is a
-pooling, which they must never meet. Nothing is submitted twice.
+Every tenth problem is a pooling. Nothing is submitted twice.
 The exit status is 1 unless no job is lost, stuck, failed or wrong.
 """
 
@@ -28,7 +27,6 @@ from pretune.producer.submit import Order, submit
 from pretune.schema.problem import problem_key
 from tests.support.fleet import descendants
 from tests.support.redis_server import RedisServer
-from tests.support.release import Release
 
 FAULTS = ("kill machine", "kill worker", "kill device", "stop worker", "restart Redis", "kill Redis")
 SUBMITS = 10  # the later ones arrive among the faults
@@ -37,18 +35,17 @@ ROOT = Path(__file__).parents[1]
 
 
 class Soak:
-    def __init__(self, server, log, folders, options):
+    def __init__(self, server, log, options):
         self.server, self.log, self.lease = server, log, options.lease
         self.random = random.Random(options.seed)
-        self.folders = folders  # of each worker's code
-        self.workers = [self.start_worker(folder) for folder in folders]
+        self.workers = [self.start_worker() for _ in range(options.workers)]
         self.faults = Counter()
 
-    def start_worker(self, folder):
+    def start_worker(self):
         env = {name: value for name, value in os.environ.items() if not name.startswith("PRETUNE_")}
-        env |= {"PRETUNE_URL": self.server.url, "PRETUNE_BASELINE": "library", "PYTHONPATH": str(folder)}
+        env |= {"PRETUNE_URL": self.server.url, "PRETUNE_BASELINE": "library"}
         command = [sys.executable, "-m", "pretune", "worker", "--device", "cpu", "--lease", str(self.lease)]
-        return subprocess.Popen(command, cwd=folder, env=env, stdout=self.log, stderr=self.log)
+        return subprocess.Popen(command, cwd=ROOT, env=env, stdout=self.log, stderr=self.log)
 
     def strike(self):
         fault, launcher = self.random.choice(FAULTS), self.random.choice(self.workers)
@@ -70,8 +67,7 @@ class Soak:
         self.faults[fault] += 1
 
     def replace_the_dead(self):
-        pairs = zip(self.workers, self.folders, strict=True)
-        self.workers = [worker if worker.poll() is None else self.start_worker(folder) for worker, folder in pairs]
+        self.workers = [worker if worker.poll() is None else self.start_worker() for worker in self.workers]
 
     def run(self, fleet, problems):
         """Returns when nothing is queued or running, or when nothing has changed for STUCK_S."""
@@ -130,11 +126,9 @@ def judge(fleet, problems):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name, default in (("jobs", 2000), ("workers", 4), ("old-workers", 0), ("lease", 45), ("seed", 0)):
+    for name, default in (("jobs", 2000), ("workers", 4), ("lease", 45), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    if not 0 <= options.old_workers < options.workers:
-        parser.error("--old-workers must leave at least one worker of today's code")
     problems = [make_problem(index) for index in range(options.jobs)]
     started = time.monotonic()
     with (
@@ -144,17 +138,14 @@ def main():
         Fleet(server.url) as fleet,
     ):
         print(f"The workers' log is {log.name}", flush=True)
-        old = [Release(Path(folder, "release")).folder] * options.old_workers if options.old_workers else []
-        soak = Soak(server, log, old + [ROOT] * (options.workers - len(old)), options)
+        soak = Soak(server, log, options)
         try:
             soak.run(fleet, problems)
         finally:
             soak.close()
         verdicts = judge(fleet, problems)
-        by_old = sum(record.baseline is None for record in fleet.plans.records("cpu"))
     print(f"{soak.faults.total()} faults in {time.monotonic() - started:.0f} s: {dict(soak.faults)}")
     print(", ".join(f"{n} {verdict}" for verdict, n in verdicts.items()))
-    print(f"{by_old} records were made by the first release")
     sys.exit(verdicts["tuned"] != options.jobs)
 
 

@@ -16,7 +16,6 @@ from tests.support.fleet import Lab
 from tests.support.manual import ROOT
 from tests.support.quick import quick_subset
 from tests.support.redis_server import RedisServer
-from tests.support.release import Release
 
 
 @pytest.fixture(autouse=True)
@@ -56,11 +55,6 @@ def lab(tmp_path):
     lab.close()
     for command in lab.commands:
         print(f"--- {' '.join(command.args[2:])}\n{command.output}")
-
-
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    return Release(tmp_path_factory.mktemp("release"))
 
 
 def pytest_configure():

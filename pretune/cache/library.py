@@ -52,6 +52,8 @@ def _naming_damage(opened: AbstractContextManager[P]) -> Iterator[P]:
 def _redis_store(url: str, keyring: Keyring) -> Store:
     # Importing redis takes longer than all else that a command does with a file.
     from pretune.cache.connection import connect
+    from pretune.cache.migration import migrate_cache
     from pretune.cache.plans import PlanStore
 
-    return PlanStore(connect(url), keyring)
+    migrate_cache(client := connect(url))
+    return PlanStore(client, keyring)

@@ -6,9 +6,7 @@ from pathlib import Path
 import redis
 
 from pretune.cache.home import edit_home, open_home
-from pretune.cache.keys import shelf_of
 from pretune.cache.plans import PlanStore
-from pretune.cache.reading import Miss, decode_record
 from pretune.cache.signing import NO_KEYS, Keyring
 from pretune.cache.transfer import copy_records
 from pretune.cache.writing import Change, Entry
@@ -44,8 +42,7 @@ class HomeMirror(PlanStore):
             bans = plans.bans(target_id)
             for key, data in zip(keys, plans.read(target_id, keys), strict=True):
                 self._saved[target_id, key] = hash(data)
-                found = decode_record(data, target_id, key)
-                entry = Entry(data, bans.get(key, ()), 1 if isinstance(found, Miss) else shelf_of(found.problem))
+                entry = Entry(data, bans.get(key, ()))
                 if data or entry.bans:
                     changes.append((key, Change(Entry(None, ()), entry, plans.attachments_of(data or b""))))
         self.damage = plans.damage or self.damage

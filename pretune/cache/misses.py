@@ -9,7 +9,6 @@ import re
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pretune.cache import keys
@@ -23,7 +22,7 @@ from pretune.schema.problem import Problem
 if TYPE_CHECKING:
     import redis
 
-MAX_MISSES = 10_000  # for each target and shelf; the least called give way
+MAX_MISSES = 10_000  # for each target; the least called give way
 MAX_CALLS = 10**12  # what a workload may state; more is read as this
 MAX_EVENTS = 32
 _MAX_PROBLEM_BYTES = 2048
@@ -40,10 +39,10 @@ class Missed(NamedTuple):
 def note_commands(target_id: str, missed: Mapping[Problem, int], events: Mapping[str, int]) -> list[Command]:
     """The commands that add one batch of notes. They use no script, so that a runtime's role needs none."""
     commands: list[Command] = []
-    tallies = [(keys.counts(target_id), MAX_EVENTS, [(event.encode(), n) for event, n in events.items()])]
-    for shelf in keys.SHELVES:
-        members = [(wire.pack(problem), calls) for problem, calls in missed.items() if keys.shelf_of(problem) == shelf]
-        tallies.append((keys.misses(target_id, shelf), MAX_MISSES, members))
+    tallies = [
+        (keys.counts(target_id), MAX_EVENTS, [(event.encode(), n) for event, n in events.items()]),
+        (keys.misses(target_id), MAX_MISSES, [(wire.pack(problem), calls) for problem, calls in missed.items()]),
+    ]
     for key, limit, amounts in tallies:
         if amounts:
             commands += [("ZINCRBY", key, amount, member) for member, amount in amounts]
@@ -64,13 +63,8 @@ def note(
 
 def most_called(client: redis.Redis, target_id: str, limit: int = MAX_MISSES, min_calls: int = 1) -> list[Missed]:
     """The target's misses, most called first. Rubbish is removed on the way, and a later release's are left to it."""
-    shelves = (_most_called(client, keys.misses(target_id, shelf), limit, min_calls) for shelf in keys.SHELVES)
-    return sorted(chain(*shelves), key=lambda missed: -missed.calls)[:limit]
-
-
-def _most_called(client: redis.Redis, key: str, limit: int, min_calls: int) -> list[Missed]:
     found: dict[Problem, int] = {}
-    kept = 0
+    key, kept = keys.misses(target_id), 0
     for _ in range(2 * MAX_MISSES // _PAGE):  # bounded, since a runtime can add rubbish as fast as it is removed
         rows: Any = client.zrevrangebyscore(key, "+inf", max(min_calls, 1), kept, _PAGE, withscores=True)
         rubbish = []
@@ -92,27 +86,25 @@ def _most_called(client: redis.Redis, key: str, limit: int, min_calls: int) -> l
 
 def count_misses(client: redis.Redis, target_id: str) -> int:
     """How many distinct problems are noted as missed."""
-    return sum(client.zcard(keys.misses(target_id, shelf)) for shelf in keys.SHELVES)
+    return client.zcard(keys.misses(target_id))
 
 
 def count_newer(client: redis.Redis, target_id: str) -> int:
     """How many of those are a later release's. It reads them all."""
     newer = 0
-    for shelf in keys.SHELVES:
-        members: Any = client.zrevrange(keys.misses(target_id, shelf), 0, MAX_MISSES - 1)
-        for member in members:
-            try:
-                _problem(member)
-            except NewerVersion:
-                newer += 1
+    members: Any = client.zrevrange(keys.misses(target_id), 0, MAX_MISSES - 1)
+    for member in members:
+        try:
+            _problem(member)
+        except NewerVersion:
+            newer += 1
     return newer
 
 
 def remove(client: redis.Redis, target_id: str, problems: Iterable[Problem]) -> None:
     """Drop misses that have been dealt with. Publishing a record drops its own."""
     for batch in batches(problems):
-        for shelf in keys.SHELVES:
-            client.zrem(keys.misses(target_id, shelf), *map(wire.pack, batch))
+        client.zrem(keys.misses(target_id), *map(wire.pack, batch))
 
 
 def event_counts(client: redis.Redis, target_id: str) -> dict[str, int]:

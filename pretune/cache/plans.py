@@ -1,6 +1,6 @@
-"""The plans in Redis: a hash of records for each target and shelf."""
+"""The plans in Redis: a hash of records for each target."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -28,7 +28,7 @@ class PlanStore(Store):
         self._client.close()
 
     def count(self, target_id: str) -> int:
-        return sum(self._client.hlen(names.plans(target_id, shelf)) for shelf in names.SHELVES)
+        return int(self._client.hlen(names.plans(target_id)))
 
     def targets(self) -> list[KnownTarget]:
         return targets.known_targets(self._client)
@@ -37,49 +37,36 @@ class PlanStore(Store):
         targets.add(self._client, info)
 
     def keys(self, target_id: str) -> list[str]:
-        scans = (self._client.hscan_iter(names.plans(target_id, shelf), count=1000) for shelf in names.SHELVES)
-        return sorted({_text(key) for scan in scans for key, _ in scan})
+        return sorted({_text(key) for key, _ in self._client.hscan_iter(names.plans(target_id), count=1000)})
 
     def _some_keys(self, target_id: str, most: int) -> list[str]:
-        share = most // len(names.SHELVES)
-        drawn = (self._client.hrandfield(names.plans(target_id, shelf), share) for shelf in names.SHELVES)
-        return [_text(key) for keys in drawn for key in keys]
+        return list(map(_text, self._client.hrandfield(names.plans(target_id), most)))
 
     def bans(self, target_id: str) -> dict[str, Bans]:
         return {_text(key): _bans(ids) for key, ids in self._client.hscan_iter(names.bans(target_id), count=1000)}
 
     def read(self, target_id: str, keys: Sequence[str]) -> list[bytes | None]:
-        rows = self._columns(keys, names.plans(target_id, 2), names.plans(target_id))
-        return [first if later is None else later for later, first in rows]
+        return list(self._client.hmget(names.plans(target_id), list(map(_bytes, keys))))
 
     def read_attachment(self, digest: str) -> bytes | None:
         data: bytes | None = self._client.get(names.ATTACHMENT + digest)
         return data
 
     def _entries(self, target_id: str, keys: Sequence[str]) -> list[Entry]:
-        rows = self._columns(keys, names.plans(target_id, 2), names.plans(target_id), names.bans(target_id))
-        return [
-            Entry(first, _bans(ids)) if later is None else Entry(later, _bans(ids), 2) for later, first, ids in rows
-        ]
-
-    def _columns(self, keys: Sequence[str], *hashes: str) -> Iterator[tuple[Any, ...]]:
-        """For each key, what each of the hashes holds."""
-        pipeline = self._client.pipeline(transaction=False)
-        for name in hashes:
-            pipeline.hmget(name, list(map(_bytes, keys)))
-        return zip(*pipeline.execute(), strict=True)
+        fields, pipeline = list(map(_bytes, keys)), self._client.pipeline(transaction=False)
+        records, bans = pipeline.hmget(names.plans(target_id), fields).hmget(names.bans(target_id), fields).execute()
+        return list(map(Entry, records, map(_bans, bans)))
 
     def _swap(self, target_id: str, changes: Sequence[tuple[str, Change]]) -> list[bool]:
-        shared = [name(target_id, shelf) for name in (names.plans, names.attached) for shelf in (1, 2)]
-        shared += [names.bans(target_id), names.ATTACHMENT_USES, names.LATER_TARGETS]
+        touched = [name(target_id) for name in (names.plans, names.attached, names.bans, names.misses)]
         pipeline = self._client.pipeline(transaction=False)
         for key, (before, after, attachments, tuned) in changes:
-            arguments = [_bytes(key), *_slot_arguments(before), *_slot_arguments(after), b"%d" % after.shelf]
-            arguments += [wire.pack(tuned) if tuned else b"", names.ATTACHMENT.encode(), target_id.encode()]
+            arguments = [_bytes(key), *_slot_arguments(before), *_slot_arguments(after)]
+            arguments += [wire.pack(tuned) if tuned else b"", names.ATTACHMENT.encode()]
             held = holdings(after.data or b"")
             for digest in held.attachments + [names.baseline_mark(target_id)] * held.has_baseline:
                 arguments += [digest.encode(), attachments.get(digest) or b""]
-            self._swap_script([*shared, names.misses(target_id, after.shelf)], arguments, pipeline)
+            self._swap_script([*touched, names.ATTACHMENT_USES], arguments, pipeline)
         replies = pipeline.execute(raise_on_error=False)
         for reply in replies:
             if isinstance(reply, Exception):
@@ -89,8 +76,7 @@ class PlanStore(Store):
     def _drop_target(self, target_id: str) -> None:
         pipeline = self._client.pipeline(transaction=False)
         pipeline.hdel(names.TARGETS, target_id).zrem(names.WORKERS_SEEN, target_id).zrem(names.RUNTIMES_SEEN, target_id)
-        pipeline.hdel(names.LATER_TARGETS, target_id)
-        pipeline.unlink(names.counts(target_id), *(names.misses(target_id, shelf) for shelf in names.SHELVES)).execute()
+        pipeline.unlink(names.counts(target_id), names.misses(target_id)).execute()
 
 
 def _slot_arguments(entry: Entry) -> tuple[bytes, bytes]:

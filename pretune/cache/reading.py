@@ -41,7 +41,7 @@ class KnownTarget(NamedTuple):
     info: TargetInfo
     records: int
     last_seen: float | None = None  # the Unix time of a worker's last sign of life; None if there has been none
-    without_baseline: int | None = 0  # of the records; None for a Redis role that may not read the count
+    without_baseline: int = 0  # of the records
 
     @property
     def id(self) -> str:

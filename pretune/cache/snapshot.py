@@ -18,10 +18,9 @@ from typing import Annotated, BinaryIO, NamedTuple
 import msgspec
 
 from pretune.cache.atomic import replacing
-from pretune.cache.keys import shelf_of
 from pretune.cache.reading import Bans, KnownTarget, PlanReader, Stored
 from pretune.cache.snapshot_index import ENTRY, Extent, SnapshotIndex
-from pretune.cache.stored import LaterRecord, holdings, key_of
+from pretune.cache.stored import holdings, key_of
 from pretune.schema import wire
 from pretune.schema.errors import BadInput, DamagedData, NewerVersion
 from pretune.schema.problem import problem_key
@@ -43,7 +42,7 @@ class _Section(msgspec.Struct, frozen=True, omit_defaults=True):
     info: TargetInfo
     records: Extent
     bans: dict[_Key, tuple[_PlanId, ...]]
-    later_records: Extent | None = None  # those that a reader of format 1 would refuse
+    later_records: Extent | None = None  # a second index, which only older files have
     with_baseline: _Natural = 0
 
     @property
@@ -191,31 +190,28 @@ def write_snapshot(path: Path, parts: Iterable[Part], attachments: PlanReader) -
         out.put(_HEADER.pack(MAGIC, VERSION))
         ordered = sorted(parts, key=lambda part: part.info.target.id)
         digests: set[str] = set()
-        shelves = [_write_records(out, part.records, digests) for part in ordered]
+        written = [_write_records(out, part.records, digests) for part in ordered]
         found = ((digest, attachments.attachment(digest)) for digest in sorted(digests))
         code = bytearray().join(out.entry(digest, data) for digest, data in found if data)
         sections = [
-            _Section(part.info, out.index(first), dict(part.bans), out.index(later) if later else None, with_baseline)
-            for part, (first, later, with_baseline) in zip(ordered, shelves, strict=True)
+            _Section(part.info, out.index(entries), dict(part.bans), with_baseline=with_baseline)
+            for part, (entries, with_baseline) in zip(ordered, written, strict=True)
         ]
         attached = out.index(code)
         out.put(out.put(wire.pack(_Manifest(sections, attached))).to_bytes(8))
         file.write(out.checksum.digest())
-    records = sum(extent.count for section in sections for extent in section.extents)
+    records = sum(section.records.count for section in sections)
     return Written(out.checksum.hexdigest()[:16], records, attached.count)
 
 
-def _write_records(out: "_Output", records: Iterable[Stored], digests: set[str]) -> tuple[bytearray, bytearray, int]:
-    """Returns the entries of both indexes, and how many records have a baseline. Adds to `digests` what they name."""
-    first, later, with_baseline = bytearray(), [], 0
+def _write_records(out: "_Output", records: Iterable[Stored], digests: set[str]) -> tuple[bytearray, int]:
+    """Returns the entries of their index, and how many have a baseline. Adds to `digests` what they name."""
+    entries, with_baseline = bytearray(), 0
     for record, data in records:
         digests.update(holdings(data).attachments)
         with_baseline += record.baseline is not None
-        if shelf_of(record.problem) == 1 and not isinstance(record, LaterRecord):
-            first += out.entry(problem_key(record.problem), data)
-        else:
-            later.append((problem_key(record.problem), data))  # each index's records lie together
-    return first, bytearray().join(out.entry(*each) for each in later), with_baseline
+        entries += out.entry(problem_key(record.problem), data)
+    return entries, with_baseline
 
 
 class _Output:

@@ -44,24 +44,14 @@ def known_targets(client: redis.Redis) -> list[KnownTarget]:
     pipeline = client.pipeline(transaction=False)
     pipeline.hgetall(keys.TARGETS)
     pipeline.zrange(keys.WORKERS_SEEN, 0, -1, withscores=True)
-    pipeline.hgetall(keys.LATER_TARGETS)
-    infos, seen, later = pipeline.execute()
-    targets, last_seen = parse_ids(sorted({*infos, *later})), dict(seen)
+    infos, seen = pipeline.execute()
+    targets, last_seen = parse_ids(sorted(infos)), dict(seen)
     for target in targets.values():
-        pipeline.hlen(keys.plans(target.id))
-        pipeline.hlen(keys.plans(target.id, 2))
-        pipeline.hget(keys.ATTACHMENT_USES, keys.baseline_mark(target.id))
-    known = []
-    for (name, target), (*shelves, complete) in zip(
-        targets.items(), batches(pipeline.execute(raise_on_error=False), 3), strict=True
-    ):
-        for count in shelves:
-            if isinstance(count, Exception):
-                raise count
-        # An earlier ACL file does not let runtimes read the count.
-        without = None if isinstance(complete, Exception) else max(sum(shelves) - int(complete or 0), 0)
-        known.append(KnownTarget(_info(target, infos.get(name)), sum(shelves), last_seen.get(name), without))
-    return known
+        pipeline.hlen(keys.plans(target.id)).hget(keys.ATTACHMENT_USES, keys.baseline_mark(target.id))
+    return [
+        KnownTarget(_info(target, infos[name]), records, last_seen.get(name), max(records - int(timed or 0), 0))
+        for (name, target), (records, timed) in zip(targets.items(), batches(pipeline.execute(), 2), strict=True)
+    ]
 
 
 def runtime_targets(client: redis.Redis) -> dict[Target, float]:

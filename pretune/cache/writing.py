@@ -11,7 +11,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
-from pretune.cache.keys import Shelf, shelf_of
 from pretune.cache.reading import ABSENT, Bans, Miss, PlanReader, Stored, batches, checked_attachment, decode_record
 from pretune.cache.signing import Keyring
 from pretune.cache.stored import LaterRecord, pack_record, without_plans
@@ -34,7 +33,6 @@ class Entry(NamedTuple):
 
     data: bytes | None
     bans: Bans
-    shelf: Shelf = 1
 
 
 class Change(NamedTuple):
@@ -161,8 +159,7 @@ def _put(
         for digest, code in given.items()
         if code and len(code) <= wire.MAX_ATTACHMENT_BYTES
     }
-    problem = new.record.problem
-    return "stored", Change(entry, Entry(data, entry.bans, shelf_of(problem)), attachments, problem)
+    return "stored", Change(entry, Entry(data, entry.bans), attachments, new.record.problem)
 
 
 def _gives_way(old: Stored, new: Stored, replace: Replace, keyring: Keyring) -> bool:
@@ -187,7 +184,7 @@ def _ban(
     elif data is not None:
         with suppress(DamagedData):  # a later envelope, out of which only its own release can take the plan
             data = without_plans(data, bans)
-    after = Entry(data, bans, entry.shelf)
+    after = Entry(data, bans)
     return decode_record(data, target_id, key), None if after == entry else Change(entry, after, {})
 
 

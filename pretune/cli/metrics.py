@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Annotated
 
 import typer
+from redis import RedisError
 
 from pretune import settings
 from pretune.cli.common import UrlOption
@@ -13,6 +14,7 @@ from pretune.cli.fleet_options import interrupt_on_sigterm
 from pretune.jobs.fleet import open_fleet
 from pretune.monitoring.http import parse_address, serving
 from pretune.monitoring.pages import answer
+from pretune.schema.errors import PretuneError
 from pretune.worker.logs import start_logging
 
 log = logging.getLogger(__name__)
@@ -34,4 +36,6 @@ def metrics(
     ):
         log.info("listening on %s:%d", *address)
         while True:
-            time.sleep(1)
+            with suppress(RedisError, PretuneError):  # no worker does it for a pool that has scaled to zero
+                fleet.migrate()
+            time.sleep(10)

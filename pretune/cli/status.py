@@ -100,8 +100,6 @@ def _row(state: TargetState, failures: list[FailedJob], put_back: Setback | None
         "workers": jobs.workers,
         "unready": jobs.unready,
         "queued": jobs.queued,
-        "too_new": jobs.too_new,
-        "newer": jobs.newer,
         "running": jobs.running,
         "tuned": state.known.records,
         "without_baseline": state.known.without_baseline,
@@ -161,10 +159,6 @@ def _remarks(row: Row) -> Iterator[str]:
             f"{target_id}: {row['without_baseline']} records have no baseline, so their gains are uncertain. Add it"
             " with `pretune tune --complete`, or on a fleet with `pretune submit --complete`"
         )
-    if row["too_new"]:
-        yield f"{target_id}: {row['too_new']} jobs wait for a worker of a later release than those that are running"
-    if row["newer"]:
-        yield f"{target_id}: {row['newer']} queued jobs are newer than this release, which leaves them alone"
     if row["unready"]:
         yield f"{target_id}: {row['unready']} of its workers are not ready; see their logs"
     if job := row["setback"]:

@@ -7,7 +7,8 @@ from kombu.exceptions import KombuError
 from redis import RedisError
 
 from pretune.cache.connection import broker_settings
-from pretune.jobs.job import Wake, of_format
+from pretune.cache.keys import CELERY
+from pretune.jobs.job import Wake
 from pretune.schema.wire import pack
 
 TASK = "pretune.tune"
@@ -16,14 +17,14 @@ TIMEOUT_S = 5
 log = logging.getLogger(__name__)
 
 
-def queue_name(target_id: str, format: int = 1) -> str:
-    return of_format(f"wake:{target_id}", format)
+def queue_name(target_id: str) -> str:
+    return f"wake:{target_id}"
 
 
 def make_app(url: str) -> Celery:
     settings = broker_settings(url)
     transport = {
-        "global_keyprefix": "pretune:celery:",
+        "global_keyprefix": CELERY,
         "ack_emulation": False,  # a job's lease brings it back, so a message need not come back
         "priority_steps": [0],
         "socket_timeout": TIMEOUT_S,
@@ -52,10 +53,10 @@ def make_app(url: str) -> Celery:
     return app
 
 
-def wake(app: Celery, target_id: str, format: int = 1) -> bool:
+def wake(app: Celery, target_id: str) -> bool:
     """Wake one of the target's workers, which wakes the next. If this fails, idle workers soon wake themselves."""
     try:
-        app.send_task(TASK, (pack(Wake(target_id, format)),), queue=queue_name(target_id, format), ignore_result=True)
+        app.send_task(TASK, (pack(Wake(target_id)),), queue=queue_name(target_id), ignore_result=True)
     except (KombuError, RedisError, OSError) as error:
         log.info("could not wake a worker: %s", error)
         return False

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from redis import OutOfMemoryError, RedisError, ResponseError
 
 from pretune.cache.connection import connect, redact
+from pretune.cache.migration import migrate_cache, migrate_jobs
 from pretune.cache.plans import PlanStore
 from pretune.cache.signing import NO_KEYS, Keyring
 from pretune.jobs.inbox import Inbox
@@ -54,24 +55,23 @@ class Fleet:
     def jobs(self, target_id: str) -> JobStore:
         return JobStore(self.queue, target_id)
 
-    def wake(self, target_id: str, format: int = 1) -> bool:
+    def wake(self, target_id: str) -> bool:
         from pretune.jobs.app import wake
 
-        return wake(self.app, target_id, format)
+        return wake(self.app, target_id)
 
     def absences(self) -> dict[str, float]:
         """For how many seconds each known target has had no worker, by Redis's clock."""
         now = self.cache.time()[0]
-        since = {known.id: now - (known.last_seen or -math.inf) for known in self.plans.targets()}
-        # A worker of format 1 stamps its target by its own clock, but its lease runs on Redis's.
-        return {
-            target_id: 0.0 if seconds > 3600 and self.jobs(target_id).counts().workers else seconds
-            for target_id, seconds in since.items()
-        }
+        return {known.id: now - (known.last_seen or -math.inf) for known in self.plans.targets()}
 
     def live_targets(self) -> list[str]:
         """The others are stale: so long without a worker that they get only jobs that name them."""
         return [target_id for target_id, seconds in self.absences().items() if seconds <= STALE_AFTER_S]
+
+    def migrate(self) -> None:
+        migrate_cache(self.cache)
+        migrate_jobs(self.queue, (known.id for known in self.plans.targets()))
 
     def ping(self) -> None:
         for url, client in {self.url: self.cache, self.broker_url: self.queue}.items():
@@ -104,4 +104,6 @@ def open_fleet(settings: Settings, *, ping: bool = True) -> Fleet:
     fleet = Fleet(settings.url, settings.broker_url, Keyring.to_write(settings))
     if ping:
         fleet.ping()
+        with plain_errors():
+            fleet.migrate()
     return fleet

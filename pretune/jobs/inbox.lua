@@ -1,4 +1,4 @@
--- Reading the inbox. ARGV: its key, an action, then the action's arguments. The keys are described in docs/fleet.md.
+-- Reading the inbox. ARGV: its key, an action, then the action's arguments. The keys are described in docs/formats.md.
 -- A message leaves only once it has been dealt with, so a reader that dies loses none.
 
 local inbox = ARGV[1]

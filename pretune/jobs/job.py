@@ -16,7 +16,6 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # first served first
 Reason = Literal["untunable", "error", "crashed", "lost", "damaged", "newer"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
-FORMAT = 2  # the latest whose jobs this release can run
 MAX_WORKSPACE_LIMIT = 1 << 40
 MAX_DETAIL_CHARACTERS = 4000
 SECONDS_BUCKETS = (0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -40,11 +39,10 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
         return " ".join(map(str, (*(-size for size in low), *high)))
 
 
-class Wake(msgspec.Struct, frozen=True, omit_defaults=True):
+class Wake(msgspec.Struct, frozen=True):
     """The Celery message: this target has a job waiting. The worker takes whichever is first in line."""
 
     target: str
-    format: int = 1  # of the job; only workers that read it get the message
 
 
 class Claim(NamedTuple):
@@ -54,8 +52,7 @@ class Claim(NamedTuple):
     spec: bytes  # packed, and perhaps by another release
     effort: Effort
     barred: dict[str, str]
-    format: int
-    waiting: list[int]  # the formats of the jobs still queued
+    waiting: int  # jobs that are still queued
     sizes: bytes = b""  # all that has been asked of a family
 
     def widened(self, spec: Spec) -> Problem:
@@ -79,8 +76,3 @@ class DailyBudget(NamedTuple):
 
     daily_s: float
     estimate_s: float
-
-
-def of_format(name: str, format: int) -> str:
-    """The name of a queue or key as it is for jobs of this format."""
-    return name if format == 1 else f"{name}:{format}"

@@ -1,7 +1,8 @@
--- Every change to a target's jobs. ARGV: the target's key prefix, the latest format that the caller reads, an action,
--- then the action's arguments. The keys are described in docs/fleet.md.
+-- Every change to a target's jobs. ARGV: the target's key prefix, an action, then the action's arguments.
+-- The keys are described in docs/formats.md.
 
-local prefix, FORMAT = ARGV[1], tonumber(ARGV[2])
+local prefix = ARGV[1]
+local queued, held, failed, workers = prefix .. 'queued', prefix .. 'held', prefix .. 'failed', prefix .. 'workers'
 local unready, counts, pytorch = prefix .. 'unready', prefix .. 'counts', prefix .. 'pytorch'
 local now = tonumber(redis.call('TIME')[1])
 local today = prefix .. 'spent:' .. math.floor(now / 86400)
@@ -11,19 +12,14 @@ local CLASS = 1e13 -- a place in line is priority * CLASS + a serial number; Lua
 
 local function job(key) return prefix .. 'job:' .. key end
 
--- Each format has its own queued, held, failed and workers, so that no release meets a job that it cannot read.
-local function of_format(name, format) return prefix .. name .. (format > 1 and ':' .. format or '') end
-
-local function of_job(name, key) return of_format(name, tonumber(redis.call('HGET', job(key), 'format')) or 1) end
-
 local function count(name, amount) redis.call('HINCRBYFLOAT', counts, name, amount) end
 
 -- A full Redis refuses a script only if its first write could take memory. Workers must go on, to empty it.
-local function despite_full_memory() redis.call('HDEL', of_format('held', 1), '') end
+local function despite_full_memory() redis.call('HDEL', held, '') end
 
 local function line_up(key, place)
   redis.call('HSET', job(key), 'state', 'queued', 'place', place)
-  redis.call('ZADD', of_job('queued', key), place, key)
+  redis.call('ZADD', queued, place, key)
 end
 
 local function last_place(priority) return priority * CLASS + redis.call('HINCRBY', counts, 'serial', 1) end
@@ -45,56 +41,22 @@ end
 
 local function fail(key, reason, detail)
   redis.call('HSET', job(key), 'state', 'failed', 'reason', reason, 'detail', detail)
-  redis.call('ZADD', of_job('failed', key), now, key)
+  redis.call('ZADD', failed, now, key)
   count('failed:' .. reason, 1)
   count('failures:' .. reason, 1)
 end
 
 local function clear_failure(key)
-  if redis.call('ZREM', of_job('failed', key), key) == 0 then return end
+  if redis.call('ZREM', failed, key) == 0 then return end
   count('failed:' .. (redis.call('HGET', job(key), 'reason') or 'damaged'), -1)
   redis.call('HDEL', job(key), 'attempts', 'reason', 'detail', 'barred', 'setback')
 end
 
--- The key of the worker's job, if it has one, and the job's format.
-local function holding(worker)
-  for format = 1, FORMAT do
-    local key = redis.call('HGET', of_format('held', format), worker)
-    if key then return key, format end
-  end
-end
-
--- Takes the job that is first in line off its queue, and returns the same.
-local function pop_first()
-  local first, first_place, first_format
-  for format = 1, FORMAT do
-    local key, place = unpack(redis.call('ZRANGE', of_format('queued', format), 0, 0, 'WITHSCORES'))
-    if key and (not first or tonumber(place) < first_place) then
-      first, first_place, first_format = key, tonumber(place), format
-    end
-  end
-  if first then redis.call('ZREM', of_format('queued', first_format), first) end
-  return first, first_format
-end
-
--- The formats that have jobs queued.
-local function waiting()
-  local formats = {}
-  for format = 1, FORMAT do
-    if redis.call('EXISTS', of_format('queued', format)) == 1 then formats[#formats + 1] = format end
-  end
-  return formats
-end
-
-local function renew(worker, lease)
-  for format = 1, FORMAT do redis.call('ZADD', of_format('workers', format), now + lease, worker) end
-end
-
 -- The worker lets go of its job. Returns the job's key, if it had one (and only `expected`, if that is given).
 local function let_go(worker, expected)
-  local key, format = holding(worker)
+  local key = redis.call('HGET', held, worker)
   if not key or (expected and key ~= expected) then return nil end
-  redis.call('HDEL', of_format('held', format), worker)
+  redis.call('HDEL', held, worker)
   return key
 end
 
@@ -104,7 +66,7 @@ local function spend_attempt(key, reason, detail)
 end
 
 local function remove_worker(worker, alive)
-  for format = 1, FORMAT do redis.call('ZREM', of_format('workers', format), worker) end
+  redis.call('ZREM', workers, worker)
   redis.call('SREM', unready, worker)
   -- The last worker's PyTorch stays known, under no name, for a pool that has scaled to zero.
   local version = redis.call('HGET', pytorch, worker)
@@ -128,12 +90,12 @@ end
 
 local actions = {}
 
--- Then a key, a format, a spec and a span's sizes or '' for each job. Returns a word for each.
+-- Then a key, a spec and a span's sizes or '' for each job. Returns a word for each.
 function actions.enqueue(effort, priority, retry_failed, keep_spec, daily, estimate, ...)
   local jobs, outcomes = { ... }, {}
   effort, priority, daily = tonumber(effort), tonumber(priority), tonumber(daily)
-  for i = 1, #jobs, 4 do
-    local key, format, spec, outcome = jobs[i], tonumber(jobs[i + 1]), jobs[i + 2], 'queued'
+  for i = 1, #jobs, 3 do
+    local key, spec, sizes, outcome = jobs[i], jobs[i + 1], jobs[i + 2], 'queued'
     local state, old_effort, place = unpack(redis.call('HMGET', job(key), 'state', 'effort', 'place'))
     if state == 'failed' and retry_failed == '0' then
       outcome = 'failed'
@@ -152,8 +114,6 @@ function actions.enqueue(effort, priority, retry_failed, keep_spec, daily, estim
     else
       redis.call('HSET', job(key), 'effort', effort, 'spec', spec)
       redis.call('HDEL', job(key), 'sizes')
-      if format > 1 then redis.call('HSET', job(key), 'format', format) end
-      if format > tonumber(redis.call('HGET', counts, 'format') or 1) then redis.call('HSET', counts, 'format', format) end
       clear_failure(key)
       line_up(key, last_place(priority))
       if daily then
@@ -161,7 +121,7 @@ function actions.enqueue(effort, priority, retry_failed, keep_spec, daily, estim
         charge(today, estimate)
       end
     end
-    if jobs[i + 3] ~= '' and (outcome == 'queued' or outcome == 'waiting') then widen(key, jobs[i + 3]) end
+    if sizes ~= '' and (outcome == 'queued' or outcome == 'waiting') then widen(key, sizes) end
     outcomes[#outcomes + 1] = outcome
   end
   return outcomes
@@ -170,7 +130,7 @@ end
 function actions.retry(priority, ...)
   local retried = 0
   for _, key in ipairs({ ... }) do
-    if redis.call('ZSCORE', of_job('failed', key), key) then
+    if redis.call('ZSCORE', failed, key) then
       line_up(key, last_place(priority))
       clear_failure(key)
       retried = retried + 1
@@ -182,7 +142,7 @@ end
 function actions.cancel(...)
   local cancelled = 0
   for _, key in ipairs({ ... }) do
-    if redis.call('ZREM', of_job('queued', key), key) == 1 or redis.call('ZSCORE', of_job('failed', key), key) then
+    if redis.call('ZREM', queued, key) == 1 or redis.call('ZSCORE', failed, key) then
       clear_failure(key)
       settle(key, 0)
       redis.call('DEL', job(key))
@@ -195,18 +155,17 @@ end
 -- Asked again after a lost reply, it gives the same job.
 function actions.claim(worker, lease)
   despite_full_memory()
-  local key, format = holding(worker)
-  if not key then key, format = pop_first() end
+  local key = redis.call('HGET', held, worker) or redis.call('ZPOPMIN', queued)[1]
   if not key then return nil end
-  redis.call('HSET', of_format('held', format), worker, key)
+  redis.call('HSET', held, worker, key)
   redis.call('HSET', job(key), 'state', 'running')
-  renew(worker, lease)
-  return { key, format, waiting(), unpack(redis.call('HMGET', job(key), 'spec', 'effort', 'barred', 'sizes')) }
+  redis.call('ZADD', workers, now + lease, worker)
+  return { key, redis.call('ZCARD', queued), unpack(redis.call('HMGET', job(key), 'spec', 'effort', 'barred', 'sizes')) }
 end
 
 function actions.bar(worker, key, barred)
   despite_full_memory()
-  if holding(worker) == key then redis.call('HSET', job(key), 'barred', barred) end
+  if redis.call('HGET', held, worker) == key then redis.call('HSET', job(key), 'barred', barred) end
 end
 
 -- Then pairs of a counter and what to add to it.
@@ -215,7 +174,7 @@ function actions.finish(worker, key, effort, sizes, seconds, ...)
   -- A worker that was given up for dead has still published its result, so a job that nobody else runs is done.
   local state = redis.call('HGET', job(key), 'state')
   if not let_go(worker, key) and (not state or state == 'running') then return end
-  redis.call('ZREM', of_job('queued', key), key)
+  redis.call('ZREM', queued, key)
   clear_failure(key)
   settle(key, seconds)
   local amounts = { ... }
@@ -245,17 +204,13 @@ end
 function actions.beat(worker, lease, ready, version)
   redis.call('HDEL', pytorch, '') -- as a first write, this lets the others through on a full Redis
   redis.call('HSET', pytorch, worker, version)
-  renew(worker, lease)
+  redis.call('ZADD', workers, now + lease, worker)
   redis.call(ready == '1' and 'SREM' or 'SADD', unready, worker)
-  local queued = 0
-  for format = 1, FORMAT do
-    local silent = redis.call('ZRANGEBYSCORE', of_format('workers', format), '-inf', '(' .. now, 'LIMIT', 0, 100)
-    for _, each in ipairs(silent) do remove_worker(each, false) end
-  end
-  for format = 1, FORMAT do queued = queued + redis.call('ZCARD', of_format('queued', format)) end
-  return queued
+  local silent = redis.call('ZRANGEBYSCORE', workers, '-inf', '(' .. now, 'LIMIT', 0, 100)
+  for _, each in ipairs(silent) do remove_worker(each, false) end
+  return redis.call('ZCARD', queued)
 end
 
 function actions.leave(worker, alive) remove_worker(worker, alive == '1') end
 
-return actions[ARGV[3]](unpack(ARGV, 4))
+return actions[ARGV[2]](unpack(ARGV, 3))

@@ -10,7 +10,6 @@ from redis import Redis
 
 from pretune.cache.reading import batches
 from pretune.jobs.job import (
-    FORMAT,
     MAX_DETAIL_CHARACTERS,
     PRIORITIES,
     REASONS,
@@ -20,7 +19,6 @@ from pretune.jobs.job import (
     Failure,
     Priority,
     Spec,
-    of_format,
 )
 from pretune.jobs.needs import ANY_PYTORCH
 from pretune.schema.errors import DamagedData
@@ -43,9 +41,6 @@ class Counts(msgspec.Struct, frozen=True):
     failed: dict[str, int]  # by reason
     totals: dict[str, float]  # counters that only grow
     spent_today_s: float  # by jobs with a budget
-    too_new: int = 0  # of the queued jobs, those of a format that none of the workers reads
-    newer: int = 0  # of the queued jobs, those of a format that this release does not read
-    only_earlier: bool = False  # there are workers, and none reads this release's latest format
 
 
 class JobStore:
@@ -56,7 +51,7 @@ class JobStore:
         self._script = client.register_script(_SCRIPT)
 
     def _do(self, action: str, *arguments: str | bytes | float) -> Any:
-        return self._script(args=(self._prefix, FORMAT, action, *arguments))
+        return self._script(args=(self._prefix, action, *arguments))
 
     def enqueue(
         self,
@@ -72,17 +67,13 @@ class JobStore:
 
         With a higher effort it also takes the new workspace limit, unless `keep_spec`.
         """
-        jobs: list[Any] = [
-            part for key, spec in specs.items() for part in (key, spec.problem.since_format, pack(spec), spec.sizes)
-        ]
+        jobs: list[Any] = [part for key, spec in specs.items() for part in (key, pack(spec), spec.sizes)]
         options = EFFORTS.index(effort), PRIORITIES.index(priority), int(retry_failed), int(keep_spec)
         return [word.decode() for word in self._do("enqueue", *options, *(budget or ("", 0)), *jobs)]
 
     def keys(self, state: Literal["queued", "failed"], most: int = 0) -> list[str]:
         """Queued jobs from the last in line, or failed ones from the newest. With `most` at 0, all of them."""
-        names = (of_format(self._prefix + state, format) for format in range(1, FORMAT + 1))
-        rows = (row for name in names for row in self._client.zrevrange(name, 0, most - 1, withscores=True))
-        return [key.decode() for key, _ in sorted(rows, key=lambda row: -row[1])[: most or None]]
+        return [key.decode() for key in self._client.zrevrange(self._prefix + state, 0, most - 1)]
 
     def retry(self, keys: Sequence[str], priority: Priority) -> int:
         return sum(self._do("retry", PRIORITIES.index(priority), *batch) for batch in batches(keys))
@@ -110,37 +101,22 @@ class JobStore:
 
     def counts(self) -> Counts:
         now, prefix = self._client.time()[0], self._prefix
-        latest = max(FORMAT, int(self._client.hget(prefix + "counts", "format") or 1))
         pipeline = self._client.pipeline()
-        pipeline.scard(prefix + "unready").hgetall(prefix + "counts").get(f"{prefix}spent:{now // 86400}")
-        for format in range(1, latest + 1):
-            pipeline.zcount(of_format(prefix + "workers", format), now, "+inf")
-            pipeline.zcard(of_format(prefix + "queued", format)).hlen(of_format(prefix + "held", format))
-        unready, stored, spent, *by_format = pipeline.execute()
-        workers, queued, running = (by_format[start::3] for start in range(3))
+        pipeline.zcount(prefix + "workers", now, "+inf").scard(prefix + "unready").zcard(prefix + "queued")
+        pipeline.hlen(prefix + "held").hgetall(prefix + "counts").get(f"{prefix}spent:{now // 86400}")
+        workers, unready, queued, running, stored, spent = pipeline.execute()
         totals = {name.decode(): float(value) for name, value in stored.items()}
         failed: dict[str, int] = {reason: n for reason in REASONS if (n := int(totals.pop(f"failed:{reason}", 0)))}
-        return Counts(
-            workers=workers[0],
-            unready=min(unready, workers[0]),
-            queued=sum(queued),
-            running=sum(running),
-            failed=failed,
-            totals=totals,
-            spent_today_s=float(spent or 0),
-            too_new=sum(n for n, able in zip(queued, workers, strict=True) if workers[0] and not able),
-            newer=sum(queued[FORMAT:]),
-            only_earlier=bool(workers[0]) and not workers[FORMAT - 1],
-        )
+        return Counts(workers, min(unready, workers), queued, running, failed, totals, float(spent or 0))
 
     def claim(self, worker: str, lease_s: float) -> Claim | None:
         reply = self._do("claim", worker, lease_s)
         if reply is None:
             return None
-        key, format, waiting, spec, effort, barred, sizes = reply
+        key, waiting, spec, effort, barred, sizes = reply
         effort = _EFFORT_BY_RANK.get(effort, EFFORTS[-1] if effort else EFFORTS[0])
         bars = _unpack_or({}, barred, dict[str, str]) or {}
-        return Claim(key.decode(), spec or b"", effort, bars, format, waiting, sizes or b"")
+        return Claim(key.decode(), spec or b"", effort, bars, waiting, sizes or b"")
 
     def bar(self, worker: str, key: str, barred: Mapping[str, str]) -> None:
         self._do("bar", worker, key, pack(barred))
@@ -150,11 +126,8 @@ class JobStore:
         amounts: dict[str, float] = {}
         if record is not None:
             bucket = next((edge for edge in SECONDS_BUCKETS if seconds <= edge), "+Inf")
-            gain = math.log(served_speedup(record))
-            amounts = {"tuned": 1, "seconds": seconds, f"seconds:{bucket}": 1, "log_speedup": gain}
-            amounts |= {"families": 1} if record.ranges else {}
-            if record.baseline:  # workers of format 1 add their speedups over the heuristic to `log_speedup`
-                amounts |= {"baselines": 1, "log_served_speedup": gain}
+            amounts = {"tuned": 1, "seconds": seconds, f"seconds:{bucket}": 1, "families": int(bool(record.ranges))}
+            amounts |= {"baselines": 1, "log_served_speedup": math.log(served_speedup(record))}
         pairs: list[Any] = [part for pair in amounts.items() for part in pair]
         self._do("finish", worker, claim.key, EFFORTS.index(claim.effort), claim.sizes, seconds, *pairs)
 

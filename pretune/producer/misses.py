@@ -61,10 +61,10 @@ def _holder(problem: Problem, found: Record | Miss) -> Problem:
 
 
 def _with_ranges(fleet: Fleet, target_id: str, calls: Mapping[Problem, int]) -> Mapping[Problem, int]:
-    """Each size stays a job where no worker could tune its range, or one has tried and it still misses."""
+    """Each size stays a job where its range has failed, or is tuned and the size still misses."""
     items, jobs = [Item(problem, count=count) for problem, count in calls.items()], fleet.jobs(target_id)
     spans = [item.problem for item in with_ranges(items, calls) if isinstance(item.problem, Span)]
-    if not spans or jobs.counts().only_earlier:
+    if not spans:
         return calls
     states = zip(spans, jobs.states(list(map(problem_key, spans))), fleet.plans.answers(target_id, spans), strict=True)
     tried = {span.family for span, state, found in states if isinstance(state, Failure) or isinstance(found, Record)}

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pretune.cache.reading import Miss, batches
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import FORMAT, DailyBudget, Priority, Spec
+from pretune.jobs.job import DailyBudget, Priority, Spec
 from pretune.jobs.needs import needs_job
 from pretune.jobs.store import Enqueued
 from pretune.producer.estimate import Estimate
@@ -60,8 +60,7 @@ class Submission:
 def submit(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Order) -> Submission:
     """Each batch is queued whole or not at all, and submitting again after any failure finishes the work."""
     submission, jobs = Submission(target_id, order.effort), fleet.jobs(target_id)
-    woken: set[int] = set()
-    pytorch = jobs.pytorch()
+    woken, pytorch = False, jobs.pytorch()
     fleet.plans.add_target(TargetInfo(Target.parse(target_id)))
     for batch in batches(item.problem for item in one_span_each(map(Item, problems))):
         keyed = {problem_key(problem): problem for problem in batch}
@@ -81,9 +80,8 @@ def submit(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Ord
                 budget=order.budget,
             )
             submission.outcomes.update(zip(specs, made, strict=True))
-            waiting = (key for key in specs if submission.outcomes[key] in ("queued", "waiting"))
-            formats = {keyed[key].since_format for key in waiting}
-            woken |= {format for format in formats - woken if fleet.wake(target_id, format)}
+            if not woken and {"queued", "waiting"}.intersection(made):
+                woken = fleet.wake(target_id)
     return submission
 
 
@@ -92,7 +90,6 @@ def retry_failed(fleet: Fleet, target_id: str, priority: Priority) -> Submission
     jobs = fleet.jobs(target_id)
     keys = jobs.keys("failed")[::-1]
     if jobs.retry(keys, priority):
-        for format in range(1, FORMAT + 1):
-            fleet.wake(target_id, format)
+        fleet.wake(target_id)
     problems = {key: spec.problem for key, spec in zip(keys, jobs.specs(keys), strict=True) if spec}
     return Submission(target_id, "quick", dict.fromkeys(keys, "queued"), problems)

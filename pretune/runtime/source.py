@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 
 from pretune.cache.address import parse_url
-from pretune.cache.keys import Shelf, shelf_of
 from pretune.cache.link import Link, Unreachable, describe, shared_link
 from pretune.cache.reading import Miss, batches, checked_attachment, decode_record
 from pretune.cache.signing import NO_KEYS, Keyring
@@ -94,18 +93,14 @@ class PlanSource:
         if isinstance(origin, Miss):
             return [origin] * len(problems)
         keys = [problem_key(problem) for problem in problems]
-        shelved: dict[Shelf, list[str]] = {}
-        for problem, key in zip(problems, keys, strict=True):
-            shelved.setdefault(shelf_of(problem), []).append(key)
         try:
-            if wanted := _families_of(problems if origin.is_remote else ()):
-                shelved[2] = list(dict.fromkeys([*shelved.get(2, ()), *wanted]))
-            stored = origin.read(self._target_id, shelved, timeout_s)
+            wanted = _families_of(problems if origin.is_remote else ())  # which saves a round trip
+            stored = origin.read(self._target_id, list(dict.fromkeys([*keys, *wanted])), timeout_s)
             results = [decode_record(stored[key], self._target_id, key, self._keyring) for key in keys]
             if not origin.is_remote:
                 pairs = zip(problems, results, strict=True)
                 wanted = _families_of(each for each, found in pairs if isinstance(found, Miss) or found.ranges)
-                stored = origin.read(self._target_id, {2: list(wanted)}, timeout_s) if wanted else {}
+                stored = origin.read(self._target_id, list(wanted), timeout_s) if wanted else {}
             self._learn(origin, wanted, stored, timeout_s)
         except Exception as error:
             return [self._failed(origin, error)] * len(problems)

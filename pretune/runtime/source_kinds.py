@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any
 
 from pretune.cache import keys as names
 from pretune.cache.home import open_home, settled_state
-from pretune.cache.keys import Shelf
 from pretune.cache.link import Link, Unreachable, describe
 from pretune.cache.reading import PlanReader
 from pretune.cache.resp import Command
@@ -39,7 +38,7 @@ class Origin(ABC):
     is_remote = False
 
     @abstractmethod
-    def read(self, target_id: str, keys: Mapping[Shelf, list[str]], timeout_s: float) -> dict[str, bytes | None]: ...
+    def read(self, target_id: str, keys: Sequence[str], timeout_s: float) -> dict[str, bytes | None]: ...
 
     @abstractmethod
     def read_attachment(self, digest: str, timeout_s: float) -> bytes | None: ...
@@ -53,14 +52,13 @@ class _FileOrigin(Origin):
     @abstractmethod
     def _library(self) -> AbstractContextManager[PlanReader]: ...
 
-    def read(self, target_id: str, keys: Mapping[Shelf, list[str]], timeout_s: float) -> dict[str, bytes | None]:
-        wanted = list(chain(*keys.values()))
+    def read(self, target_id: str, keys: Sequence[str], timeout_s: float) -> dict[str, bytes | None]:
         with self._library() as library:
             if not any(target.id == target_id for target in self.targets):
                 self.targets = [known.info.target for known in library.targets() if known.records]
-            stored = library.read(target_id, wanted)
+            stored = library.read(target_id, keys)
         self.damage = library.damage
-        return dict(zip(wanted, stored, strict=True))
+        return dict(zip(keys, stored, strict=True))
 
     def read_attachment(self, digest: str, timeout_s: float) -> bytes | None:
         with self._library() as library:
@@ -94,13 +92,13 @@ class HomeOrigin(_FileOrigin):
         self._home, self._misses = home, 0
         self._listing: tuple[Any, set[str] | None] = (None, None)
 
-    def read(self, target_id: str, keys: Mapping[Shelf, list[str]], timeout_s: float) -> dict[str, bytes | None]:
+    def read(self, target_id: str, keys: Sequence[str], timeout_s: float) -> dict[str, bytes | None]:
         if self._misses >= _MISSES_BEFORE_LISTING and (state := settled_state(self._home)):
             listed_in, listed = self._listing
             if listed_in != (target_id, state):
                 self._listing = ((target_id, state), listed := self.keys(target_id, timeout_s, _MOST_LISTED))
-            if listed is not None and listed.isdisjoint(chain(*keys.values())):
-                return dict.fromkeys(chain(*keys.values()))
+            if listed is not None and listed.isdisjoint(keys):
+                return dict.fromkeys(keys)
         stored = super().read(target_id, keys, timeout_s)
         self._misses += not any(stored.values())
         return stored
@@ -118,24 +116,21 @@ class RedisOrigin(Origin):
         self.name = f"Redis at {link.address}"
         self._link = link
 
-    def read(self, target_id: str, keys: Mapping[Shelf, list[str]], timeout_s: float) -> dict[str, bytes | None]:
-        commands: list[Command] = [("HMGET", names.plans(target_id, shelf), *some) for shelf, some in keys.items()]
-        replies = self._ask(commands, timeout_s, [] if self.targets else [("HKEYS", names.TARGETS)])
-        if len(replies) > len(keys) and isinstance(replies[-1], list):
-            self.targets = list(parse_ids(sorted(replies[-1])).values())
-        stored: dict[str, bytes | None] = {}
-        for some, records in zip(keys.values(), replies, strict=False):
-            if not isinstance(records, list) or len(records) != len(some):
-                raise Unreachable("what answers there is not Redis")
-            stored.update(zip(some, records, strict=True))
-        return stored
+    def read(self, target_id: str, keys: Sequence[str], timeout_s: float) -> dict[str, bytes | None]:
+        commands = [("HMGET", name, *keys) for name in _hashes(target_id)]
+        unmigrated, records, *known = self._ask(commands, timeout_s, [] if self.targets else [("HKEYS", names.TARGETS)])
+        if known and isinstance(known[0], list):
+            self.targets = list(parse_ids(sorted(known[0])).values())
+        if not all(isinstance(each, list) and len(each) == len(keys) for each in (unmigrated, records)):
+            raise Unreachable("what answers there is not Redis")
+        return {key: old or new for key, old, new in zip(keys, unmigrated, records, strict=True)}
 
     def read_attachment(self, digest: str, timeout_s: float) -> bytes | None:
         [data] = self._ask([("GET", names.ATTACHMENT + digest)], timeout_s)
         return data if isinstance(data, bytes) else None
 
     def keys(self, target_id: str, timeout_s: float, most: int) -> set[str] | None:
-        hashes = [names.plans(target_id, shelf) for shelf in names.SHELVES]
+        hashes = _hashes(target_id)
         if sum(self._ask([("HLEN", name) for name in hashes], timeout_s)) > most:
             return None
         return {key.decode("latin-1") for key in chain(*self._ask([("HKEYS", name) for name in hashes], timeout_s))}
@@ -149,3 +144,8 @@ class RedisOrigin(Origin):
                     raise DamagedData(f"a key in {self.name} is damaged: it has the wrong type")
                 raise Unreachable(describe(refusal))
         return replies
+
+
+def _hashes(target_id: str) -> tuple[str, str]:
+    """In this order, so that a record that is being migrated is found in one of them."""
+    return names.unmigrated_plans(target_id), names.plans(target_id)

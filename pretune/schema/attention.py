@@ -31,7 +31,6 @@ class Attention(Operation, frozen=True, kw_only=True, tag="attention"):
     """
 
     op = "attention"
-    since_format = 2
     may_vary = frozenset(_VARYING)
     accumulate: ClassVar[bool] = False
     sm_count: ClassVar[None] = None

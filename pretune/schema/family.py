@@ -65,8 +65,6 @@ class Span(Operation, frozen=True, tag="family"):
     Its operands and arithmetic are those of the size in the middle.
     """
 
-    since_format = 2
-
     of: Exact
     places: Places
     low: Shape

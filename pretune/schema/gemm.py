@@ -43,7 +43,7 @@ EPILOGUES = {
 MASK_ROW_BITS = 128  # cuBLASLt pads each row of a ReLU mask to a multiple of this
 DECODE_TOKENS = {"f16": 64, "bf16": 64, "e4m3": 256, "e5m2": 256}  # up to here, reading the weights takes the longest
 _LEAST_STREAMED_BYTES = 1 << 20
-_FLAGS = {"row_scales": FP8, "fast_accum": FP8, "bf16_products": ("f32",)}  # with their dtypes; format 1 has none
+_FLAGS = {"row_scales": FP8, "fast_accum": FP8, "bf16_products": ("f32",)}  # with their dtypes
 
 
 class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
@@ -127,10 +127,6 @@ class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
         force_setattr(self, f"ld{name}", None if ld == length else ld)
         force_setattr(self, f"stride_{name}", None if self.batch == 1 or stride == lines * ld else stride)
         return transposed
-
-    @property
-    def since_format(self) -> int:  # type: ignore[override]
-        return 2 if any(getattr(self, name) for name in _FLAGS) else 1
 
     @property
     def streamed(self) -> str | None:

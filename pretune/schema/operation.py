@@ -33,7 +33,6 @@ class Operation(
     """Construction validates the fields and puts them in canonical form, so equal problems compare equal."""
 
     op: ClassVar[str]  # the same as its tag
-    since_format: ClassVar[int] = 1  # readers of an earlier format do not know the op, and must not meet it
     may_vary: ClassVar[frozenset[Place]] = frozenset()  # in one of its families
 
     def operands(self) -> tuple[Operand, ...]:

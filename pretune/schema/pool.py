@@ -25,7 +25,6 @@ class Pool(Operation, frozen=True, kw_only=True, tag="pool"):
     """
 
     op = "pool"
-    since_format = 2
     may_vary = frozenset(batch_and_space(5))
     accumulate: ClassVar[bool] = False
     sm_count: ClassVar[None] = None

@@ -10,7 +10,7 @@ from celery.worker.consumer import Consumer
 from celery.worker.loops import synloop
 
 from pretune.jobs.app import TASK, queue_name
-from pretune.jobs.job import FORMAT, Wake
+from pretune.jobs.job import Wake
 from pretune.schema.errors import DamagedData
 from pretune.schema.wire import unpack
 
@@ -62,17 +62,17 @@ class GuardedConsumer(Consumer):  # type: ignore[misc]
                 _log_dropped(error)
 
 
-def consume(app: Celery, target_id: str, name: str, run_next_job: Callable[[int], None]) -> None:
-    """Serve the target's queues until the process ends. `run_next_job` is given the format of the message."""
+def consume(app: Celery, target_id: str, name: str, run_next_job: Callable[[], None]) -> None:
+    """Serve the target's queue until the process ends."""
 
     def tune(message: bytes) -> None:
-        run_next_job(unpack(message, Wake, "message").format)
+        run_next_job()
 
     app.task(name=TASK, shared=False)(tune)
     setup_worker_optimizations(app, name)  # also makes the task's tracer accept what the app does: msgpack
     controller = app.WorkController(
         hostname=f"pretune@{name}",
-        queues=[queue_name(target_id, format) for format in range(1, FORMAT + 1)],
+        queues=[queue_name(target_id)],
         pool_cls="solo",
         concurrency=1,
         consumer_cls=GuardedConsumer,

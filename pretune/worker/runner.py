@@ -43,12 +43,12 @@ class Runner:
         self._searches = 0
         self._setbacks = 0  # in a row
 
-    def run_next(self, woken_for: int) -> None:
+    def run_next(self) -> None:
         """Returns only when the device is fit for another job, so that a sick worker takes no more messages."""
         self.idle_since = None
         try:
             with self._leased.held():
-                self._take_one(woken_for)
+                self._take_one()
             self._setbacks = 0
         except DeviceBusy as busy:
             self._vitals.set("waiting", str(busy))
@@ -72,12 +72,12 @@ class Runner:
             except DeviceFailing as still:
                 failing = still
 
-    def _take_one(self, woken_for: int) -> None:
+    def _take_one(self) -> None:
         claim = self._patiently(lambda: self._jobs.claim(self._name, self._lease_s))
         if claim is None:
             return
-        if claim.waiting:  # one message in and one out, so that each format's workers keep theirs while it has jobs
-            self._fleet.wake(self._target, woken_for if woken_for in claim.waiting else claim.waiting[0])
+        if claim.waiting:
+            self._fleet.wake(self._target)
         try:
             self._see_through(claim)
         except (DeviceBusy, DeviceFailing) as setback:
@@ -87,7 +87,7 @@ class Runner:
             raise
         finally:
             if not claim.waiting:  # it may be back in line
-                self._fleet.wake(self._target, claim.format)
+                self._fleet.wake(self._target)
 
     def _see_through(self, claim: Claim) -> None:
         started = time.monotonic()

@@ -14,7 +14,6 @@ from redis import RedisError
 from pretune import settings
 from pretune.cache import targets
 from pretune.jobs.fleet import Fleet, open_fleet
-from pretune.jobs.job import FORMAT
 from pretune.jobs.pools import join_pool
 from pretune.producer.inbox import take_in
 from pretune.schema.errors import PretuneError
@@ -58,7 +57,7 @@ class Worker:
         baseline = f"PyTorch {pytorch}" if pytorch else "the library's first heuristic, without PyTorch"
         log.info("serving %s; the baseline is %s", target_id, baseline, extra={"fields": {"pytorch": pytorch or None}})
         self._vitals.set("ready", target=target_id)
-        self._fleet.wake(target_id, FORMAT)
+        self._fleet.wake(target_id)
         threading.Thread(target=self._keep_beating, args=(leased, info, runner), daemon=True).start()
         threading.Thread(target=self._keep_taking_in, daemon=True).start()
         consume(self._fleet.app, target_id, options.name, runner.run_next)
@@ -101,7 +100,7 @@ class Worker:
 
     def _mind_idleness(self, runner: Runner, target_id: str, queued: int) -> None:
         """A message can be lost, so an idle worker sends one for waiting jobs. If that brings none, it is stuck."""
-        if runner.idle_since is not None and (not queued or not self._fleet.wake(target_id, FORMAT)):
+        if runner.idle_since is not None and (not queued or not self._fleet.wake(target_id)):
             self._vitals.tick()
 
     def _keep_taking_in(self) -> None:
@@ -148,8 +147,7 @@ class Worker:
                 # New connections: the interrupted code may be in the middle of using the old ones.
                 with suppress(RedisError), Fleet(self._fleet.url, self._fleet.broker_url) as fleet:
                     fleet.jobs(self._leased.facts.target.id).leave(self._options.name, alive=True)
-                    for format in range(1, FORMAT + 1):
-                        fleet.wake(self._leased.facts.target.id, format)
+                    fleet.wake(self._leased.facts.target.id)
             self._device.close()
             if self._leased is not None:
                 self._leased.lease.release()

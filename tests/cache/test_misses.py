@@ -63,7 +63,6 @@ def test_calls_add_up_to_no_more_than_a_workload_may_state(redis_client):
 
 def test_misses_of_every_op_come_in_one_order(store, redis_client):
     misses.note(redis_client, "cpu", {gemm(1): 1, pool(2): 2, gemm(3): 3, pool(4): 4, pool(5): 5})
-    assert redis_client.zcard(keys.misses("cpu")) == 2
     store.publish(tuned(pool(5)))
     misses.remove(redis_client, "cpu", [pool(4)])
     assert misses.most_called(redis_client, "cpu", limit=2) == [(gemm(3), 3), (pool(2), 2)]

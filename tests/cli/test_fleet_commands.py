@@ -98,12 +98,6 @@ def test_only_rediss_clock_makes_a_target_stale(fleet, cli, workload, monkeypatc
     assert (rows["cpu"]["stale"], rows[H200]["misses"]) == (False, 1)
 
 
-def test_a_lease_outweighs_the_stamp_of_an_earlier_releases_worker(fleet, jobs, cli, workload):
-    register(fleet, "cpu", days_ago=8)
-    jobs.beat("worker", 60, ready=True)
-    assert cli("submit", workload) == (0, "cpu: 2 queued\n", "")
-
-
 def test_a_wait_that_times_out_says_what_is_pending_and_leaves_it_queued(fleet, jobs, cli, workload):
     ended = cli("submit", workload, "--target", "cpu", "--wait", "--timeout", 0.2, "--json")
     assert (ended.status, ended.targets["cpu"]["pending"], ended.targets["cpu"]["tuned"]) == (1, 2, 0)
@@ -134,7 +128,7 @@ def test_records_with_no_baseline_are_queued_as_misses_by_a_workload_or_all_at_o
 
 def test_a_later_releases_miss_is_kept_and_called_newer(fleet, cli):
     register(fleet, "cpu")
-    fleet.cache.zadd(keys.misses("cpu", 2), {pack({"op": "fft", "n": 8}): 5})
+    fleet.cache.zadd(keys.misses("cpu"), {pack({"op": "fft", "n": 8}): 5})
     assert "1 misses are newer than this release" in cli("submit", "--misses").err
     assert misses.count_misses(fleet.cache, "cpu") == 1
 

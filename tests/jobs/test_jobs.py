@@ -2,14 +2,13 @@
 
 import uuid
 
-from pretune.jobs.job import FORMAT, DailyBudget, Failure, Spec
+from pretune.jobs.job import DailyBudget, Failure, Spec
 from pretune.jobs.leases import GpuLease
 from pretune.producer.follow import VANISHED, Progress, follow
-from pretune.producer.submit import Order, submit
 from pretune.schema.problem import problem_key
 from pretune.schema.wire import pack, unpack
 from tests.support.fleet import queue
-from tests.support.records import gemm, pool, tuned
+from tests.support.records import gemm, tuned
 from tests.support.redis_server import eventually
 
 
@@ -35,25 +34,6 @@ def test_urgent_jobs_overtake_bulk_ones_and_order_is_otherwise_kept(fleet, jobs)
     queue(fleet, 1, 4, priority="bulk")
     assert drain(jobs) == [1, 20, 5, 4, *range(10, 20), 21]
     assert fleet.queue.keys("pretune:jobs:cpu:job:*") == []
-
-
-def test_jobs_of_all_formats_share_one_order(fleet, jobs):
-    submit(fleet, "cpu", [pool(4)], Order(priority="bulk"))
-    submit(fleet, "cpu", [gemm(1), pool(6), gemm(2)], Order())
-    submit(fleet, "cpu", [pool(8)], Order(priority="urgent"))
-    expected = [*map(problem_key, [pool(8), gemm(1), pool(6), gemm(2), pool(4)])]
-    assert jobs.keys("queued")[::-1] == expected
-    assert [jobs.claim(f"worker {n}", 60).key for n in range(5)] == expected
-    assert (jobs.counts().queued, jobs.counts().running) == (0, 5)
-
-
-def test_a_later_formats_jobs_are_counted_and_left(fleet, jobs, cli):
-    fleet.plans.publish(tuned(gemm(8)))
-    fleet.queue.hset("pretune:jobs:cpu:job:later", mapping={"state": "queued", "format": FORMAT + 1, "spec": b"?"})
-    fleet.queue.zadd(f"pretune:jobs:cpu:queued:{FORMAT + 1}", {"later": 1})
-    fleet.queue.hset("pretune:jobs:cpu:counts", "format", FORMAT + 1)
-    assert jobs.claim("worker", 60) is None and cli("cancel", "--all").status == 0
-    assert "1 queued jobs are newer than this release" in cli("status").out
 
 
 def test_only_a_higher_effort_retunes(fleet):

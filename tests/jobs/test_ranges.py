@@ -1,7 +1,5 @@
 """A family's one job, from a producer through a real worker."""
 
-import pytest
-
 from pretune import Producer, Runtime
 from pretune.cache import misses
 from pretune.cache.plans import PlanStore
@@ -67,15 +65,11 @@ def test_misses_at_several_sizes_become_a_range_and_are_then_gone(fleet, lab, mo
     assert rt.stats()["range_hits"] == 3 and fleet.jobs("cpu").counts().totals["families"] == 2
 
 
-@pytest.mark.parametrize("obstacle", ["its range has failed", "the workers are of the first release"])
-def test_misses_stay_exact_where_no_range_will_come(fleet, jobs, obstacle):
+def test_misses_stay_exact_where_their_range_has_failed(fleet, jobs):
     missed = dict.fromkeys(map(gemm, (20, 31, 40)), 1)
     misses.note(fleet.cache, "cpu", missed)
-    if obstacle == "its range has failed":
-        queue(fleet, 16, 50)
-        jobs.fail("worker", jobs.claim("worker", 60).key, Failure("error", "a bug"), 0)
-    else:
-        fleet.queue.zadd("pretune:jobs:cpu:workers", {"old": 2**40})
+    queue(fleet, 16, 50)
+    jobs.fail("worker", jobs.claim("worker", 60).key, Failure("error", "a bug"), 0)
     assert set(submit_misses(fleet, "cpu", Order(), 1).problems.values()) == missed.keys()
 
 
@@ -85,12 +79,3 @@ def test_a_signing_worker_extends_only_a_record_that_was_signed(fleet, tmp_path)
     assert (fleet.plans.to_extend("cpu", FAMILY), signing.to_extend("cpu", FAMILY)) == (tuned, None)
     signing.publish(tuned, replace=True)
     assert signing.to_extend("cpu", FAMILY) == tuned
-
-
-def test_the_first_release_never_meets_a_range(fleet, jobs, release, cli, tmp_path):
-    fleet.plans.publish(stored := made_up((10, 20, "split_k")))
-    queue(fleet, 10, 99)
-    assert release.pretune("cancel", "--all", "--target", "cpu") == "cpu: 0 cancelled, 0 still running\n"
-    cli("export", "-o", tmp_path / "plans")
-    assert "Imported 0 records" in release.pretune("import", tmp_path / "plans")
-    assert fleet.plans.get_many("cpu", [stored.record.problem]) == [stored.record]

@@ -139,7 +139,7 @@ def test_a_familys_key_disables_it(monkeypatch):
 
 
 def test_a_damaged_family_is_warned_of_and_misses(store, redis_url, redis_client):
-    redis_client.hset(keys.plans("cpu", 2), FAMILY, b"rubbish")
+    redis_client.hset(keys.plans("cpu"), FAMILY, b"rubbish")
     with pytest.warns(CacheWarning, match=f"the family {FAMILY}"):
         assert chosen(Runtime(redis_url, device="cpu"), 7) == ("heuristic", "matmul", "absent")
 

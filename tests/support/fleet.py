@@ -71,10 +71,8 @@ class Lab:
         self.folder = folder
         self.commands = []
 
-    def start(self, *arguments, release=None, **env):
+    def start(self, *arguments, **env):
         paths = [Path(__file__).with_name("faults"), Path(pretune.__file__).parents[1], *sys.path]
-        if release:
-            paths = [release.folder / "tests/support/faults", release.folder]
         env = {
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "FAULTS": str(self.folder),
@@ -83,7 +81,6 @@ class Lab:
         with log.open("w") as output:
             command = Command(
                 [sys.executable, "-m", "pretune", *map(str, arguments)],
-                cwd=release and release.folder,
                 env=os.environ | env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

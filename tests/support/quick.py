@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 TESTS_PER_FILE = 5
-# These start pretune's own processes, an earlier release, a browser, a cluster or a build.
-SLOW_FIXTURES = {"lab", "python", "release", "browser", "cluster", "host", "image", "repository"}
+# These start pretune's own processes, a browser, a cluster or a build.
+SLOW_FIXTURES = {"lab", "python", "browser", "cluster", "host", "image", "repository"}
 
 
 def is_slow(item):

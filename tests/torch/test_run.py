@@ -132,14 +132,3 @@ def test_only_options_that_are_used_reach_the_program(lab):
 
     assert options().keys() == {"wait", "hand_back", "list_plans", "device", "prefetch", "_record_into"}
     assert options("--workspace-limit", "0")["workspace_limit"] == 0
-
-
-def test_the_first_release_records_under_todays_command_and_the_other_way_round(lab, release, tmp_path):
-    code = "import torch, pretune; torch.ones(4, 4) @ torch.ones(4, 4); print(pretune.__file__)"
-    for runner, inner in ((None, release.folder), (release, ROOT)):
-        seen = tmp_path / f"{inner.name}.jsonl"
-        program = (sys.executable, "-c", f"import sys; sys.path.insert(0, {str(inner)!r}); {code}")
-        command = lab.run("run", "--device", "cpu", "--record", seen, "--", *program, release=runner)
-        assert counts(command) == [(0, 0, 1)] and str(inner / "pretune") in command.output
-        line = {"op": "gemm", "dtype": "f32", "m": 4, "n": 4, "k": 4, "count": 1}
-        assert json.loads(seen.read_text()) == line | ({} if runner else {"processes": 1})

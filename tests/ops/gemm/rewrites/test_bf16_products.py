@@ -75,7 +75,6 @@ def test_infinities_and_nans_reach_what_they_would_in_f32(device):
 def test_it_is_off_unless_asked_for():
     plain = replace(ASKED, bf16_products=False)
     assert "bf16_products" in dict(offered(ASKED)) and not rewrites.is_valid("bf16_products", options(size=64), plain)
-    assert (plain.since_format, ASKED.since_format) == (1, 2)
     with pytest.raises(ProblemError, match="applies to f32 only"):
         replace(ASKED, dtype="tf32")
 

@@ -6,7 +6,6 @@ import random
 import pytest
 from msgspec.structs import replace
 
-import pretune
 from pretune.backends.composite import scratch_bytes
 from pretune.backends.staging import MOST_SCRATCH
 from pretune.backends.steps import Call
@@ -18,15 +17,8 @@ from pretune.schema.problem import describe_problem
 from tests.ops.test_rewrites import around_defaults, backend_on, offered
 from tests.support import arrays, oracle
 from tests.support.cases import LARGE, MATRICES, PLAIN, random_problem
-from tests.support.tuning import search
 
 SHARED_WEIGHT = Gemm(dtype="f32", batch=384, m=1, n=512, k=512, stride_b=0)
-LOOK_UP = """
-import numpy as np, pretune
-runtime, a, b = pretune.Runtime(), np.ones((384, 1, 512), np.float32), np.ones((512, 512), np.float32)
-choice = runtime.plan(pretune.Gemm(dtype="f32", batch=384, m=1, n=512, k=512, stride_b=0), "cpu")
-print(choice.source, type(choice.plan).__name__, runtime.matmul(a, np.broadcast_to(b, (384, 512, 512))).min())
-"""
 
 
 def check(device, problem, name, chosen):
@@ -75,15 +67,6 @@ def test_folding_copies_nothing_that_lies_as_one_matrix(problem, inner):
 
 def test_a_batch_that_shares_nothing_is_not_folded():
     assert "fold_batch" not in dict(offered(replace(MATRICES, batch=3)) + offered(MATRICES))
-
-
-def test_the_first_release_runs_the_next_plan_when_a_new_rewrite_has_won(fleet, release, monkeypatch):
-    monkeypatch.setenv("PRETUNE_TIMEOUT_MS", "20000")
-    tuned = search("cpu", SHARED_WEIGHT)
-    assert tuned.record.best.plan.rewrite == "fold_batch"
-    fleet.plans.publish(tuned)
-    assert pretune.Runtime().plan(SHARED_WEIGHT, "cpu").plan == tuned.record.best.plan
-    assert release.python("-c", LOOK_UP) == "cache NumpyPlan 512.0\n"
 
 
 @pytest.mark.parametrize("device", arrays.DEVICES)
