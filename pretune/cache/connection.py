@@ -1,30 +1,39 @@
 """From a URL to a Redis client, or to Celery's settings for the same server."""
 
+import queue
+import ssl
+import threading
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+from redis.sentinel import MasterNotFoundError
 
 from pretune.cache.address import Address, host_and_port, parse_url, redact
 
-__all__ = ["broker_settings", "connect", "redact"]
+__all__ = ["broker_settings", "client_for", "connect", "redact", "tls_context"]
 
 
 def connect(url: str, timeout_s: float = 5.0) -> redis.Redis:
     """A client that connects on first use, returns bytes, and raises `redis.RedisError` without retrying."""
-    address = parse_url(url)
-    common = {"socket_timeout": timeout_s, "protocol": 2, "retry": Retry(NoBackoff(), 0), "driver_info": None}
-    login: dict[str, Any] = {"db": address.db, "username": address.username, "password": address.password, **common}
+    return client_for(parse_url(url), timeout_s)
+
+
+def client_for(address: Address, timeout_s: float) -> redis.Redis:
+    login: dict[str, Any] = {"db": address.db, "username": address.username, "password": address.password}
+    login |= _transport(address, timeout_s) | {"retry": Retry(NoBackoff(), 0)}
     if address.socket_path:
         return redis.Redis(unix_socket_path=address.socket_path, **login)
-    login |= _tcp(address, timeout_s)
-    if address.master:
-        sentinel = redis.Sentinel(address.hosts, sentinel_kwargs=_sentinel_login(address, timeout_s), **login)
-        master: redis.Redis = sentinel.master_for(address.master)
-        return master
-    return redis.Redis(*address.hosts[0], **login)
+    if not address.master:
+        return _with_tls_context(redis.Redis(*address.hosts[0], **login), address)
+    sentinels = _Sentinels(address.hosts, sentinel_kwargs=_sentinel_login(address, timeout_s), **login)
+    for sentinel in sentinels.sentinels:
+        _with_tls_context(sentinel, address)
+    return _with_tls_context(sentinels.master_for(address.master), address)
 
 
 def broker_settings(url: str, timeout_s: float = 5.0) -> dict[str, Any]:
@@ -38,9 +47,40 @@ def broker_settings(url: str, timeout_s: float = 5.0) -> dict[str, Any]:
     else:
         scheme = "sentinel" if address.master else "redis" + "s" * address.tls
         broker_url = ";".join(f"{scheme}://{login}{host_and_port(host)}/{address.db}" for host in address.hosts)
-    if address.master:
-        options = {"master_name": address.master, "sentinel_kwargs": _sentinel_login(address, timeout_s)}
+    if address.master:  # Celery asks them in turn, so it passes over a silent one quickly
+        options = {"master_name": address.master, "sentinel_kwargs": _sentinel_login(address, min(timeout_s, 1.0))}
     return {"broker_url": broker_url, "broker_use_ssl": _tls(address) or False, "broker_transport_options": options}
+
+
+def _transport(address: Address, timeout_s: float) -> dict[str, Any]:
+    options = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s, "protocol": 2, "driver_info": None}
+    return options | ({"ssl": True, **_tls(address)} if address.tls else {})
+
+
+def _sentinel_login(address: Address, timeout_s: float) -> dict[str, Any]:
+    return {"password": address.sentinel_password, **_transport(address, timeout_s)}
+
+
+class _Sentinels(redis.Sentinel):
+    def discover_master(self, service_name: str) -> tuple[str, int]:
+        """Ask all sentinels at once, so that a silent one delays nobody."""
+        answers: queue.SimpleQueue[tuple[str, int] | Exception] = queue.SimpleQueue()
+
+        def ask(sentinel: redis.Redis) -> None:
+            try:
+                with sentinel:
+                    state: Any = sentinel.sentinel_masters().get(service_name)
+                is_up = state and self.check_master_state(state, service_name)
+                answers.put((state["ip"], state["port"]) if is_up else MasterNotFoundError("none is up by that name"))
+            except Exception as error:
+                answers.put(error)
+
+        for sentinel in self.sentinels:
+            threading.Thread(target=ask, args=(sentinel,), name="pretune-sentinel", daemon=True).start()
+        for _ in self.sentinels:
+            if not isinstance(answer := answers.get(), Exception):
+                return answer
+        raise MasterNotFoundError(f"no sentinel named a master: {answer}")
 
 
 def _tls(address: Address) -> dict[str, Any]:
@@ -50,11 +90,24 @@ def _tls(address: Address) -> dict[str, Any]:
     return {"ssl_cert_reqs": "required", "ssl_check_hostname": True, **files}
 
 
-def _tcp(address: Address, timeout_s: float) -> dict[str, Any]:
-    timeouts = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
-    return timeouts | ({"ssl": True, **_tls(address)} if address.tls else {})
+def _with_tls_context(client: redis.Redis, address: Address) -> redis.Redis:
+    """redis-py's own context would trust the system's authorities beside the one that the user named."""
+    if address.tls:
+        pool = client.connection_pool
+        override = {"_build_ssl_context": lambda _: tls_context(address)}
+        pool.connection_class = type("TlsConnection", (pool.connection_class,), override)
+    return client
 
 
-def _sentinel_login(address: Address, timeout_s: float) -> dict[str, Any]:
-    # A silent sentinel is passed over quickly, since the next one knows as much.
-    return {"password": address.sentinel_password, "protocol": 2, **_tcp(address, min(timeout_s, 1.0))}
+def tls_context(address: Address) -> ssl.SSLContext:
+    """Loading certificates takes tens of milliseconds, so a context is kept until one of its files changes."""
+    files = address.ca_file, address.cert_file, address.key_file
+    return _load_context(*files, tuple(Path(file).stat().st_mtime_ns for file in files if file))
+
+
+@lru_cache(8)
+def _load_context(ca_file: str | None, cert_file: str | None, key_file: str | None, _: object) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=ca_file)
+    if cert_file:
+        context.load_cert_chain(cert_file, key_file, password="")  # never prompts
+    return context

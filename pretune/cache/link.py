@@ -5,15 +5,23 @@ thread reconnects and repeats the request that failed. Once that is answered in 
 if it was only busy, and never while it trickles.
 """
 
+from __future__ import annotations
+
 import os
 import random
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pretune.cache.address import Address
-from pretune.cache.resp import LONGEST_SLICE_S, Command, Patience, Wire, open_wire, tls_context
+from pretune.cache.wait_budget import LONGEST_SLICE_S, WaitBudget
+from pretune.schema.text import printable
+
+if TYPE_CHECKING:
+    from pretune.cache.exchange import Connection
+
+Command = tuple[str | bytes | int, ...]
 
 _MAX_RETRY_PAUSE_S = 5.0
 _MAX_RELAPSE_PAUSE_S = 60.0
@@ -28,11 +36,16 @@ class Unreachable(Exception):
 
 class Link:
     def __init__(self, address: Address, timeout_s: float) -> None:
+        # Only a runtime with a URL imports redis-py. It and the certificates load here, outside any caller's wait.
+        from pretune.cache import connection, exchange
+
+        if address.tls:
+            connection.tls_context(address)
+        self._open = exchange.Connection
         self.address = address
         self.failure: str | None = None  # why Redis is thought to be down
         self._timeout_s = timeout_s
-        self._tls = tls_context(address)
-        self._wire: Wire | None = None
+        self._connection: Connection | None = None
         self._probe: Sequence[Command] = ()
         self._relapses = 0
         self._last_timeout = -_RELAPSE_WINDOW_S
@@ -43,7 +56,7 @@ class Link:
         """Also run in a forked child, which has no threads and must not share a socket. It remembers an outage."""
         self._state = threading.Lock()
         self._turn = threading.Lock()  # held for a whole exchange
-        self._serving: Patience | None = None  # of the caller whose turn it is
+        self._serving: WaitBudget | None = None  # of the caller whose turn it is
         self._settled = threading.Event()  # an attempt to connect has ended
         self._connecting = False
         self._put(None)
@@ -51,7 +64,7 @@ class Link:
     def connect_soon(self) -> None:
         """Have a connection made in the background, unless there is one or it is on its way."""
         with self._state:
-            if self._connecting or self._closed or (self._wire and not self.failure):
+            if self._connecting or self._closed or (self._connection and not self.failure):
                 return
             self._connecting = True
             self._settled.clear()
@@ -73,7 +86,7 @@ class Link:
             if not self._wait_in_line(turn, timeout_s):
                 raise Unreachable(self.give_up(timeout_s, probe), timed_out=True)
             try:  # a failure is noted within the turn, so that the next in line does not wait again
-                self._serving = Patience(timeout_s)
+                self._serving = WaitBudget(timeout_s)
                 return self._with_one_retry(commands, self._serving)
             except TimeoutError:
                 raise Unreachable(self.give_up(timeout_s, probe), timed_out=True) from None
@@ -105,33 +118,34 @@ class Link:
                 return False
         return True
 
-    def _with_one_retry(self, commands: Sequence[Command], patience: Patience) -> list[Any]:
+    def _with_one_retry(self, commands: Sequence[Command], budget: WaitBudget) -> list[Any]:
         try:
-            return self._exchange(commands, patience)
+            return self._exchange(commands, budget)
         except TimeoutError:
             raise
         except OSError:  # a connection that has lain idle may have been closed
-            return self._exchange(commands, patience)
+            return self._exchange(commands, budget)
 
-    def _exchange(self, commands: Sequence[Command], patience: Patience) -> list[Any]:
-        if not self._wire and not self.failure:
+    def _exchange(self, commands: Sequence[Command], budget: WaitBudget) -> list[Any]:
+        if not self._connection and not self.failure:
             self.connect_soon()
-            patience.wait(self._settled.wait)
+            budget.wait(self._settled.wait)
         with self._state:
-            if self.failure or not self._wire:
+            if self.failure or not self._connection:
                 raise Unreachable(self.failure or "it has only just come back")
-            wire, self._wire = self._wire, None
+            connection, self._connection = self._connection, None
         try:
-            replies = wire.exchange(commands, patience)
+            replies = connection.exchange(commands, budget)
         except BaseException:
-            wire.close()
+            connection.close()
             raise
-        self._put(wire)
+        self._put(connection)
         return replies
 
-    def _put(self, wire: Wire | None) -> None:
+    def _put(self, connection: Connection | None) -> None:
         with self._state:
-            surplus, self._wire = (wire or self._wire, None) if self._closed else (self._wire, wire)
+            idle = self._connection
+            surplus, self._connection = (connection or idle, None) if self._closed else (idle, connection)
         if surplus:
             surplus.close()
 
@@ -142,7 +156,7 @@ class Link:
         jitter = random.Random()  # the shared generator is the program's, which may have seeded it
         while not self._closed:
             try:
-                self._put(self._proven_wire())
+                self._put(self._proven_connection())
             except Exception as error:
                 self.failure = describe(error)
                 self._settled.set()
@@ -154,15 +168,15 @@ class Link:
                     self._settled.set()
                 return
 
-    def _proven_wire(self) -> Wire:
-        wire = open_wire(self.address, self._tls)
+    def _proven_connection(self) -> Connection:
+        connection = self._open(self.address)
         try:
             if self.failure:
-                wire.exchange(self._probe or [("PING",)], Patience(self._timeout_s))
+                connection.exchange(self._probe or [("PING",)], WaitBudget(self._timeout_s))
         except BaseException:
-            wire.close()
+            connection.close()
             raise
-        return wire
+        return connection
 
 
 def describe(error: Exception) -> str:
@@ -170,7 +184,7 @@ def describe(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "no answer in time"
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return "".join(filter(str.isprintable, text))[:200].rstrip(".")
+    return printable(text[:200]).rstrip(".")
 
 
 _links: dict[Address, Link] = {}

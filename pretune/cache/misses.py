@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pretune.cache import keys
+from pretune.cache.link import Command
 from pretune.cache.reading import batches
-from pretune.cache.resp import Command
 from pretune.cache.targets import MAX_RUNTIME_TARGETS, NOTES_KEPT_S
 from pretune.schema import wire
 from pretune.schema.errors import DamagedData, NewerVersion

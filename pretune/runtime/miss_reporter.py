@@ -11,7 +11,7 @@ from contextlib import suppress
 from pretune.cache.link import Link, Unreachable, close_links
 from pretune.cache.misses import MAX_EVENTS, note_commands
 from pretune.cache.reading import batches
-from pretune.cache.resp import OPEN_TIMEOUT_S
+from pretune.cache.wait_budget import BACKGROUND_TIMEOUT_S
 from pretune.schema.bounded import tally
 from pretune.schema.problem import Problem
 
@@ -97,7 +97,7 @@ class MissReporter:
                 time.sleep(_TICK_S)
                 if self._missed or not self._events:
                     break
-            self.flush(max(OPEN_TIMEOUT_S, self._timeout_s))
+            self.flush(max(BACKGROUND_TIMEOUT_S, self._timeout_s))
             with self._lock:
                 if not self._missed and not self._events:
                     self._running = False

@@ -11,9 +11,8 @@ from typing import Any
 
 from pretune.cache import keys as names
 from pretune.cache.home import open_home, settled_state
-from pretune.cache.link import Link, Unreachable, describe
+from pretune.cache.link import Command, Link, Unreachable, describe
 from pretune.cache.reading import PlanReader
-from pretune.cache.resp import Command
 from pretune.cache.snapshot import Snapshot
 from pretune.cache.targets import parse_ids
 from pretune.schema.errors import DamagedData

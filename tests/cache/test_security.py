@@ -137,6 +137,28 @@ def test_a_bad_certificate(serve, certificates, tmp_path, monkeypatch, pretune, 
     assert_every_client_is_refused(url, "CERTIFICATE_VERIFY_FAILED", pretune, caplog)
 
 
+def test_a_named_authority_replaces_the_systems(serve, certificates, tmp_path, monkeypatch):
+    url = serve(*certificates.config(), tls=True).url
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificates.ca))
+    monkeypatch.setenv("PRETUNE_CA_FILE", str(make_certificates(tmp_path / "other").ca))
+    with pytest.warns(CacheWarning, match="CERTIFICATE_VERIFY_FAILED"):
+        assert fetch(gemm(), url).reason == "unreachable"
+    (tmp_path / "ca").write_bytes(make_certificates(tmp_path / "third").ca.read_bytes())
+    with connect(f"{url}?ssl_ca_certs={tmp_path}/ca") as client:
+        with pytest.raises(redis.ConnectionError, match="CERTIFICATE_VERIFY_FAILED"):
+            client.ping()
+        (tmp_path / "ca").write_bytes(certificates.ca.read_bytes())
+        assert client.ping()  # a renewed file needs no restart
+
+
+def test_a_silent_sentinel_delays_nobody(serve, monkeypatch):
+    monkeypatch.setattr("pretune.cache.exchange.BACKGROUND_TIMEOUT_S", 600)
+    master = serve()
+    silent, other = (serve(f"sentinel monitor main 127.0.0.1 {master.port} 2", sentinel=True) for _ in range(2))
+    with silent.paused():
+        assert fetch(gemm(), f"sentinel://127.0.0.1:{silent.port},127.0.0.1:{other.port}/main").reason == "absent"
+
+
 @pytest.mark.filterwarnings("ignore::pretune.CacheWarning")
 @pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
 def test_sentinel_through_a_failover(serve, certificates, tmp_path, monkeypatch, pretune, tls):

@@ -223,5 +223,5 @@ def test_a_runtime_loads_no_celery_and_a_producer_no_backend():
             [sys.executable, "-c", code + report], capture_output=True, text=True, check=True
         ).stdout.split()
 
-    assert not {"celery", "kombu", "cupy", "cudnn"} & set(loaded_by("import pretune; pretune.Runtime()"))
+    assert not {"celery", "kombu", "redis", "cupy", "cudnn"} & set(loaded_by("import pretune; pretune.Runtime()"))
     assert not {"pretune.backends", "cuda"} & set(loaded_by("import pretune.producer.submit"))

@@ -204,7 +204,7 @@ def test_what_is_not_redis_is_an_outage(reply):
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
         pool.submit(answer)
-        with pytest.warns(CacheWarning, match="not Redis|closed the connection"):
+        with pytest.warns(CacheWarning, match="not Redis|closed by server|reset by peer"):
             assert reason(source(f"redis://127.0.0.1:{listener.getsockname()[1]}")) == "unreachable"
 
 
@@ -353,13 +353,39 @@ for child in children:
 for each in (*children, busy):
     each.join()
 assert not any(child.exitcode for child in children)
-assert not {"redis", "celery", "kombu", "ssl"} & set(sys.modules)
+assert not {"celery", "kombu"} & set(sys.modules)
 """
 
 
 def test_forks_share_nothing_and_notes_are_flushed_at_exit(filled, redis_client, python):
     python("-c", FORKS, PRETUNE_URL=filled, PRETUNE_TIMEOUT_MS=PATIENT)
     assert misses.most_called(redis_client, "cpu") == [(gemm(3), 400), (gemm(2), 100), (gemm(1), 5)]
+
+
+IMPORTS = """
+import sys, threading
+from pretune import settings
+from pretune.runtime.source import PlanSource
+from pretune.schema.target import CPU
+from tests.support.records import gemm
+
+late = []
+is_main = lambda: threading.current_thread() is threading.main_thread()
+sys.addaudithook(lambda event, details: event == "import" and not is_main() and late.append(details[0]))
+assert PlanSource(settings.load(), CPU).fetch([gemm()])[0].problem == gemm()
+assert not late, late
+"""
+
+
+def test_no_other_thread_imports_since_a_fork_would_leave_that_import_locked(filled, python):
+    python("-c", IMPORTS, PRETUNE_URL=filled, PRETUNE_TIMEOUT_MS=PATIENT)
+
+
+def test_an_endless_reply_is_an_outage(filled, redis_client, monkeypatch):
+    monkeypatch.setattr("pretune.cache.exchange._MAX_REPLY_BYTES", 1 << 20)
+    redis_client.set(keys.ATTACHMENT + DIGEST, bytes(2 << 20))
+    with pytest.warns(CacheWarning, match="too long"):
+        assert source(filled).attachment(DIGEST) is None
 
 
 def test_a_crowd_gets_its_plans_while_records_are_published(python):

@@ -4,28 +4,29 @@ from types import SimpleNamespace
 
 import pytest
 
-from pretune.cache import resp
+from pretune.cache import wait_budget
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0, swamped=False)
-    monkeypatch.setattr(resp, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(resp, "_swamped", lambda: clock.swamped)
+    clock = SimpleNamespace(now=0.0, load=0.0)
+    monkeypatch.setattr(wait_budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(wait_budget.os, "getloadavg", lambda: (clock.load, 0, 0))
     return clock
 
 
 def wait_out(clock, *, oversleep_s=0.0, bytes_a_tick=0, until_s=100):
-    """Wait on a server that is silent, or sends so many bytes each millisecond, until patience ends."""
+    """Wait on a server that is silent, or sends so many bytes each millisecond, until the budget is spent."""
 
     def attempt(timeout_s):
         clock.now += (0.001 if bytes_a_tick else timeout_s) + oversleep_s
         return bytes_a_tick
 
-    patience = resp.Patience(0.08)
+    budget = wait_budget.WaitBudget(0.08)
     try:
         while clock.now < until_s:
-            patience.received(patience.wait(attempt))
+            budget.wait(attempt)
+            budget.received(bytes_a_tick)
     except TimeoutError:
         pass
     return clock.now
@@ -44,6 +45,6 @@ def test_time_without_a_core_is_not_the_servers_fault(clock):
     assert wait_out(clock, oversleep_s=1) >= 4
 
 
-def test_a_swamped_machine_waits_longer_but_not_for_ever(clock):
-    clock.swamped = True
+def test_an_overloaded_machine_waits_longer_but_not_for_ever(clock):
+    clock.load = 1e6
     assert wait_out(clock) == pytest.approx(3.08, abs=0.03)
