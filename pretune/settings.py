@@ -21,6 +21,7 @@ class Settings:
     timeout_ms: str = ""  # as typed: a runtime warns of a bad value, where raising here would stop it
     baseline: str = "auto"  # as typed: auto is PyTorch's call where a worker has PyTorch, else library
     no_tf32: bool = False  # NVIDIA's libraries were told never to use it
+    chooses_gpus: bool = False  # CUDA_VISIBLE_DEVICES is set, if only to nothing
     run_options: Path | None = None  # where `pretune run` left its options for the processes under it
     signing_key: Path | None = None
     trusted_keys: Path | None = None
@@ -45,6 +46,7 @@ def load(url: str | None = None) -> Settings:
         timeout_ms=env.get("PRETUNE_TIMEOUT_MS", ""),
         baseline=env.get("PRETUNE_BASELINE", "auto"),
         no_tf32=env.get("NVIDIA_TF32_OVERRIDE") == "0",
+        chooses_gpus="CUDA_VISIBLE_DEVICES" in os.environ,
         run_options=Path(env["PRETUNE_RUN"]) if "PRETUNE_RUN" in env else None,
         signing_key=_path(env["PRETUNE_SIGNING_KEY_FILE"]) if "PRETUNE_SIGNING_KEY_FILE" in env else None,
         trusted_keys=_path(env["PRETUNE_TRUSTED_KEYS_FILE"]) if "PRETUNE_TRUSTED_KEYS_FILE" in env else None,

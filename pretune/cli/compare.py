@@ -7,17 +7,23 @@ from rich.table import Table
 
 from pretune.cli import program_options as shared
 from pretune.cli.common import JsonOption, UrlOption, note, out, print_json, printable
-from pretune.programs.comparison import ProgramComparison, compare_program
+from pretune.programs.comparison import Pace, ProgramComparison, compare_program
 from pretune.programs.program import UserProgram
 
 
 def compare(
     command: shared.CommandArgument,
-    starts: Annotated[int, typer.Option(metavar="N", min=1, max=100, help="Fresh processes each way.")] = 3,
-    rounds: Annotated[int, typer.Option(metavar="N", min=2, max=1000, help="Turns each way in one process.")] = 10,
-    warmup: Annotated[
-        int | None, typer.Option(metavar="STEPS", min=0, max=10**9, help="Steps before any is timed.")
+    starts: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=100, help="Start it N more times each way. Each may write checkpoints."),
     ] = None,
+    rounds: Annotated[int, typer.Option(metavar="N", min=2, max=1000, help="Turns each way.")] = Pace.rounds,
+    turn_steps: Annotated[
+        int, typer.Option(metavar="STEPS", min=1, max=10**6, help="Timed steps in a turn.")
+    ] = Pace.turn_steps,
+    warmup: Annotated[
+        int, typer.Option(metavar="STEPS", min=0, max=10**9, help="Steps before any is timed.")
+    ] = Pace.warmup,
     as_json: JsonOption = False,
     prefetch: shared.PrefetchOption = None,
     wait: shared.WaitOption = True,
@@ -28,13 +34,12 @@ def compare(
     url: UrlOption = None,
     replay: shared.ReplayOption = "auto",
 ) -> None:
-    """Measure a PyTorch program's steps with and without the tuned plans. It is run several times, cut short."""
+    """Measure a PyTorch program's steps with and without the tuned plans. It is started once, and killed."""
     options = shared.enable_options(prefetch, wait, hand_back, list_plans, workspace_limit, device, replay)
     result = compare_program(
         UserProgram(command, options, url),
-        starts=starts,
-        rounds=rounds,
-        warmup=warmup,
+        Pace(warmup, rounds, turn_steps),
+        starts=starts or 0,
         progress=lambda line: note(f"pretune: {line}"),
     )
     (print_json if as_json else _show)(result)
@@ -48,6 +53,8 @@ def _show(result: ProgramComparison) -> None:
             table.add_row(label, f"{row.off_ms:,.3f} ms", f"{row.on_ms:,.3f} ms", speedup, row.verdict)
     if (off := result.off_peak_bytes) and (on := result.on_peak_bytes):
         table.add_row("peak memory", f"{off / 2**20:,.0f} MiB", f"{on / 2**20:,.0f} MiB", "", f"{on / off - 1:+.1%}")
-    out.print(table)
-    rounds = f", timed in {result.step.samples} rounds of one process" if result.step and result.interleaved else ""
-    print(f"\nSteps are the calls of {printable(result.marker)}{rounds}.", *result.notes, sep="\n")
+    if table.row_count:
+        out.print(table)
+        print()
+    rounds = f", timed in {result.step.samples} rounds of one start" if result.step and result.interleaved else ""
+    print(*map(printable, [f"Steps are the calls of {result.marker}{rounds}.", *result.notes]), sep="\n")

@@ -33,9 +33,13 @@ def enable_options(
     device: str,
     replay: str,
 ) -> dict[str, object]:
-    """Arguments of `enable`. Those that an earlier pretune in the program would refuse are there only if used."""
-    items = read_workloads(prefetch).items if prefetch else []
-    options: dict[str, object] = {"wait": wait, "hand_back": hand_back, "list_plans": list_plans, "device": device}
-    options |= {"prefetch": [problem_fields(item.problem) for item in items]}
-    options |= {} if workspace_limit is None else {"workspace_limit": parse_size(workspace_limit)}
-    return options | ({} if replay == "auto" else {"replay": replay})
+    """The arguments of `pretune.torch.enable`."""
+    return {
+        "prefetch": [problem_fields(item.problem) for item in read_workloads(prefetch).items] if prefetch else [],
+        "wait": wait,
+        "hand_back": hand_back,
+        "list_plans": list_plans,
+        "workspace_limit": None if workspace_limit is None else parse_size(workspace_limit),
+        "device": device,
+        "replay": replay,
+    }

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -10,16 +11,16 @@ import typer
 from pretune.cli import program_options as shared
 from pretune.cli.common import UrlOption, note, printable
 from pretune.programs.handover import Orders
-from pretune.programs.program import UserProgram, finished_run
+from pretune.programs.program import UserProgram, started
 from pretune.programs.recording import RecordedRun, collect, write_recording
-from pretune.schema.errors import BadInput
+from pretune.schema.errors import BadInput, PretuneError
 
 
 def run(
     command: shared.CommandArgument,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the problems seen, with counts.")] = None,
     steps: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=10**12, help="With --record, end after N steps.")
+        int | None, typer.Option(metavar="N", min=1, max=10**12, help="With --record, kill it after N steps.")
     ] = None,
     prefetch: shared.PrefetchOption = None,
     wait: shared.WaitOption = True,
@@ -36,26 +37,35 @@ def run(
         raise BadInput("--steps needs --record")
     if record and ((record.exists() and not record.is_file()) or not os.access(record.parent, os.W_OK)):
         raise BadInput(f"--record: cannot write {record}")  # now, and not after hours of training
-    with finished_run(UserProgram(command, options, url), Orders(steps), record=bool(record)) as finished:
-        if steps and not finished.cut_short:
+    path = record and Path(os.path.realpath(record))  # the program may remove the current folder, or a link
+    with started(UserProgram(command, options, url), Orders(bool(record), steps)) as running:
+        held, status = running.wait(), running.status
+        running.end()
+        if steps and not held:
             note(f"pretune: the program ended before {steps} steps were found")
-        if record:
-            _save(collect(finished.folder), record, device)
-    raise typer.Exit(finished.status)
+        if record and path:
+            _save(collect(running.folder), path, record, device)
+    raise typer.Exit(status)
 
 
-def _save(recorded: RecordedRun, path: Path, device: str) -> None:
+def _save(recorded: RecordedRun, path: Path, as_typed: Path, device: str) -> None:
     if recorded.incomplete:
         note("pretune: the recording is incomplete: TMPDIR was full, or a process had too many problems")
     if not recorded.calls:
-        note(f"pretune: no convolution, matrix product or pooling was recorded on {device}; {path} was not written")
+        note(f"pretune: no call that can be tuned ran on {device}; {as_typed} was not written")
         return
-    if kept := write_recording(recorded, path):
-        note(f"pretune: {path} was replaced; the earlier file is kept as {kept}")
+    try:
+        kept = write_recording(recorded, path)
+    except (BadInput, OSError) as error:
+        spare = Path(tempfile.mkdtemp(prefix="recording-"), path.name)
+        write_recording(recorded, spare)
+        raise PretuneError(f"{error}. The recording is in {spare}") from error
+    if kept:
+        note(f"pretune: {as_typed} was replaced; the earlier file is kept as {kept}")
     if stepping := recorded.stepping:
         processes = f", summed over {len(stepping)} processes" if len(stepping) > 1 else ""
         note(f"pretune: {recorded.steps} steps of {printable(stepping[0].marker)}{processes}")
     else:
         note("pretune: the program's steps are unknown, so no figure will be given per step")
-    tune = shlex.join(["pretune", "tune", str(path), *(["--device", "cpu"] if device == "cpu" else [])])
+    tune = shlex.join(["pretune", "tune", str(as_typed), *(["--device", "cpu"] if device == "cpu" else [])])
     note(f"pretune: {len(recorded.calls)} problems recorded; tune them with `{tune}`")

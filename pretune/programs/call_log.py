@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from pretune.schema.problem import Problem, as_problem, problem_fields, workload_line
+from pretune.schema.problem import Problem, as_problem, problem_fields
 
 MOST_PROBLEMS = 100_000
 INCOMPLETE = "incomplete"  # an empty file, which even a full disk has room for
@@ -44,11 +44,6 @@ class CallLog:
         if marker != self._marker:
             self._marker = marker
             self._counts[1:_HEADER_SLOTS] = array("Q", marker.encode()[:_MARKER_BYTES].ljust(_MARKER_BYTES))
-
-    def write_workload(self) -> None:
-        """NAME.jsonl, which is all that an earlier `pretune run` reads."""
-        if lines := [workload_line(problem, self._counts[slot]) for problem, slot in list(self._slots.items())]:
-            self._path.with_suffix(".jsonl").write_bytes(b"".join(lines))
 
     def _add(self, problem: Problem) -> int | None:
         with self._adding:

@@ -1,15 +1,17 @@
 """The files through which a command and the processes under it talk. They lie in one temporary folder."""
 
+from typing import Any
+
 import msgspec
 
-OPTIONS = "options.json"  # the arguments of `enable`
-ORDERS = "orders.json"  # apart from those, since the program's pretune may be an earlier one
-ENOUGH = "enough"  # made by a process that has taken the steps that were wanted
+ORDERS = "orders.json"
+STEPPING = ".stepping"  # after the id of a process that has begun its steps
+REFUSAL = ".refusal"  # says why a process cannot do as ordered
 REPORT = ".report"
 
 
 class Turn(msgspec.Struct, frozen=True):
-    """A stretch of steps one way. The untimed ones come first."""
+    """A stretch of steps with pretune on, or off. The untimed ones come first."""
 
     on: bool
     untimed: int
@@ -17,16 +19,27 @@ class Turn(msgspec.Struct, frozen=True):
 
 
 class Schedule(msgspec.Struct, frozen=True):
-    """What to time: the first step, and then the turns. With no `markers`, only find out what the steps are."""
+    """A process takes `warmup` steps, of which it times the first, and is held. If resumed, it takes the turns."""
 
-    on: bool = True
-    markers: tuple[str, ...] = ()  # the ranks of a pipeline each have their own
+    on: bool
+    warmup: int
     turns: tuple[Turn, ...] = ()
 
 
 class Orders(msgspec.Struct, frozen=True):
-    most_steps: int | None = None
+    record: bool = False
+    most_steps: int | None = None  # to record
     schedule: Schedule | None = None
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the program is to be ended before its own end."""
+        return bool(self.most_steps or self.schedule)
+
+
+class Handover(msgspec.Struct, frozen=True):
+    options: dict[str, Any]  # the arguments of `enable`
+    orders: Orders
 
 
 class TimedTurn(msgspec.Struct, frozen=True):
@@ -41,9 +54,10 @@ class StepReport(msgspec.Struct):
     marker: str = ""  # the optimizer, module or graph whose calls mark the steps
     steps: int = 0
     is_rank: bool = False
+    warmed_up: bool = False
     first_step_ms: float = 0.0
     start_up_ms: float = 0.0  # from the import of PyTorch to the end of the first step
     turns: list[TimedTurn] = []
     calls: dict[str, int] = {}  # served, passed and missed
     cannot_switch: str | None = None
-    cannot_compare: str | None = None
+    later_marker: str | None = None  # it took over after the warm-up, which ended the turns

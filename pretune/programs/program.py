@@ -1,22 +1,25 @@
-"""Start a command so that every Python process under it is served, and wait for it."""
+"""Start a command so that every Python process under it is served, wait for its steps, and end it."""
 
 import os
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from pretune.cache.scratch import scratch_folder
-from pretune.programs.handover import ENOUGH, OPTIONS, ORDERS, Orders
+from pretune.programs.handover import ORDERS, REFUSAL, STEPPING, Handover, Orders
+from pretune.programs.holding import Gate
+from pretune.programs.processes import is_alive, kill_all, local_ranks, processes_of
 from pretune.programs.signals import SignalRelay
 from pretune.schema.errors import BadInput, PretuneError
 
-GRACE_S = 20.0  # for a program that has taken enough steps to end by itself, and again after SIGTERM
+GRACE_S = 30.0  # for a process that lags behind the others, or that the command left in the background
 _POLL_S = 0.05
+_DRAIN_S = 0.2  # for a `tee` or a launcher to pass the last output on
 _STARTUP = Path(__file__).parents[1] / "torch" / "startup"
 
 
@@ -27,50 +30,91 @@ class UserProgram:
     url: str | None = None
 
 
-@dataclass(frozen=True)
-class FinishedRun:
-    status: int  # as a shell gives it, and 0 if the program was cut short
-    cut_short: bool  # it had taken the steps that were wanted
-    interrupted_by: int | None
-    folder: Path  # what its processes left
+class RunningProgram:
+    def __init__(self, child: "subprocess.Popen[bytes]", relay: SignalRelay, folder: Path, gate: Gate | None) -> None:
+        self.folder = folder  # where its processes leave their files
+        self._child, self._relay, self._gate = child, relay, gate
+        self._run = str(folder / ORDERS)
+        self._needs_killing = gate is not None
+
+    @property
+    def interrupted_by(self) -> int | None:
+        return self._relay.ending
+
+    @property
+    def status(self) -> int:
+        """As a shell gives it. That of a program which is held is 0, unless a signal has asked for its end."""
+        if (status := self._child.poll()) is None:
+            status = -(self.interrupted_by or 0)
+        return status if status >= 0 else 128 - status
+
+    def wait(self) -> bool:
+        """Returns True once the processes that take steps are held, and False if the program ends first."""
+        first_held = exited = None
+        while True:
+            time.sleep(_POLL_S)
+            if running := self._child.poll() is None:
+                self._relay.pass_on(self._child)
+            if self._gate is None:
+                if running:
+                    continue
+                return False
+            now, held = time.monotonic(), self._gate.held()
+            self._raise_refusal()
+            begun = {int(path.stem) for path in self.folder.glob(f"*{STEPPING}")}
+            stepping = set(filter(is_alive, begun))
+            if held:
+                first_held = first_held or now
+                if (stepping <= held and len(begun) >= local_ranks(min(held))) or now > first_held + GRACE_S:
+                    time.sleep(_DRAIN_S)
+                    return True
+            elif not running and (self.interrupted_by or not stepping):
+                exited = exited or now
+                if (begun and not self.interrupted_by) or not processes_of(None, self._run):
+                    self._needs_killing = False  # it came to its own end, and what it left running is its own affair
+                    return False
+                if now > exited + GRACE_S:
+                    return False
+
+    def resume(self) -> None:
+        """Let the processes that are held go on."""
+        assert self._gate
+        self._gate = self._gate.open()
+
+    def end(self) -> None:
+        """Kill what is left of a program that was to be cut short. None of its code runs any more."""
+        if self._needs_killing:
+            self._needs_killing = False
+            kill_all(self._child.pid if self._child.poll() is None else None, self._run)
+        if self._gate:
+            self._gate.close()
+        self._child.wait()
+
+    def _raise_refusal(self) -> None:
+        for path in self.folder.glob(f"*{REFUSAL}"):
+            if reason := path.read_text(errors="replace"):
+                raise PretuneError(f"{reason}. The program was ended")
 
 
 @contextmanager
-def finished_run(
-    program: UserProgram, orders: Orders, *, record: bool = False, stdout: int | None = None
-) -> Iterator[FinishedRun]:
-    """Run the program. Within the block its folder is still there, and no signal interrupts."""
+def started(program: UserProgram, orders: Orders, *, stdout: int | None = None) -> Iterator[RunningProgram]:
+    """Within the block the program's folder is there, and no signal interrupts. The program ends with the block."""
     with ExitStack() as stack:
         relay = stack.enter_context(SignalRelay())
         try:
             folder = stack.enter_context(scratch_folder("run"))
-            options = {**program.options, "_record_into": str(folder) if record else None}
-            (folder / OPTIONS).write_bytes(msgspec.json.encode(options))
-            (folder / ORDERS).write_bytes(msgspec.json.encode(orders))
+            (folder / ORDERS).write_bytes(msgspec.json.encode(Handover(dict(program.options), orders)))
+            gate = stack.enter_context(closing(Gate(folder))) if orders.cut_short else None
         except OSError as error:
             raise PretuneError(f"cannot write temporary files: {error.strerror}. Set TMPDIR elsewhere") from error
         search = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
-        variables = {"PYTHONPATH": search, "PRETUNE_RUN": str(folder / OPTIONS)}
+        variables = {"PYTHONPATH": search, "PRETUNE_RUN": str(folder / ORDERS)}
         variables |= {"PRETUNE_URL": program.url} if program.url else {}
+        variables |= {"PYTHONUNBUFFERED": "1"} if gate else {}  # launchers and loaders are killed with no warning
         try:
             child = subprocess.Popen(program.command, env=os.environ | variables, stdout=stdout, close_fds=False)
         except OSError as error:
             raise BadInput(f"cannot run {program.command[0]!r}: {error.strerror}") from error
-        status = _wait(child, relay, folder / ENOUGH)
-        cut_short = (folder / ENOUGH).exists() and not relay.ending
-        yield FinishedRun(0 if cut_short else status if status >= 0 else 128 - status, cut_short, relay.ending, folder)
-
-
-def _wait(child: "subprocess.Popen[bytes]", relay: SignalRelay, enough: Path) -> int:
-    """A process that has had enough raises SystemExit. That ends no program that catches it, or that waits for the
-    thread or the pool's worker that took the steps."""
-    remedies, due = [child.kill, child.terminate], None
-    while (status := child.poll()) is None:
-        relay.pass_on(child)
-        if due is None and enough.exists():
-            due = time.monotonic() + GRACE_S
-        if due and remedies and time.monotonic() > due:
-            remedies.pop()()
-            due += GRACE_S
-        time.sleep(_POLL_S)
-    return status
+        running = RunningProgram(child, relay, folder, gate)
+        stack.callback(running.end)
+        yield running

@@ -10,7 +10,6 @@ import msgspec
 from pretune.cache.atomic import replacing
 from pretune.programs.call_log import INCOMPLETE, LoggedCalls, read_call_logs
 from pretune.schema.problem import Problem, problem_fields
-from pretune.workloads import read_workloads
 
 
 @dataclass(frozen=True)
@@ -28,9 +27,6 @@ class RecordedRun:
 
 def collect(folder: Path) -> RecordedRun:
     logs = read_call_logs(folder)
-    # A program whose pretune is an earlier one leaves workloads.
-    if parts := sorted(str(path) for path in folder.glob("*.jsonl") if not path.with_suffix(".counts").exists()):
-        logs.append(LoggedCalls(Counter({item.problem: item.count for item in read_workloads(parts).items})))
     calls: Counter[Problem] = Counter()
     for log in logs:
         calls.update(log.calls)
@@ -42,6 +38,7 @@ def collect(folder: Path) -> RecordedRun:
 
 def write_recording(run: RecordedRun, path: Path) -> Path | None:
     """Returns where the file that was there is kept. That is hidden, so that no `*` reads it as a workload."""
+    path.parent.mkdir(parents=True, exist_ok=True)  # a program may clear its output folder
     kept = path.with_name(f".{path.name[:200]}.previous") if path.is_file() and path.stat().st_size else None
     if kept:
         with path.open("rb") as earlier, replacing(kept) as file:

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 
 from pretune import settings
-from pretune.programs.handover import ORDERS, Orders
+from pretune.programs.handover import STEPPING, Handover
+from pretune.programs.holding import hold_for_good, refuse
 from pretune.runtime.switches import Disabled
 from pretune.schema import fields
 from pretune.schema.problem import Problem, as_problem
@@ -18,7 +21,7 @@ from pretune.torch.eager.installation import Installation
 from pretune.torch.eager.router import REPLAY, Router, warn
 from pretune.torch.measure.recording import Recorder
 from pretune.torch.measure.step_timer import StepTimer
-from pretune.torch.measure.steps import StepFinder
+from pretune.torch.measure.steps import MarkerCall, StepFinder
 
 current: Installation | None = None
 _latest: Installation | None = None
@@ -71,19 +74,40 @@ def _install(make: Callable[[], Installation]) -> None:
 def enable_for_run() -> None:
     """Do as the `pretune run` or `pretune compare` that this process is under says."""
     global _run_recorder
-    if not (path := settings.load().run_options):
+    config = settings.load()
+    if not config.run_options:
         return
-    options, folder = msgspec.json.decode(path.read_bytes()), path.parent
-    given = (folder / ORDERS).read_bytes() if (folder / ORDERS).exists() else b"{}"  # an earlier `run` gives none
-    orders = msgspec.json.decode(given, type=Orders)
-    if options.pop("_record_into", None):
-        _run_recorder = Recorder(folder, orders.most_steps)
+    handover, folder = msgspec.json.decode(config.run_options.read_bytes(), type=Handover), config.run_options.parent
+    orders, device = handover.orders, handover.options.get("device", "cuda")
+
+    def require_gpu() -> None:
+        if orders.cut_short and device == "cuda" and not torch.cuda.device_count():
+            refuse(folder, "PyTorch finds no GPU (--device cpu tries pretune without one)")
+
+    def begin_steps() -> None:
+        require_gpu()
+        with suppress(OSError):
+            (folder / f"{os.getpid()}{STEPPING}").touch()
+
+    def record_step(step: MarkerCall) -> None:
+        if _run_recorder and _run_recorder.count_step(step):
+            if current:
+                current.report()
+            hold_for_good(folder)
+
+    if orders.cut_short and (reason := internals.unsupported(device)):
+        refuse(folder, reason + (" (--device cpu tries pretune without a GPU)" if "for CUDA" in reason else ""))
+    if orders.schedule and Disabled(config.disable).everything:
+        refuse(folder, "there is nothing to compare: PRETUNE_DISABLE is set")
+    if not config.chooses_gpus:  # a helper may have been given none, and a program may yet choose others
+        require_gpu()
+    _run_recorder = Recorder(folder, orders.most_steps) if orders.record else None
     if orders.schedule is None or orders.schedule.on:
-        enable(**options)
+        enable(**handover.options)
     if orders.schedule:
-        StepFinder(StepTimer(folder, orders.schedule, lambda: current).on_step).install()
-    elif _run_recorder and current:
-        StepFinder(_run_recorder.on_step).install()
+        StepFinder(StepTimer(folder, orders.schedule, lambda: current).on_step, begin_steps).install()
+    elif orders.record and current:
+        StepFinder(record_step, begin_steps).install()
 
 
 def disable() -> None:

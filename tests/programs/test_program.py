@@ -12,6 +12,8 @@ import pytest
 
 from pretune.programs import program
 from pretune.programs.handover import Orders
+from pretune.programs.processes import is_alive
+from pretune.schema.errors import PretuneError
 from tests.support.redis_server import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -70,11 +72,88 @@ def test_each_signal_arrives_once_however_it_is_sent(tmp_path):
         os.close(terminal)
 
 
-def test_a_program_that_stays_after_enough_steps_is_ended(monkeypatch):
-    monkeypatch.setattr(program, "GRACE_S", 0.1)
-    stubborn = 'trap "" TERM; touch "${PRETUNE_RUN%/*}/enough"; exec sleep 600'
-    with program.finished_run(program.UserProgram(["sh", "-c", stubborn], {}), Orders(1)) as finished:
-        assert (finished.status, finished.cut_short) == (0, True)
+HOLDER = """
+import atexit, os, pathlib, signal, subprocess, sys, threading, time
+from pretune.programs.holding import hold, hold_for_good
+
+def harm(*_):
+    pathlib.Path("harmed").touch()
+
+def work():
+    try:
+        (folder / f"{os.getpid()}.stepping").touch()
+        print("printed", end="")
+        log.write("logged")
+        hold(folder)
+        log.write(", resumed")
+        hold_for_good(folder)
+    finally:
+        harm()
+
+folder, log = pathlib.Path(os.environ["PRETUNE_RUN"]).parent, open("log", "w")
+atexit.register(harm)
+for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
+    signal.signal(number, harm)
+helper = subprocess.Popen(["sleep", "600"], start_new_session=True, env={"PATH": os.environ["PATH"]})
+pathlib.Path("pids").write_text(f"{os.getpid()} {helper.pid}")
+threading.Thread(target=work).start()
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    """Starts HOLDER from a shell script, in which it is called `holder`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    Path("holder.py").write_text(HOLDER)
+    return lambda script: ["bash", "-c", script.replace("holder", f"{sys.executable} holder.py")]
+
+
+def survivors():
+    return [pid for pid in map(int, Path("pids").read_text().split()) if is_alive(pid)]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "exec holder",
+        "trap 'touch harmed' EXIT TERM; holder; touch harmed",
+        "until holder; do touch harmed; done",
+        "holder | cat",
+        "(sleep 0.3; setsid holder) &",
+    ],
+)
+def test_all_of_a_held_program_ends_and_none_of_its_code_runs(launch, script, capfd):
+    with program.started(program.UserProgram(launch(script), {}), Orders(most_steps=1)) as running:
+        assert running.wait() and Path("log").read_text() == "logged"
+        running.resume()
+        assert running.wait() and running.status == 0 and len(survivors()) == 2
+    assert not survivors() and not Path("harmed").exists()
+    assert (Path("log").read_text(), capfd.readouterr().out) == ("logged, resumed", "printed")
+
+
+def test_a_process_that_lags_is_waited_for_but_not_for_ever(launch, monkeypatch):
+    monkeypatch.setattr(program, "GRACE_S", 0.2)
+    script = 'touch "${PRETUNE_RUN%/*}/$$.stepping"; holder; touch harmed'
+    with program.started(program.UserProgram(launch(script), {}), Orders(most_steps=1)) as running:
+        assert running.wait()
+    assert not survivors() and not Path("harmed").exists()
+
+
+def test_a_process_whose_command_is_gone_kills_itself():
+    code = "import pathlib, pretune.programs.holding as h; h.hold(pathlib.Path('gone'))"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == -signal.SIGKILL
+
+
+def test_a_python_that_cannot_be_served_is_ended_if_steps_were_asked_for(launch):
+    Path("torch.py").touch()
+    command = [sys.executable, "-c", "import torch, time; time.sleep(600)"]
+    with (
+        pytest.raises(PretuneError, match="not enabled in"),
+        program.started(program.UserProgram(command, {}), Orders(most_steps=1)) as running,
+    ):
+        running.wait()
 
 
 @pytest.mark.slow

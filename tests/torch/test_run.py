@@ -124,11 +124,3 @@ def test_mistakes_are_caught_before_the_program_runs(lab, tmp_path):
     assert (unwritable.returncode, "cannot write" in unwritable.output) == (2, True)
     unrecorded = lab.run("run", "--steps", 3, "--", "true")
     assert (unrecorded.returncode, "--steps needs --record" in unrecorded.output) == (2, True)
-
-
-def test_only_options_that_are_used_reach_the_program(lab):
-    def options(*given):
-        return json.loads(lab.run("run", *given, "--", "sh", "-c", 'cat "$PRETUNE_RUN"').output)
-
-    assert options().keys() == {"wait", "hand_back", "list_plans", "device", "prefetch", "_record_into"}
-    assert options("--workspace-limit", "0")["workspace_limit"] == 0

@@ -83,16 +83,19 @@ class Installation:
         return self.counts.settle(routes, self.router.executors)
 
     def close(self) -> None:
-        """Restore PyTorch's kernels, send what is unsent, and say what happened."""
+        """Restore PyTorch's kernels, and report."""
         if self._closed.is_set():
             return
         self._closed.set()
         self.switch(on=False)
-        if self.recorder:
-            self.recorder.close()
         if self._keeper:
             self._keeper.join()
             self.router.close()
+            self.report()
+
+    def report(self) -> None:
+        """Send the misses that are unsent, and print the counts. Other threads may still be calling."""
+        if self._keeper:
             self.settle()
             self.router.flush()
             with suppress(OSError, ValueError):

@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from pretune.programs.call_log import CallLog
-from pretune.programs.handover import ORDERS
 from pretune.schema.problem import Problem
 from pretune.torch.eager.router import warn
-from pretune.torch.measure.steps import MarkerCall, end_program
+from pretune.torch.measure.steps import MarkerCall
 
 
 class Recorder:
@@ -30,19 +28,13 @@ class Recorder:
 
         return count
 
-    def on_step(self, step: MarkerCall) -> None:
-        if not self._has_enough:
-            self._has_enough = bool(self._most_steps and step.marker.finished >= self._most_steps and step.is_sure)
-            steps = step.leader.finished if self._has_enough else step.leader.calls
-            # The calls in a graph are seen once, however often it is replayed.
-            self._log().set_steps(0 if step.replays_graphs or step.in_phases else steps, step.leader.name)
-        if self._has_enough:
-            end_program(self._folder)
-
-    def close(self) -> None:
-        if not (self._folder / ORDERS).exists():
-            with suppress(OSError):
-                self._log().write_workload()
+    def count_step(self, step: MarkerCall) -> bool:
+        """Returns whether the process has taken the steps that were wanted."""
+        self._has_enough = bool(self._most_steps and step.marker.finished >= self._most_steps and step.is_sure)
+        steps = step.leader.finished if self._has_enough else step.leader.calls
+        # The calls in a graph are seen once, however often it is replayed.
+        self._log().set_steps(0 if step.replays_graphs or step.in_phases else steps, step.leader.name)
+        return self._has_enough
 
     def _log(self) -> CallLog:
         process = os.getpid()

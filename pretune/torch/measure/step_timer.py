@@ -1,4 +1,4 @@
-"""Time a process's steps as `pretune compare` has scheduled them, and end it when they are taken."""
+"""Time a process's steps as `pretune compare` has scheduled them. No clock decides, so ranks switch together."""
 
 import os
 import threading
@@ -10,61 +10,67 @@ import msgspec
 import torch
 
 from pretune.programs.handover import REPORT, Schedule, StepReport, TimedTurn
+from pretune.programs.holding import hold, hold_for_good, refuse
 from pretune.torch.eager.installation import Installation
 from pretune.torch.eager.router import warn
 from pretune.torch.eager.threads import has_one_caller
-from pretune.torch.measure.steps import MarkerCall, end_program
+from pretune.torch.measure.steps import MarkerCall
 from pretune.torch.measure.stopwatch import Stopwatch, when_idle
-
-# The first run ends after any of these steps and seconds. A third of its steps is the later runs' warm-up.
-SURVEY = ((60, 6.0), (24, 30.0), (6, 120.0))
 
 
 class StepTimer:
     def __init__(self, folder: Path, schedule: Schedule, current: Callable[[], Installation | None]) -> None:
         self._folder, self._schedule, self._current = folder, schedule, current
         self._installation = current()
-        self._imported, self._first_ended = time.perf_counter(), 0.0
+        self._imported = time.perf_counter()
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
     def _start_afresh(self) -> None:
-        self._report, self._turns = StepReport(), self._take_turns()
+        self._report, self._turns, self._warm_steps = StepReport(), self._take_turns(), 0
         self._path = self._folder / f"{os.getpid()}-{os.urandom(4).hex()}{REPORT}"
 
     def on_step(self, step: MarkerCall) -> None:
-        report, marker, wanted = self._report, step.marker, self._schedule.markers
-        if not marker.finished or not (marker.name in wanted if wanted else marker is step.leader):
+        report, marker = self._report, step.marker
+        if not marker.finished or marker is not step.leader:
             return
-        if marker.name != report.marker:
-            if wanted and report.marker:
+        if self._current() is not self._installation:
+            refuse(self._folder, "there is nothing to compare: the program turns pretune on or off itself")
+        if step.replays_graphs:
+            report.cannot_switch = "the program's CUDA graphs keep the kernels that they were captured with"
+        elif threading.current_thread() is not threading.main_thread() or not has_one_caller():
+            report.cannot_switch = "threads other than the main one run PyTorch"
+        if not report.warmed_up:
+            self._warm_up(step)
+            if not report.warmed_up:
                 return
-            self._first_ended = when_idle()
-            report.first_step_ms = (self._first_ended - (step.began or self._imported)) * 1e3
-            report.start_up_ms = (self._first_ended - self._imported) * 1e3
-            report.is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
-        report.marker, report.steps = marker.name, marker.finished
-        self._find_obstacles(step)
-        if report.cannot_compare or not (next(self._turns, False) if wanted else self._survey(step)):
+            hold(self._folder)
+        elif marker.name != report.marker:
+            report.later_marker = marker.name
+        else:
+            report.steps = marker.finished
+        if report.later_marker or not next(self._turns, False):
             self._write()
-            end_program(self._folder)
+            if self._installation:
+                self._installation.report()
+            hold_for_good(self._folder)
 
-    def _survey(self, step: MarkerCall) -> bool:
-        """Whether to go on."""
-        assert self._installation
-        self._installation.settle()
-        self._report.calls = dict(self._installation.counts.totals)
+    def _warm_up(self, step: MarkerCall) -> None:
+        report = self._report
+        if step.marker.name != report.marker:
+            ended = when_idle()
+            report.first_step_ms = (ended - (step.began or self._imported)) * 1e3
+            report.start_up_ms = (ended - self._imported) * 1e3
+            report.is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._warm_steps += step.is_sure
+        report.marker, report.steps = step.marker.name, step.marker.finished
+        report.warmed_up = self._warm_steps >= self._schedule.warmup
         self._write()
-        if self._report.is_rank:  # all must leave at the same step, whatever their clocks say
-            return self._report.steps < SURVEY[0][0] or not step.is_sure
-        elapsed_s = time.perf_counter() - self._first_ended
-        return not (any(self._report.steps >= steps and elapsed_s >= s for steps, s in SURVEY) and step.is_sure)
 
     def _take_turns(self) -> Iterator[bool]:
         """Yields to let the program take a step."""
         on = self._schedule.on
         for turn in self._schedule.turns:
-            self._write()
             if self._installation and turn.on != on:
                 if self._report.cannot_switch:
                     return
@@ -75,20 +81,12 @@ class StepTimer:
                 yield from (True for _ in range(turn.timed))
                 elapsed_ms, peak_bytes = stopwatch.read()
                 self._report.turns.append(TimedTurn(on, elapsed_ms / turn.timed, peak_bytes))
-
-    def _find_obstacles(self, step: MarkerCall) -> None:
-        if self._current() is not self._installation:
-            self._report.cannot_compare = "the program turns pretune on or off itself"
-        elif self._schedule.on and not self._installation:
-            self._report.cannot_compare = "PRETUNE_DISABLE is set, or this PyTorch cannot be served on this device"
-        if step.replays_graphs:
-            self._report.cannot_switch = "the program's CUDA graphs keep the kernels that they were captured with"
-        elif threading.current_thread() is not threading.main_thread() or not has_one_caller():
-            self._report.cannot_switch = "several threads run PyTorch"
-        elif self._report.is_rank and torch.distributed.get_world_size() > 1:
-            self._report.cannot_switch = "the program has several ranks"
+            self._write()
 
     def _write(self) -> None:
+        if self._installation:
+            self._installation.settle()
+            self._report.calls = dict(self._installation.counts.totals)
         draft = self._path.with_suffix(".draft")
         try:
             draft.write_bytes(msgspec.json.encode(self._report))

@@ -10,11 +10,9 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import wraps
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -24,7 +22,6 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
-from pretune.programs.handover import ENOUGH
 from pretune.torch.internals import C, hidden_from_dynamo
 
 MOST_CALLS_BEFORE_TRAINING = 100  # of a module, in a program that has made an optimizer and not stepped it
@@ -72,21 +69,15 @@ def _was_made(kind: type[Optimizer]) -> bool:
     return hasattr(kind.step, "hooked") or any(map(_was_made, kind.__subclasses__()))
 
 
-def end_program(folder: Path) -> NoReturn:
-    """Leave as sys.exit() does, and tell the command, which ends the program if that does not."""
-    with suppress(OSError):
-        (folder / ENOUGH).touch()
-    raise SystemExit(0)
-
-
 class _Nesting(threading.local):
     in_module = False
 
 
 class StepFinder:
-    def __init__(self, on_step: Callable[[MarkerCall], None]) -> None:
-        """`on_step` is told of every marker's call, one at a time, and never during a capture."""
-        self._on_step, self._nesting = on_step, _Nesting()
+    def __init__(self, on_step: Callable[[MarkerCall], None], on_first: Callable[[], None]) -> None:
+        """`on_step` is told of every marker's call, one at a time, and never during a capture. `on_first` comes before
+        the first of them in each process."""
+        self._on_step, self._on_first, self._nesting = on_step, on_first, _Nesting()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -165,6 +156,8 @@ class StepFinder:
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 self._captured.append(marker)
                 return
+            if self._leader is None:
+                self._on_first()
             marker.calls, marker.last_seen = marker.calls + 1, next(self._clock)
             leader = self._leader or marker
             if marker.calls == 2 and marker.trains == leader.trains and (marker.trains or marker.parameters):

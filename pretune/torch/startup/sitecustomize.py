@@ -7,6 +7,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +20,11 @@ def _enable() -> None:
 
         enable_for_run()
     except Exception as error:
-        print(f"pretune: not enabled in {sys.executable}: {error}. PyTorch runs every call.", file=sys.stderr)
+        reason = f"not enabled in {sys.executable}: {error}"
+        print(f"pretune: {reason}. PyTorch runs every call.", file=sys.stderr)
+        # A command that was to end the program after some steps reads this, and ends it now. See programs/handover.py.
+        with suppress(OSError, KeyError), open(f"{os.environ['PRETUNE_RUN']}.refusal", "w") as file:  # noqa: PTH123
+            file.write(reason)
 
 
 class _AfterTorch:

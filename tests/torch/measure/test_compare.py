@@ -12,27 +12,38 @@ from tests.support.tuning import keep
 
 LAYER = Gemm(dtype="f32", m=64, n=16, k=32, trans_b=True)
 
-# A step takes 100 ms while `mm` is overridden and 125 ms while not. The first takes 2 s and 1 s more, and the ten
-# after it are slow too, as is the one after a switch.
+# A step takes 100 ms while `mm` is overridden and 125 ms while not. The first takes 2 s and 1 s more, and the two
+# after it are slow too, as is the one after a switch. Each step logs 1 if it was overridden, and 0 if not.
 CLOCKED = """
-import itertools, os, sys, time
+import os, sys, threading, time
 now = 0.0
 time.perf_counter = lambda: now
 import torch
 torch.set_num_threads(1)
 if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
-model, was_on = torch.nn.Linear(32, 16, bias=False), None
+model = torch.nn.Linear(32, 16, bias=False)
 now += 5
-for step in range(int(sys.argv[1])):
-    model(torch.ones(64, 32))
-    on = "registration.py" in torch._C._dispatch_dump("aten::mm")
-    now += (0.1 if on else 0.125) + ((2 if on else 1) if step == 0 else 0.5 * (step < int(sys.argv[2]) or on != was_on))
-    was_on = on
-    if "RANK" in os.environ:
-        torch.distributed.barrier()
-    print("a step")
+
+def loop():
+    global now
+    was_on, log = None, open(f"{sys.argv[0]}.{os.getpid()}.steps", "w")
+    try:
+        for step in range(int(sys.argv[1])):
+            model(torch.ones(64, 32))
+            on = "registration.py" in torch._C._dispatch_dump("aten::mm")
+            now += (0.1 if on else 0.125) + (1 + on if step == 0 else 0.5 * (step < 3 or on != was_on))
+            was_on = on
+            if "RANK" in os.environ:
+                torch.distributed.barrier()
+            log.write(str(int(on)))
+    finally:
+        log.write(" and a checkpoint")
+        log.close()
+
+threading.Thread(target=loop).start() if "thread" in sys.argv else loop()
 """
+SWITCHED = "111111" + "00" + "00111" + "11000" + "0011111000" * 3
 
 ON_GPU = """
 import sys, torch
@@ -59,41 +70,75 @@ for _ in range(int(sys.argv[2])):
 
 def compare(lab, code, *arguments, launcher=(), options=("--device", "cpu", "--json")):
     (lab.folder / "program.py").write_text(code)
-    command = lab.run(
-        "compare", "--starts", 1, *options, "--", sys.executable, *launcher, lab.folder / "program.py", *arguments
-    )
+    command = lab.run("compare", *options, "--", sys.executable, *launcher, lab.folder / "program.py", *arguments)
     assert command.returncode == 0 and "Traceback" not in command.output, command.output
-    return json.loads(command.output.splitlines()[-1]) if "--json" in options else command.output
+    return json.loads(command.output.splitlines()[-1]) if "--json" in options else " ".join(command.output.split())
+
+
+def steps_taken(lab):
+    """By each process that was started."""
+    return sorted(path.read_text() for path in lab.folder.glob("*.steps"))
 
 
 def times(row):
     return pytest.approx((row["on_ms"], row["off_ms"]))
 
 
-def test_an_endless_program_is_timed_both_ways_after_its_warm_up(lab):
+def test_an_endless_program_is_started_once_and_timed_both_ways(lab):
     keep(*winners("cpu", [LAYER]))
-    result = compare(lab, CLOCKED, 10**9, 11)
-    assert [times(result[row]) for row in ("step", "first_step", "start_up")] == [
-        (100, 125),
-        (2100, 1125),
-        (7100, 6125),
-    ]
-    assert (result["step"]["samples"], result["step"]["verdict"]) == (10, "faster")
-    assert result["first_step"]["verdict"] == "noise unknown"
-    assert (result["marker"], result["interleaved"], result["notes"]) == ("the module Linear", True, [])
-    assert result["calls"]["served"] >= 60 and result["on_peak_bytes"] is None
+    result = compare(lab, CLOCKED, 10**9)
+    assert steps_taken(lab) == [SWITCHED] and len(SWITCHED) == 48
+    assert (times(result["step"]), result["step"]["samples"], result["step"]["verdict"]) == ((100, 125), 8, "faster")
+    assert (result["marker"], result["interleaved"], result["first_step"]) == ("the module Linear", True, None)
+    assert result["calls"]["served"] == SWITCHED.count("1") and "--starts" in result["notes"][0]
 
 
-def test_a_short_program_is_timed_in_separate_runs(lab):
-    output = " ".join(compare(lab, CLOCKED, 7, 3, options=("--device", "cpu")).split())
-    assert "step 125.000 ms 100.000 ms 1.250x noise unknown" in output
-    assert "only 6 steps were seen" in output and "record and tune the program first" in output
+def test_further_starts_time_the_first_step(lab):
+    keep(*winners("cpu", [LAYER]))
+    result = compare(lab, CLOCKED, 10**9, options=("--device", "cpu", "--json", "--starts", 1))
+    assert steps_taken(lab) == ["0" * 8, SWITCHED, "1" * 8]
+    assert (times(result["first_step"]), times(result["start_up"])) == ((2100, 1125), (7100, 6125))
+    assert (result["first_step"]["verdict"], result["notes"]) == ("noise unknown", [])
 
 
-def test_ranks_are_never_switched_and_end_together(lab):
-    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1")
-    result = compare(lab, CLOCKED, 10**9, 11, launcher=(*torchrun, "--master-port", free_port()))
-    assert (result["processes"], result["interleaved"], times(result["step"])) == (2, False, (100, 125))
+def test_it_stops_early_if_nothing_is_served(lab):
+    output = compare(lab, CLOCKED, 10**9, options=("--device", "cpu", "--starts", 3))
+    assert steps_taken(lab) == ["1" * 6] and "No call was served in 6 steps: record and tune" in output
+
+
+def test_a_program_that_cannot_be_switched_is_not_started_again_unasked(lab):
+    keep(*winners("cpu", [LAYER]))
+    result = compare(lab, CLOCKED, 10**9, "thread")
+    assert steps_taken(lab) == ["1" * 6] and (result["step"], result["interleaved"]) == (None, False)
+    assert "threads other than the main one" in result["notes"][0] and "--starts" in result["notes"][0]
+
+
+def test_a_short_program_is_timed_in_separate_starts(lab):
+    keep(*winners("cpu", [LAYER]))
+    output = compare(lab, CLOCKED, 7, options=("--device", "cpu", "--starts", 1))
+    assert "step 125.000 ms 100.000 ms 1.250x noise unknown" in output and "only 6 steps were seen" in output
+
+
+def test_a_program_whose_steps_change_is_still_ended(lab):
+    keep(*winners("cpu", [LAYER]))
+    code = """
+import torch
+model = torch.nn.Linear(32, 16, bias=False)
+while True:
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(7):
+        model(torch.ones(64, 32))
+        optimizer.step()
+"""
+    assert "the optimizer SGD #2 took over" in compare(lab, code)["notes"][0]
+
+
+def test_ranks_switch_and_end_together(lab):
+    keep(*winners("cpu", [LAYER]))
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--max-restarts", 3, "--master-addr", "127.0.0.1")
+    result = compare(lab, CLOCKED, 10**9, launcher=(*torchrun, "--master-port", free_port()))
+    assert steps_taken(lab) == [SWITCHED] * 2
+    assert (result["processes"], result["interleaved"], times(result["step"])) == (2, True, (100, 125))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +161,7 @@ def test_what_cannot_be_compared_is_said(lab, code, reason):
 @pytest.mark.parametrize("kind", ["eager", "graph"])
 def test_the_gpus_time_and_memory_are_measured_and_graphs_are_not_switched(lab, kind):
     keep(*winners("cuda", [LAYER]))
-    result = compare(lab, ON_GPU, kind, 120, options=("--json",))
+    result = compare(lab, ON_GPU, kind, 120, options=("--json", *("--starts", 1) * (kind == "graph")))
     assert result["marker"] == ("the optimizer SGD" if kind == "eager" else "a CUDA graph of the optimizer SGD")
     assert result["interleaved"] == (kind == "eager") and result["calls"]["served"] > 0
     assert min(result["step"]["on_ms"], result["step"]["off_ms"]) > 5

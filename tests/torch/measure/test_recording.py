@@ -1,13 +1,16 @@
 """`pretune run --record`. Each case poses a GEMM with an m of its own, so that one program can hold many."""
 
 import json
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
 from pretune.programs.call_log import read_call_logs
 from pretune.programs.handover import Orders
-from pretune.programs.program import UserProgram, finished_run
+from pretune.programs.processes import is_alive
+from pretune.programs.program import UserProgram, started
 
 PRELUDE = """
 import multiprocessing, os, resource, signal, sys, torch
@@ -83,10 +86,8 @@ def one_after_another(m):
 def compiled(m):
     graphs = []
     model = torch.compile(nn.Sequential(Model(m)), backend=lambda made, _: graphs.append(made) or made, fullgraph=True)
-    try:
-        for _ in range(9):
-            model(None)
-    finally:
+    for _ in range(9):
+        model(None)
         print("compiled", len(graphs), "graph", file=sys.stderr)
 
 def load(m):
@@ -97,14 +98,12 @@ def load(m):
     assert len(list(torch.utils.data.DataLoader(Images(range(9)), num_workers=1))) == 9
 
 import torch._dynamo
-forked(train, Model(2), 9, 3)
-forked(train, Model(3), 9, 1, 2)
-forked(infer, 4)
-forked(validate_first, 5)
 forked(one_after_another, 6)
-forked(compiled, 7)
 forked(load, 8)
 forked(multiply, 9)
+loops = (train, Model(2), 9, 3), (train, Model(3), 9, 1, 2), (infer, 4), (validate_first, 5), (compiled, 7)
+for loop, *given in loops:
+    multiprocessing.get_context("fork").Process(target=loop, args=given).start()
 """
 
 
@@ -123,10 +122,12 @@ def test_no_call_is_lost_however_a_process_ends(lab):
 
 @pytest.mark.slow
 def test_steps_are_found_in_loops_of_many_kinds(monkeypatch, capfd):
-    monkeypatch.setattr("pretune.programs.program.GRACE_S", 600)  # the children are ended, and the parent goes on
+    monkeypatch.setattr("pretune.programs.program.GRACE_S", 600)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "6")  # as many children call a module
     program = UserProgram([sys.executable, "-c", PRELUDE + LOOPS], {"device": "cpu"})
-    with finished_run(program, Orders(most_steps=5), record=True) as finished:
-        logs = read_call_logs(finished.folder)
+    with started(program, Orders(record=True, most_steps=5)) as running:
+        assert running.wait()
+        logs = read_call_logs(running.folder)
     output = capfd.readouterr().err
     assert "Traceback" not in output and "Warning" not in output, output
     found = {
@@ -143,24 +144,52 @@ def test_steps_are_found_in_loops_of_many_kinds(monkeypatch, capfd):
         8: (9, 0, 0),
         9: (20, 0, 0),
     }
-    assert "compiled 1 graph" in output
+    assert output.count("compiled 1 graph") == 5
 
 
-def test_an_endless_program_ends_cleanly_and_an_earlier_recording_is_kept(lab):
+def test_an_endless_program_is_killed_with_its_loader_and_an_earlier_recording_is_kept(lab):
     (lab.folder / "seen.jsonl").write_text("earlier\n")
     endless = """
+class Workers(list):
+    def __getitem__(self, index):
+        return os.getpid()
+
 model = nn.Linear(4, 4)
 try:
-    while True:
+    for worker in torch.utils.data.DataLoader(Workers(range(10**5)), num_workers=1):
         model(torch.ones(7, 4)).sum().backward()
+        print(f"step of {worker.item()}", end=";")
 finally:
-    multiply(9)
-    print("cleaned up")
+    print("saved a checkpoint")
 """
     output, lines = record(lab, endless, "--steps", 3)
     assert [(line["count"], line["steps"], line["processes"]) for line in lines.values()] == [(3, 3, 1)] * 2
-    assert "cleaned up" in output and "seen.jsonl was replaced" in output
+    workers = re.findall(r"step of (\d+);", output)
+    assert len(workers) == 3 and not is_alive(int(workers[0])) and "saved a checkpoint" not in output
+    assert "0 calls served, 0 passed through, 6 missed" in output and "seen.jsonl was replaced" in output
     assert (lab.folder / ".seen.jsonl.previous").read_text() == "earlier\n"
+
+
+@pytest.mark.parametrize("command", [("compare",), ("run", "--steps", 3, "--record", "seen.jsonl")])
+def test_no_gpu_is_said_before_a_step_is_taken(lab, command, monkeypatch):
+    monkeypatch.chdir(lab.folder)
+    code = "import torch; torch.nn.Identity()(0); print('went', 'on')"
+    refused = lab.run(*command, "--", sys.executable, "-c", code, CUDA_VISIBLE_DEVICES="")
+    assert refused.returncode == 1 and "--device cpu" in refused.output and "went on" not in refused.output
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_a_recording_survives_the_removal_of_its_folder(lab, monkeypatch, blocked):
+    folder = lab.folder / "out" / "run"
+    folder.mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    code = f"{PRELUDE}multiply(2); import shutil; shutil.rmtree({str(folder.parent)!r})"
+    code += f"; open({str(folder.parent)!r}, 'w').close()" * blocked
+    command = lab.run(
+        "run", "--device", "cpu", "--record", "seen.jsonl", "--", sys.executable, "-c", code, TMPDIR=str(lab.folder)
+    )
+    path = Path(re.search(r"The recording is in (.*)", command.output)[1]) if blocked else folder / "seen.jsonl"
+    assert (command.returncode, json.loads(path.read_text())["count"]) == (blocked, 20)
 
 
 def test_a_full_disk_costs_only_the_new_problems_and_is_said(lab):
