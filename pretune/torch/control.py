@@ -2,31 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import msgspec
-import torch
-
 from pretune import settings
-from pretune.programs.handover import STEPPING, Handover
-from pretune.programs.holding import hold_for_good, refuse
 from pretune.runtime.switches import Disabled
 from pretune.schema import fields
 from pretune.schema.problem import Problem, as_problem
 from pretune.torch import internals
-from pretune.torch.eager.installation import Installation
+from pretune.torch.eager.installation import Installation, MakeCounter
 from pretune.torch.eager.router import REPLAY, Router, warn
-from pretune.torch.measure.recording import Recorder
-from pretune.torch.measure.step_timer import StepTimer
-from pretune.torch.measure.steps import MarkerCall, StepFinder
 
 current: Installation | None = None
 _latest: Installation | None = None
 _make: Callable[[], Installation]
-_run_recorder: Recorder | None = None  # it outlasts the program's own calls of `enable`
+recorder: MakeCounter | None = None  # set for a recording. It outlasts the program's own calls of `enable`
 
 
 def enable(
@@ -39,7 +29,6 @@ def enable(
     list_plans: bool = False,
     device: str = "cuda",
     replay: str = "auto",
-    _record_into: str | None = None,
 ) -> None:
     """Serve this process's convolutions, matrix products, pooling and attention from the cache. Call it while no other
     thread runs PyTorch. It does not touch CUDA, and replaces an earlier call's options.
@@ -55,7 +44,6 @@ def enable(
     replay = fields.choice("replay", replay, tuple(REPLAY))
     limit = None if workspace_limit is None else fields.whole("workspace_limit", workspace_limit, 0, 1 << 62)
     problems, config = [as_problem(problem) for problem in prefetch], settings.load(url)
-    recorder = Recorder(Path(_record_into)) if _record_into else _run_recorder
     disable()
     if reason := internals.unsupported(device):
         warn(reason)
@@ -69,45 +57,6 @@ def _install(make: Callable[[], Installation]) -> None:
     current = _latest = make()
     _make = make
     current.switch(on=True)
-
-
-def enable_for_run() -> None:
-    """Do as the `pretune run` or `pretune compare` that this process is under says."""
-    global _run_recorder
-    config = settings.load()
-    if not config.run_options:
-        return
-    handover, folder = msgspec.json.decode(config.run_options.read_bytes(), type=Handover), config.run_options.parent
-    orders, device = handover.orders, handover.options.get("device", "cuda")
-
-    def require_gpu() -> None:
-        if orders.cut_short and device == "cuda" and not torch.cuda.device_count():
-            refuse(folder, "PyTorch finds no GPU (--device cpu tries pretune without one)")
-
-    def begin_steps() -> None:
-        require_gpu()
-        with suppress(OSError):
-            (folder / f"{os.getpid()}{STEPPING}").touch()
-
-    def record_step(step: MarkerCall) -> None:
-        if _run_recorder and _run_recorder.count_step(step):
-            if current:
-                current.report()
-            hold_for_good(folder)
-
-    if orders.cut_short and (reason := internals.unsupported(device)):
-        refuse(folder, reason + (" (--device cpu tries pretune without a GPU)" if "for CUDA" in reason else ""))
-    if orders.schedule and Disabled(config.disable).everything:
-        refuse(folder, "there is nothing to compare: PRETUNE_DISABLE is set")
-    if not config.chooses_gpus:  # a helper may have been given none, and a program may yet choose others
-        require_gpu()
-    _run_recorder = Recorder(folder, orders.most_steps) if orders.record else None
-    if orders.schedule is None or orders.schedule.on:
-        enable(**handover.options)
-    if orders.schedule:
-        StepFinder(StepTimer(folder, orders.schedule, lambda: current).on_step, begin_steps).install()
-    elif orders.record and current:
-        StepFinder(record_step, begin_steps).install()
 
 
 def disable() -> None:

@@ -16,6 +16,7 @@ from pretune.programs.recording import collect
 from pretune.runtime import replays
 from pretune.schema.record import Policy
 from pretune.torch import control
+from pretune.torch.measure.recording import Recorder
 from tests.support import records
 from tests.support.tuning import keep
 
@@ -25,8 +26,9 @@ _backend = cache(open_backend)
 
 def recorded(device, function):
     """What the function returns under PyTorch's own kernels, and the problems that it poses, with counts."""
-    with tempfile.TemporaryDirectory() as folder:
-        pretune.torch.enable(device=device, _record_into=folder)
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(control, "recorder", Recorder(Path(folder)).counter)
+        pretune.torch.enable(device=device)
         try:
             result = function()
         finally:

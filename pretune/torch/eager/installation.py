@@ -6,13 +6,14 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing import util
 from typing import Any
 
 from pretune.schema.aten import attention
+from pretune.schema.problem import Problem
 from pretune.torch.eager.attention.override import AttentionOverride
 from pretune.torch.eager.call_counts import CallCounts
 from pretune.torch.eager.override import MOST_ROUTES, NOT_TUNED, Override
@@ -21,13 +22,14 @@ from pretune.torch.eager.router import Router
 from pretune.torch.eager.routes import Route
 from pretune.torch.eager.threads import has_one_caller
 from pretune.torch.internals import hidden_from_dynamo
-from pretune.torch.measure.recording import Recorder
 from pretune.torch.operators import ADAPTERS
 
 TICK_S = 1.0
 RETRY_TICKS = 10
 FIRST_REST_S, _LONGEST_REST_S = 30.0, 600.0
 _OVERRIDES = {attention.NAME: AttentionOverride}
+
+MakeCounter = Callable[[Sequence[Problem]], Callable[[], None]]  # gives what to run at each call that poses these
 
 _errands: deque[Callable[[], None]] = deque()
 
@@ -51,7 +53,7 @@ def _on_main_thread(errand: Callable[[], None]) -> None:
 
 class Installation:
     def __init__(
-        self, router: Router, recorder: Recorder | None, device: str, hands_back: bool, list_plans: bool
+        self, router: Router, recorder: MakeCounter | None, device: str, hands_back: bool, list_plans: bool
     ) -> None:
         self.router, self.recorder, self.hands_back, self._list_plans = router, recorder, hands_back, list_plans
         self.counts, self.samples = CallCounts(), SharedSamples(router.replay_counts)
@@ -115,7 +117,7 @@ class Installation:
             atexit.register(self.close)
         route = self.router.route(name, arguments, named, pose_now=self.recorder is not None)
         if self.recorder and route.bound:
-            route.on_call = self.recorder.counter([each.problem for each in route.bound])
+            route.on_call = self.recorder([each.problem for each in route.bound])
         return route
 
     def retire(self, route: Route) -> None:

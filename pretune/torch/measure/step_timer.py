@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -11,7 +11,7 @@ import torch
 
 from pretune.programs.handover import REPORT, Schedule, StepReport, TimedTurn
 from pretune.programs.holding import hold, hold_for_good, refuse
-from pretune.torch.eager.installation import Installation
+from pretune.torch import control
 from pretune.torch.eager.router import warn
 from pretune.torch.eager.threads import has_one_caller
 from pretune.torch.measure.steps import MarkerCall
@@ -19,9 +19,9 @@ from pretune.torch.measure.stopwatch import Stopwatch, when_idle
 
 
 class StepTimer:
-    def __init__(self, folder: Path, schedule: Schedule, current: Callable[[], Installation | None]) -> None:
-        self._folder, self._schedule, self._current = folder, schedule, current
-        self._installation = current()
+    def __init__(self, folder: Path, schedule: Schedule) -> None:
+        self._folder, self._schedule = folder, schedule
+        self._installation = control.current
         self._imported = time.perf_counter()
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
@@ -34,7 +34,7 @@ class StepTimer:
         report, marker = self._report, step.marker
         if not marker.finished or marker is not step.leader:
             return
-        if self._current() is not self._installation:
+        if control.current is not self._installation:
             refuse(self._folder, "there is nothing to compare: the program turns pretune on or off itself")
         if step.replays_graphs:
             report.cannot_switch = "the program's CUDA graphs keep the kernels that they were captured with"

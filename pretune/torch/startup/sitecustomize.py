@@ -16,7 +16,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120
 
 def _enable() -> None:
     try:
-        from pretune.torch.control import enable_for_run
+        from pretune.torch.measure.orders import enable_for_run
 
         enable_for_run()
     except Exception as error:
