@@ -13,7 +13,6 @@ those, and `seen_ms` the mean when each comes again, in the next turn. At a fixe
 later steps. `errors` are those of one attention call's output and gradients against f32, relative to their norms.
 """
 
-import argparse
 import json
 import os
 import random
@@ -26,7 +25,9 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.common import gpu_target, in_turn, parser_for, pretune_command, relative_error
 from benchmarks.remote import Remote, wait_until_ready
+from benchmarks.saving import save
 
 SIDES = ("default", "cudnn-off", "empty", "tuned")
 RECORDED, WARM_UP, TIMED = 10, 3, 12
@@ -86,7 +87,7 @@ def attention_alone(torch, shapes, training=False, bias=None, **options):
         ours = call(*tensors)
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             right = call(*(each.detach().float().requires_grad_(training) for each in tensors))
-        return [round(((mine - it).norm() / it.norm()).item(), 5) for mine, it in zip(ours, right, strict=True)]
+        return [round(relative_error(mine, it), 5) for mine, it in zip(ours, right, strict=True)]
 
     step.errors = errors
     return step
@@ -167,36 +168,41 @@ class Side:
         return {"errors": self.step.errors(length)} if hasattr(self.step, "errors") else {}
 
 
-def contest(case, remotes, timed):
+def contest(remotes, timed):
     lengths, *_ = [remote("load", WARM_UP + timed) for remote in remotes.values()]
     first_s = {side: remote("first_s", lengths[0]) for side, remote in remotes.items()}
     times = {side: [] for side in remotes}
     for turn, length in enumerate(lengths[1:WARM_UP] + [length for length in lengths[WARM_UP:] for _ in range(2)]):
-        for side in list(remotes)[:: -1 if turn // 2 % 2 else 1]:
+        for side in in_turn(remotes, turn // 2):
             times[side].append(remotes[side]("step_ms", length))
+    figures = {}
     for side, remote in remotes.items():
         taken = times[side][WARM_UP - 1 :]
         new, seen = (taken[::2], taken[1::2]) if len(set(lengths)) > 1 else (taken[:timed], taken[timed:])
         found = {"first_s": first_s[side], "new_ms": fmean(new), "worst_ms": max(new), "seen_ms": fmean(seen)}
         rounded = {name: round(value, 2) for name, value in found.items()}
-        print(json.dumps({"case": case, "side": side} | rounded | remote("errors", lengths[-1])), flush=True)
+        figures[side] = rounded | remote("errors", lengths[-1])
         remote.end()
+    return figures
 
 
 def time_cases(cases, sides, timed):
+    gpu = gpu_target()
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="pretune-"))
         everyone = {case: {side: Remote(stack, Side, case, side, scratch) for side in sides} for case in cases}
         wait_until_ready(everyone.values())
         for case, remotes in everyone.items():
-            contest(case, remotes, timed)
+            save("attention", case, contest(remotes, timed), gpu)
 
 
 def record(case):
     with tempfile.TemporaryDirectory(prefix="pretune-") as folder:
-        recording, python = Path(folder, "recording.jsonl"), [sys.executable, "-m"]
-        steps = [*python, "benchmarks.attention", "steps", case]
-        subprocess.run([*python, "pretune", "run", "--record", recording, "--", *steps], check=True)
+        recording, steps = (
+            Path(folder, "recording.jsonl"),
+            [sys.executable, "-m", "benchmarks.attention", "steps", case],
+        )
+        subprocess.run(pretune_command("run", "--record", recording, "--", *steps), check=True)
         print(*(line for line in recording.read_text().splitlines() if json.loads(line)["op"] == "attention"), sep="\n")
 
 
@@ -207,7 +213,7 @@ def steps(case):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("action", choices=["record", "time", "steps"], help="`steps` is the program that is recorded")
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--sides", nargs="+", choices=(*SIDES, "again"), default=SIDES)

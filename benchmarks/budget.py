@@ -11,8 +11,6 @@ recorded time; it does so for each workload, then for all together. Beside it st
 that knows every record beforehand. `tune` runs the command on all together, with an empty home.
 """
 
-import argparse
-import json
 import os
 import subprocess
 import sys
@@ -20,6 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.common import parser_for, pretune_command
+from benchmarks.saving import save
 from pretune.cache.home import open_home
 from pretune.cache.reading import ABSENT
 from pretune.cache.snapshot import Snapshot
@@ -40,7 +40,7 @@ def saving_us(records, calls):
     return sum(calls[record.problem] * serving(record).saved_us for record in records)
 
 
-def seconds(records):
+def tuning_s(records):
     return sum(record.evidence.seconds for record in records)
 
 
@@ -53,9 +53,9 @@ def replay(records, calls, budget_s, info):
             problem: estimator.estimate(problem, calls[problem], record.evidence.effort, ABSENT)
             for problem, record in left.items()
         }
-        chosen = fitting(best_first(estimates).items(), budget_s - seconds(done))
+        chosen = fitting(best_first(estimates).items(), budget_s - tuning_s(done))
         for problem in chosen:
-            if seconds([*done, left[problem]]) > budget_s:
+            if tuning_s([*done, left[problem]]) > budget_s:
                 return done
             done.append(left.pop(problem))
         if not chosen:
@@ -76,7 +76,7 @@ def really_tune(sources, records, calls, budget_s, info, device):
     options = "--device", device, "--effort", effort, "--budget", f"{budget_s:.3f}s"
     env = {name: value for name, value in os.environ.items() if name not in ("PRETUNE_URL", "PRETUNE_SNAPSHOT")}
     with tempfile.TemporaryDirectory() as home:
-        command = [sys.executable, "-m", "pretune", "tune", *sources, *options]
+        command = pretune_command("tune", *sources, *options)
         subprocess.run(command, env=env | {"PRETUNE_HOME": home}, stdout=sys.stderr, check=False)
         with open_home(Path(home)) as plans:
             return {"budget": list(records_of(plans, info.target.id, calls).values())}
@@ -85,10 +85,10 @@ def really_tune(sources, records, calls, budget_s, info, device):
 def measure(arguments, plans, info, sources):
     calls = read_workloads(sources).calls
     records = records_of(plans, info.target.id, calls)
-    full_s, full_us = seconds(records.values()), saving_us(records.values(), calls)
+    full_s, full_us = tuning_s(records.values()), saving_us(records.values(), calls)
     estimator = Estimator(info.target.id, info.ceilings)
     estimated_s = sum(estimator.estimate(p, 1, r.evidence.effort, ABSENT).tuning_s for p, r in records.items())
-    row = {"workload": " ".join(sources), "target": info.target.id, "problems": len(records)}
+    row = {"workload": " ".join(sources), "problems": len(records)}
     row |= {"no_record": len(calls) - len(records), "full_s": round(full_s, 1), "estimated_s": round(estimated_s, 1)}
     row |= {"full_saving_us": round(full_us, 1), "budget_s": round(budget_s := arguments.share * full_s, 1)}
     if arguments.action == "replay":
@@ -97,13 +97,13 @@ def measure(arguments, plans, info, sources):
         started = time.monotonic()
         ways = really_tune(sources, records, calls, budget_s, info, arguments.device)
         row["wall_s"] = round(time.monotonic() - started, 1)
-    row |= {"tuned": len(ways["budget"]), "spent_s": round(seconds(ways["budget"]), 1)}
+    row |= {"tuned": len(ways["budget"]), "spent_s": round(tuning_s(ways["budget"]), 1)}
     shares = {way: round(saving_us(done, calls) / full_us, 3) if full_us else None for way, done in ways.items()}
     return row | {"share_of_saving": shares}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("action", choices=["replay", "tune"])
     parser.add_argument("snapshot", type=Path, help="the workloads, fully tuned")
     parser.add_argument("workloads", nargs="+")
@@ -116,7 +116,8 @@ def main():
         info = infos[choose_target(arguments.target, infos)]
         apart = arguments.action == "replay" and len(arguments.workloads) > 1
         for sources in [*([source] for source in arguments.workloads if apart), arguments.workloads]:
-            print(json.dumps(measure(arguments, plans, info, sources)), flush=True)
+            case = f"{arguments.action} {Path(sources[0]).stem if len(sources) == 1 else 'all'}"
+            save("budget", case, measure(arguments, plans, info, sources), info.target.id)
 
 
 if __name__ == "__main__":

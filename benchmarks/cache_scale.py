@@ -5,14 +5,11 @@
 The records are copies of those in the snapshot, each under a problem of its own; without one they are made up.
 """
 
-import argparse
 import itertools
 import multiprocessing
 import os
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
@@ -21,6 +18,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from benchmarks.common import parser_for, pretune_output, seconds
+from benchmarks.saving import save
 from pretune import settings
 from pretune.cache import keys, misses
 from pretune.cache.connection import connect
@@ -46,14 +45,9 @@ FORK = multiprocessing.get_context("fork")
 
 def load_samples(path):
     if path is None:
-        print("Records: made up, with two cuBLASLt plans each and no attachment")
         return [tuned(gemm(), H200, [CublasLtPlan(66, tile, 35, cluster_shape=3) for tile in (23, 24)])]
     with Snapshot(path) as snapshot:
-        samples = [
-            snapshot.with_attachments(each) for known in snapshot.targets() for each in snapshot.records(known.id)
-        ]
-    print(f"Records: copies of the {len(samples)} in {path.name}")
-    return samples
+        return [snapshot.with_attachments(each) for known in snapshot.targets() for each in snapshot.records(known.id)]
 
 
 def copies(samples, sizes):
@@ -78,12 +72,6 @@ def serving(folder, samples, *config, tls=False, options=""):
         reset()
 
 
-def seconds(function, *arguments, **options):
-    start = time.perf_counter()
-    function(*arguments, **options)
-    return time.perf_counter() - start
-
-
 def lookup_us(source, records, at_once):
     draw = random.Random(0)
     asked = [[gemm(draw.randint(1, records)) for _ in range(at_once)] for _ in range(200 if at_once > 1 else 5000)]
@@ -92,26 +80,27 @@ def lookup_us(source, records, at_once):
 
 
 def growth(folder, samples, options):
-    """Lookups and status against the number of records. Both servers are timed in turn, so that load hits both."""
+    """Lookups and status against the number of records. Both servers are timed in turn, so that load hits both.
+
+    The first of the two rounds warms up.
+    """
     with serving(folder, samples) as (small, _), serving(folder, samples) as (large, client):
         fill(client, samples, range(101, options.records + 1))
-        sources = {100: small.url, options.records: large.url}
-        for records, url in [*sources.items()] * 2:
+        figures = {}
+        for name, records, url in [("few", 100, small.url), ("many", options.records, large.url)] * 2:
             source = PlanSource(settings.load(url), TARGET)
-            command = [sys.executable, "-m", "pretune", "status", "--url", url]
-            status_s = statistics.median(
-                seconds(subprocess.run, command, check=True, capture_output=True) for _ in range(5)
-            )
-            times = f"1 lookup {lookup_us(source, records, 1):.0f} us, 200 {lookup_us(source, records, 200):.0f} us"
-            print(f"{records:>9} records: {times}; `pretune status` {status_s:.2f} s")
-        print(f"Redis holds them in {client.info()['used_memory'] / 1e6:.0f} MB")
+            status_s = statistics.median(seconds(pretune_output, "status", "--url", url) for _ in range(5))
+            figures[name] = {"records": records, "status_s": round(status_s, 2)}
+            figures[name]["lookup_us"] = round(lookup_us(source, records, 1))
+            figures[name]["lookups_200_ms"] = round(lookup_us(source, records, 200) / 1e3, 1)
+        figures["redis_mb"] = round(client.info()["used_memory"] / 1e6)
         path = folder / "all.snapshot"
         export_s = seconds(export_snapshot, PlanStore(client), path)
     config = settings.Settings(None, None, folder, path, "")
     open_ms = seconds(PlanSource, config, TARGET) * 1e3
     one_us = lookup_us(PlanSource(config, TARGET), options.records, 1)
-    size = f"{path.stat().st_size / 1e6:.0f} MB"
-    print(f"Their snapshot: {size}, written in {export_s:.0f} s, opened in {open_ms:.1f} ms, 1 lookup {one_us:.0f} us")
+    snapshot = {"mb": round(path.stat().st_size / 1e6), "write_s": round(export_s), "open_ms": round(open_ms, 1)}
+    return figures | {"snapshot": snapshot | {"lookup_us": round(one_us)}}
 
 
 def sizing(folder, samples, options):
@@ -136,17 +125,12 @@ def sizing(folder, samples, options):
         note_s = cost("cpu", 2000, lambda: [(source.count("hits"), source.flush()) for _ in range(2000)])
         crowd = [connect(server.url) for _ in range(200)]
         connection = cost("bytes", len(crowd), lambda: ([each.ping() for each in crowd], time.sleep(5)))
-    print(f"A record: {own:.0f} bytes packed, {record:.0f} in Redis, and {attached:.0f} of attachments on average")
-    print(f"A full list of misses: {full / 1e6:.1f} MB. An idle connection: {connection:.0f} bytes")
-    print(f"Redis's CPU: {start_s * 1e6:.0f} us to serve 200 records, {note_s * 1e6:.0f} us for a batch of counts\n")
-    print("| GPUs | records | record memory | with attachments | connections | all start at once | counts, of a core |")
-    print("| --- " * 7 + "|")
-    for gpus, records in ((10, 1000), (100, 10_000), (1000, 100_000), (10_000, 1_000_000)):
-        memory = [
-            f"{size / 1e6:,.1f} MB" for size in (records * record, records * (record + attached), gpus * connection)
-        ]
-        load = f"{gpus * start_s * 1e3:,.0f} ms | {gpus * note_s / 10:.2%}"
-        print(f"| {gpus:,} | {records:,} | {' | '.join(memory)} | {load} |")
+    sizes = {"packed": own, "in_redis": record, "attached": attached, "misses": full, "connection": connection}
+    return {
+        "records": len(samples),
+        "bytes": {name: round(size) for name, size in sizes.items()},
+        "cpu_us": {"serve_200": round(start_s * 1e6), "counts": round(note_s * 1e6)},
+    }
 
 
 def runtime(url, start, results):
@@ -166,7 +150,7 @@ def publisher(url, samples, published):
 
 
 def crowd(folder, samples, options):
-    certificates = make_certificates(folder / "tls")
+    certificates, figures = make_certificates(folder / "tls"), {"runtimes": options.runtimes}
     secure = {"tls": True, "options": f"?password=crowd&ssl_ca_certs={certificates.ca}"}
     for name, config, kind in (("plain", (), {}), ("TLS", ("requirepass crowd", *certificates.config()), secure)):
         with serving(folder, samples, *config, **kind) as (server, client):
@@ -186,8 +170,8 @@ def crowd(folder, samples, options):
             for process in processes:
                 process.kill()
                 process.join()
-        outcome = f"{sum(served)} of {options.runtimes} runtimes got all 200 plans"
-        print(f"{name}: {outcome}, the slowest in {max(times):.2f} s, while {meanwhile} records were published")
+        figures[name] = {"got_all": sum(served), "slowest_s": round(max(times), 2), "published": meanwhile}
+    return figures
 
 
 def whole_life_ms(url):
@@ -203,15 +187,17 @@ def whole_life_ms(url):
 
 
 def outages(folder, samples, options):
+    figures = {}
+
     def report(name, url):
         times = [whole_life_ms(url) for _ in range(10)]
-        print(f"{name}: median {statistics.median(times):.0f} ms, worst of 10 {max(times):.0f} ms")
+        figures[name] = {"median_ms": round(statistics.median(times)), "worst_ms": round(max(times))}
 
     with serving(folder, samples) as (server, _):
         with Relay(server) as relay:
             source = PlanSource(settings.load(relay.url), TARGET)
             source.fetch(MODEL)
-            print(f"Round trips from a cold start to 200 records: {relay.round_trips}, of which the login is 1")
+            figures["round_trips"] = relay.round_trips  # from a cold start to 200 records, with the login
             reset()
             relay.drip = (1, 0.01)
             report("trickling", relay.url)
@@ -220,13 +206,14 @@ def outages(folder, samples, options):
             report("silent", server.url)
         server.stop()
         report("dead", server.url)
+    return figures
 
 
 PARTS = {part.__name__: part for part in (outages, crowd, sizing, growth)}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; all by default")
     parser.add_argument("--snapshot", type=Path)
     parser.add_argument("--records", type=int, default=1_000_000)
@@ -237,8 +224,7 @@ def main():
     samples = load_samples(options.snapshot)
     with tempfile.TemporaryDirectory() as folder:
         for name in options.parts or PARTS:
-            print(f"\n## {name}", flush=True)
-            PARTS[name](Path(folder), samples, options)
+            save("cache_scale", name, PARTS[name](Path(folder), samples, options))
 
 
 if __name__ == "__main__":

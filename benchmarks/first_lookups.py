@@ -14,6 +14,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.saving import save
 from pretune import settings
 from pretune.cache.home import edit_home
 from pretune.cache.plans import PlanStore
@@ -45,12 +46,14 @@ print([spans[0], statistics.median(spans[1:])])
 """
 
 
-def signatures(place, env, trusted):
+def signatures(env, trusted):
+    figures = {}
     for name, keys in (("no keys", {}), ("trusted keys", {"PRETUNE_TRUSTED_KEYS_FILE": str(trusted)})):
         command, environment = [sys.executable, "-c", FRESH_PROCESS], os.environ | env | keys
         rounds = [json.loads(subprocess.check_output(command, env=environment)) for _ in range(ROUNDS)]
         first, further = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{place}, {name}: opening and a first lookup {first * 1e3:.1f} ms, each other {further * 1e6:.0f} us")
+        figures[name] = {"first_ms": round(first * 1e3, 1), "further_us": round(further * 1e6)}
+    return figures
 
 
 def hits_beside_a_busy_thread(url):
@@ -76,10 +79,10 @@ def main():
         with PlanStore(server.client(), Keyring(private)) as store, edit_home(Path(folder), store.keyring) as home:
             for plans in (store, home):
                 plans.publish_many(map(tuned, PROBLEMS))
-        signatures("Redis", {"PRETUNE_URL": server.url, "PRETUNE_TIMEOUT_MS": "5000"}, public)
-        signatures("a home", {"PRETUNE_URL": "", "PRETUNE_HOME": folder}, public)
+        save("first_lookups", "redis", signatures({"PRETUNE_URL": server.url, "PRETUNE_TIMEOUT_MS": "5000"}, public))
+        save("first_lookups", "home", signatures({"PRETUNE_URL": "", "PRETUNE_HOME": folder}, public))
         hits = [hits_beside_a_busy_thread(server.url) for _ in range(20)]
-        print(f"16 threads beside a busy one: {min(hits)} hits of {len(PROBLEMS)}, in the worst of {len(hits)} runs")
+        save("first_lookups", "threads", {"lookups": len(PROBLEMS), "least_hits": min(hits), "runs": len(hits)})
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 
+from benchmarks.saving import save
 from pretune.jobs.fleet import Fleet
 from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
@@ -45,7 +46,7 @@ def timed(lab, *arguments):
     command = lab.start(*arguments)
     _, status, usage = os.wait4(command.pid, 0)
     assert status == 0, command.output
-    return f"{time.monotonic() - started:.1f} s, {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
+    return {"s": round(time.monotonic() - started, 1), "mb": round(usage.ru_maxrss * 1024 / 1e6)}
 
 
 def submitting(fleet, lab):
@@ -57,15 +58,14 @@ def submitting(fleet, lab):
     )
     arguments = "submit", write_workload(lab.folder / "many.jsonl", problems), "--target", "cpu"
     before = fleet.queue.info()["used_memory"]
-    print(f"submit {PROBLEMS} problems: {timed(lab, *arguments)}")
+    figures = {"problems": PROBLEMS, "submit": timed(lab, *arguments)}
     assert fleet.jobs("cpu").counts().queued == PROBLEMS
-    print(f"Redis per queued job: {(fleet.queue.info()['used_memory'] - before) / PROBLEMS:.0f} bytes")
-    print(f"submit them again: {timed(lab, *arguments)}")
-    print(f"status: {timed(lab, 'status')}")
+    figures["job_bytes"] = round((fleet.queue.info()["used_memory"] - before) / PROBLEMS)
+    return figures | {"submit_again": timed(lab, *arguments), "status": timed(lab, "status")}
 
 
 def recovery(fleet, lab):
-    workers = lab.workers(3, lease=LEASE_S)
+    workers, figures = lab.workers(3, lease=LEASE_S), {}
     lab.switch("hold")
     queue(fleet, HELD)
     for count, how in enumerate((signal.SIGTERM, signal.SIGKILL), 1):
@@ -75,7 +75,8 @@ def recovery(fleet, lab):
         for pid in [descendants(holder.pid)[0]] * (how == signal.SIGKILL) + [holder.pid]:
             os.kill(pid, how)
         eventually(lambda count=count: len(lab.searches(HELD)) > count, 300)
-        print(f"from {how.name} until another worker runs the job: {time.monotonic() - started:.2f} s")
+        figures[f"{how.name}_s"] = round(time.monotonic() - started, 2)
+    return figures
 
 
 def idling(fleet, lab):
@@ -85,7 +86,7 @@ def idling(fleet, lab):
     lines = (json.loads(line) for line in worker.output.splitlines())
     ends = [(datetime.fromisoformat(line["time"]).timestamp(), line["seconds"]) for line in lines if "seconds" in line]
     gaps = [end - seconds - previous for (previous, _), (end, seconds) in pairwise(ends)]
-    print(f"between two jobs: median {statistics.median(gaps) * 1e3:.1f} ms")
+    return {"between_jobs_ms": round(statistics.median(gaps) * 1e3, 1)}
 
 
 if __name__ == "__main__":
@@ -93,4 +94,4 @@ if __name__ == "__main__":
         del os.environ[name]
     for part in (submitting, recovery, idling):
         with fresh() as (fleet, lab):
-            part(fleet, lab)
+            save("fleet_scale", part.__name__, part(fleet, lab))

@@ -5,15 +5,12 @@
 The large home starts as a snapshot, as the first release left it, so the first command also migrates it.
 """
 
-import argparse
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.cache_scale import seconds
+from benchmarks.common import default_environment, parser_for, pretune_output, seconds
+from benchmarks.saving import save
 from pretune.cache.home import SNAPSHOT_NAME, open_home
 from pretune.cache.reading import Stored
 from pretune.cache.snapshot import Part, write_snapshot
@@ -36,24 +33,22 @@ def fill(home, count):
 
 def tune_s(home, m):
     workload = write_workload(home.parent / "workload.jsonl", [gemm(m)])
-    command = [sys.executable, "-m", "pretune", "tune", workload, "--device", "cpu", "--effort", "quick"]
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PRETUNE_")}
-    env |= {"PRETUNE_HOME": str(home), "PRETUNE_BASELINE": "library"}
-    return seconds(subprocess.run, command, env=env, check=True, capture_output=True)
+    env = default_environment(PRETUNE_HOME=str(home), PRETUNE_BASELINE="library")
+    return seconds(pretune_output, "tune", workload, "--device", "cpu", "--effort", "quick", env=env)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--records", type=int, default=100_000)
     count = parser.parse_args().records
     with tempfile.TemporaryDirectory() as folder:
         fill(large := Path(folder, "large"), count)
-        print(f"{count:,} records, with the migration: {tune_s(large, 99):.1f} s")
+        figures = {"records": count, "migration_s": round(tune_s(large, 99), 1)}
         # In turn, so that load hits all alike.
         rounds = [(tune_s(Path(folder, f"{m}"), m), tune_s(large, m), tune_s(large, m)) for m in range(1, ROUNDS + 1)]
-    names = "an empty home", f"{count:,} records", f"{count:,} records, and nothing to do"
-    for name, times in zip(names, zip(*rounds, strict=True), strict=True):
-        print(f"{name}: median of {ROUNDS}, {statistics.median(times):.1f} s")
+    for name, times in zip(("empty_s", "full_s", "already_tuned_s"), zip(*rounds, strict=True), strict=True):
+        figures[name] = round(statistics.median(times), 1)
+    save("home_scale", "tune", figures)
 
 
 if __name__ == "__main__":

@@ -9,19 +9,21 @@ import time
 import timeit
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
 
 import pretune
 import pretune.torch
-from benchmarks.kernels import in_pytorch, random_tensors
+from benchmarks.kernels import allow_tf32, in_pytorch, random_tensors
+from benchmarks.saving import save
 from pretune.schema.plan import Composite
 from pretune.schema.problem import describe_problem, parse_problem, problem_fields
 from pretune.torch import control
 from pretune.workloads import read_workloads
 
-ROW = "{1:.1f} -> {2:.1f} us; ratio {0:.2f}"
+FIGURES = ("ratio", "pytorch_us", "pretune_us")
 ROUNDS = 21
 CALLS = 20  # few enough that the launch queue never fills
 
@@ -44,25 +46,25 @@ def main(suite):
     problems, runtime = [item.problem for item in read_workloads([suite]).items], pretune.Runtime()
     runtime.plan(problems[0])
     lookup = partial(runtime.plan, parse_problem(problem_fields(problems[0])))  # an equal problem, not the same object
-    print(f"a plan in memory: {min(timeit.repeat(lookup, number=100_000, repeat=5)) * 10:.2f} us")
+    figures = {"plan_in_memory_us": round(min(timeit.repeat(lookup, number=100_000, repeat=5)) * 10, 2)}
     for replay in ("auto", "never"):
-        print(f"replay={replay}")
         pretune.torch.enable(hand_back=False, replay=replay)
         taken = defaultdict(list)
         for problem in (problem for problem in problems if problem.flops < 1e11):
             way, row = measure(problem, isinstance(runtime.plan(problem).plan, Composite))
-            taken[problem.op, way].append((*row, describe_problem(problem)))
-        for (op, way), rows in sorted(taken.items()):
-            print(
-                f"  {op} {way}, {len(rows)} problems: {ROW.format(*(median(row[i] for row in rows) for i in range(3)))}"
-            )
-            for row in sorted(rows, reverse=True)[:3]:
-                print(f"    {row[3]}: {ROW.format(*row)}")
+            taken[f"{problem.op} {way}"].append(row | {"problem": describe_problem(problem)})
+        figures[f"replay {replay}"] = {way: summary(rows) for way, rows in sorted(taken.items())}
+    save("host_time", Path(suite).stem, figures, runtime.target.id)
+
+
+def summary(rows):
+    medians = {name: round(median(row[name] for row in rows), 2) for name in FIGURES}
+    return {"problems": len(rows), **medians, "worst": sorted(rows, key=lambda row: -row["ratio"])[:3]}
 
 
 def measure(problem, rewritten):
-    """How the call is made, and a ROW: each figure is the median over the rounds."""
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
+    """How the call is made, and its FIGURES: each is the median over the rounds."""
+    allow_tf32(problem)
     call, times = partial(in_pytorch(problem), random_tensors(problem)), {True: [], False: []}
     before = pretune.torch.stats()["served"]
     for on in (True, False) * ROUNDS:
@@ -71,7 +73,8 @@ def measure(problem, rewritten):
     served = "served by a rewrite" if rewritten else "served"
     way = "passed through" if pretune.torch.stats()["served"] == before else served
     ratio = median(ours / theirs for theirs, ours in zip(times[False], times[True], strict=True))
-    return way, (ratio, median(times[False]), median(times[True]))
+    found = ratio, median(times[False]), median(times[True])
+    return way, {name: round(value, 2) for name, value in zip(FIGURES, found, strict=True)}
 
 
 if __name__ == "__main__":

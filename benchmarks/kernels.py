@@ -10,7 +10,6 @@ is PyTorch's own call with pretune enabled, which serves that plan only where it
 Each suite's figures are saved in kernels.json, or with --compile in kernels_compile.json (see benchmarks/saving.py).
 """
 
-import argparse
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +25,8 @@ from msgspec.structs import replace
 
 import pretune
 import pretune.torch
-from benchmarks.saving import as_text, save
+from benchmarks.common import check_result, in_turn, parser_for
+from benchmarks.saving import save
 from pretune.ops.pool import baseline as pool
 from pretune.schema.dtypes import numpy_dtype
 from pretune.schema.plan import describe_plan
@@ -41,11 +41,19 @@ FLOOR = 0.98
 PAUSE_S = 0.005
 
 
+def allow_tf32(problem):
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
+
+
+def random_tensor(operand, scale=1):
+    values = torch.randn(operand.span, device="cuda") * scale
+    return values.to(TORCH_DTYPES[operand.dtype]).as_strided(operand.shape, operand.strides)
+
+
 def random_tensors(problem):
     terms, tensors = max(1, problem.flops // 2 // problem.result.size), {}
     for operand in problem.operands():
-        values = torch.randn(operand.span, device="cuda") * (terms**-0.25 if operand in problem.sources else 1)
-        tensors[operand.name] = values.to(TORCH_DTYPES[operand.dtype]).as_strided(operand.shape, operand.strides)
+        tensors[operand.name] = random_tensor(operand, terms**-0.25 if operand in problem.sources else 1)
     if "indices" in tensors:
         tensors["indices"].copy_(in_pytorch(replace(problem, direction="forward"))(tensors)[1])
     if isinstance(problem, pretune.Gemm) and problem.batch == 1:
@@ -127,7 +135,7 @@ def in_nvmath(problem, tensors, stack):
 
 
 def measure(profiler, runtime, problem, second_thread=None, with_tuners=False, with_compile=False):
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = problem.dtype == "tf32"
+    allow_tf32(problem)
     tensors, function = random_tensors(problem), in_pytorch(problem)
     launches = {"default": partial(function, tensors), "pretune": in_pretune(runtime, problem, tensors)}
     launches["enabled"] = launches["again"] = launches["default"]
@@ -135,8 +143,7 @@ def measure(profiler, runtime, problem, second_thread=None, with_tuners=False, w
     right = function({name: each.contiguous() for name, each in tensors.items()} if problem.op == "pool" else tensors)
     right = (right[0] if isinstance(right, tuple) else right).float()
     launches["pretune"]()
-    error = ((tensors[problem.result.name].float() - right).norm() / right.norm()).item()
-    assert error < 2e-2, f"the result differs from PyTorch's by {error}"
+    check_result(tensors[problem.result.name], right)
     with ExitStack() as stack:
         if with_tuners and isinstance(problem, pretune.Gemm):
             launches["tuner"] = in_nvmath(problem, tensors, stack)
@@ -158,7 +165,7 @@ def measure(profiler, runtime, problem, second_thread=None, with_tuners=False, w
         repeats, times = max(1, min(12, round(500 / default_us))), {name: ([], []) for name in launches}
         for turn in range(ROUNDS if default_us < 1e5 else 1):
             names = list(launches)[turn % len(launches) :] + list(launches)[: turn % len(launches)]
-            for name in names[:: -1 if turn % 2 else 1]:
+            for name in in_turn(names, turn):
                 switch(name == "enabled", PAUSE_S if repeats == 1 else 0.0)
                 times[name][0].append(profiler.time_us(launches[name], 2, repeats)[-1])
                 times[name][1].append(median(profiler.time_us(launches[name], min(3, repeats), flush=True)))
@@ -231,7 +238,7 @@ def suite_rows(suite, runtime, measured):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("suites", nargs="+")
     parser.add_argument("--compile", action="store_true", help="add torch.compile's max-autotune, which takes minutes")
     parser.add_argument("--no-tuners", dest="tuners", action="store_false", help="leave cudnn.benchmark and nvmath out")
@@ -245,7 +252,6 @@ def main():
         for suite in arguments.suites:
             figures = suite_figures(list(suite_rows(suite, runtime, partial(measure, profiler, runtime, **options))))
             save("kernels_compile" if arguments.compile else "kernels", Path(suite).stem, figures, runtime.target.id)
-            print(suite, as_text({name: figures[name] for name in figures if name != "each"}), flush=True)
 
 
 if __name__ == "__main__":

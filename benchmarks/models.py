@@ -10,8 +10,6 @@ first step is timed from just before pretune is imported, with PyTorch, the mode
 `issue_ms` is the host's time to issue one step: a case is GPU-bound where that is well below `step_ms`.
 """
 
-import argparse
-import json
 import random
 import sys
 import time
@@ -19,7 +17,9 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack
 from statistics import median, quantiles
 
+from benchmarks.common import gpu_target, in_turn, parser_for, relative_error
 from benchmarks.remote import Remote, wait_until_ready
+from benchmarks.saving import save
 
 ROUNDS, TURN_MS, REQUESTS_IN_A_TURN = 15, 160, 20
 # In steps. pretune's include those in which operators are judged, and "again" is a second process with the default.
@@ -104,10 +104,7 @@ class Trainer:
             output = self.architectures.forward_and_backward(model, x).detach().float()
             found[way] = (output, torch.cat([each.grad.float().flatten() for each in model.parameters()]))
         return {
-            way: [
-                round(((ours - right).norm() / right.norm()).item(), 5)
-                for ours, right in zip(found[way], found["f32"], strict=True)
-            ]
+            way: [round(relative_error(ours, right), 5) for ours, right in zip(found[way], found["f32"], strict=True)]
             for way in ("pretune", "default")
         }
 
@@ -124,6 +121,7 @@ class Trainer:
 
 
 def train(cases, modes, turns=ROUNDS):
+    gpu = gpu_target()
     with ExitStack() as stack:
         everyone = {
             # cudnn.benchmark changes nothing in a model with no convolution.
@@ -136,7 +134,7 @@ def train(cases, modes, turns=ROUNDS):
         }
         wait_until_ready(everyone.values())
         for case, remotes in everyone.items():
-            print(json.dumps({"model": case, **contest(remotes, turns)}), flush=True)
+            save("models", case, contest(remotes, turns), gpu)
             for remote in remotes.values():
                 remote.end()
 
@@ -151,7 +149,7 @@ def contest(remotes, turns=ROUNDS):
     steps = max(3, round(TURN_MS / remotes["default"]("step_ms", 2)))
     issued, times = defaultdict(list), defaultdict(list)
     for turn in range(turns):
-        for mode in list(remotes)[:: -1 if turn % 2 else 1]:
+        for mode in in_turn(remotes, turn):
             issued[mode].append(remotes[mode]("issue_ms"))
             times[mode].append(remotes[mode]("step_ms", steps))
     for mode, remote in remotes.items():
@@ -168,7 +166,7 @@ def serve(requests=600, largest=128):
     with ExitStack() as stack:
         remotes = {mode: Remote(stack, Trainer, "resnet50", mode) for mode in ("default", "pretune", "again")}
         wait_until_ready([remotes])
-        serve_in_turn(remotes, requests, largest)
+        return serve_in_turn(remotes, requests, largest)
 
 
 def serve_in_turn(remotes, requests, largest):
@@ -181,14 +179,14 @@ def serve_in_turn(remotes, requests, largest):
     for start in range(0, requests, REQUESTS_IN_A_TURN):
         for mode, remote in remotes.items():
             times[mode] += remote("latencies_ms", batches[start : start + REQUESTS_IN_A_TURN])
+    figures = {"calls": remotes["pretune"]("stats")}
     for mode, taken in times.items():
         again = [ms for place, ms in enumerate(taken) if batches.index(batches[place]) < place]
-        row = {
+        figures[mode] = {
             name: {"p50_ms": round(median(some), 2), "p99_ms": round(quantiles(some, n=100)[98], 2)}
             for name, some in (("all", taken), ("sizes_seen_before", again))
         }
-        print(json.dumps({"mode": mode, **row}))
-    print(json.dumps(remotes["pretune"]("stats")), flush=True)
+    return figures
 
 
 def record(cases):
@@ -203,7 +201,7 @@ def record(cases):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("action", choices=["record", "train", "serve"])
     parser.add_argument("cases", nargs="*", help="names from benchmarks/architectures.py")
     parser.add_argument("--no-benchmark", action="store_true", help="leave cudnn.benchmark out")
@@ -213,5 +211,8 @@ if __name__ == "__main__":
     if arguments.action == "train":
         wanted = {"benchmark": not arguments.no_benchmark, "again": arguments.control}
         train(arguments.cases, [mode for mode in WARM_UP if wanted.get(mode, True)], arguments.turns)
+    elif arguments.action == "serve":
+        gpu = gpu_target()
+        save("models", "serve", serve(), gpu)
     else:
-        serve() if arguments.action == "serve" else record(arguments.cases)
+        record(arguments.cases)

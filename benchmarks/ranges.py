@@ -9,11 +9,9 @@
 with pretune enabled, and `pretune` is a `Runtime`'s. A result that differs from PyTorch's ends it.
 """
 
-import argparse
 import json
 import os
 import random
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -22,7 +20,9 @@ from pathlib import Path
 from statistics import fmean, geometric_mean, median
 
 from benchmarks import models
+from benchmarks.common import gpu_target, in_turn, parser_for, pretune_output
 from benchmarks.remote import Remote, wait_until_ready
+from benchmarks.saving import save
 from pretune.schema.problem import describe_problem, parse_problem, workload_line
 from pretune.schema.record import EFFORTS
 from pretune.workloads import ReadOptions, read_workloads
@@ -49,14 +49,10 @@ def spans_of(case):
     return list(map(parse_problem, entries))
 
 
-def pretune_command(*arguments):
-    return subprocess.run([sys.executable, "-m", "pretune", *map(str, arguments)], check=True, stdout=subprocess.PIPE)
-
-
 def tune(home, *workload):
     """Into that home, which this process and its children then read. Returns the seconds on the GPU."""
     os.environ["PRETUNE_HOME"] = str(home)
-    lines = pretune_command("tune", "--json", *workload).stdout.splitlines()
+    lines = pretune_output("tune", "--json", *workload).splitlines()
     return round(sum(json.loads(line)["seconds"] for line in lines), 1)
 
 
@@ -85,21 +81,21 @@ def kernels(folder, case, sizes, exact):
     spans, rng = spans_of(case), random.Random(0)
     turns = (spans[turn % len(spans)] for turn in range(sizes))
     problems = [span.family.at(tuple(map(rng.randint, *span.box))) for span in turns]
-    figures = {"case": case, "tuning_s": tune(folder / "ranges", written(folder / "ranges.jsonl", spans))}
+    figures = {"tuning_s": tune(folder / "ranges", written(folder / "ranges.jsonl", spans))}
     rows = timed(problems)
     figures |= {"sizes": len(rows), "hit": sum(row["hit"] for row in rows)}
     for name in ("enabled", "pretune", "again"):
         speedups = [row["default"] / row[name] for row in rows]
         least, below = round(min(speedups), 3), sum(each < 0.97 for each in speedups)
         figures[name] = {"mean": round(geometric_mean(speedups), 3), "least": least, "below_0.97": below}
-    print(json.dumps(figures), flush=True)
     if exact:
-        seconds = tune(folder / "exact", written(folder / "exact.jsonl", problems[:exact]))
+        exact_s = tune(folder / "exact", written(folder / "exact.jsonl", problems[:exact]))
         ranged, tuned = (
             sum(row["default"] - row["enabled"] for row in some) for some in (rows[:exact], timed(problems[:exact]))
         )
         saved = {"ranges_saved_us": round(ranged), "exact_saved_us": round(tuned), "kept": round(ranged / tuned, 3)}
-        print(json.dumps({"case": case, "sample": exact, "exact_tuning_s": seconds} | saved))
+        figures |= {"sample": exact, "exact_tuning_s": exact_s} | saved
+    return figures
 
 
 class Gpt2(models.Trainer):
@@ -126,12 +122,12 @@ def gpt2_steps(lengths):
 def train(folder, steps):
     lengths = random.Random(0).sample(range(LENGTHS[0], LENGTHS[1] + 1), RECORDED_STEPS + WARM_UP_STEPS + steps)
     program = [sys.executable, "-m", "benchmarks.ranges", "steps", *lengths[:RECORDED_STEPS]]
-    pretune_command("run", "--record", folder / "gpt2.jsonl", "--", *program)
+    pretune_output("run", "--record", folder / "gpt2.jsonl", "--", *program)
     figures = {"tuning_s": tune(folder / "home", folder / "gpt2.jsonl")}
     with ExitStack() as stack:
         remotes = {mode: Remote(stack, Gpt2, mode) for mode in ("default", "pretune", "again")}
         wait_until_ready([remotes])
-        print(json.dumps(figures | steps_in_turn(remotes, lengths[RECORDED_STEPS:])))
+        return figures | steps_in_turn(remotes, lengths[RECORDED_STEPS:])
 
 
 def steps_in_turn(remotes, lengths):
@@ -141,7 +137,7 @@ def steps_in_turn(remotes, lengths):
         remote("load")
         remote("enable")
     for turn, start in enumerate(range(0, len(lengths), STEPS_IN_A_TURN)):
-        for mode in list(remotes)[:: -1 if turn % 2 else 1]:
+        for mode in in_turn(remotes, turn):
             times[mode] += [remotes[mode]("step_at", length) for length in lengths[start : start + STEPS_IN_A_TURN]]
     times = {mode: taken[WARM_UP_STEPS:] for mode, taken in times.items()}
     return {
@@ -167,12 +163,11 @@ def hit_share(remote, lengths):
 
 
 def serve(folder, effort):
-    print(json.dumps({"tuning_s": tune(folder, "resnet50", "--batch", "1~128", "--effort", effort)}), flush=True)
-    models.serve(largest=128)
+    return {"tuning_s": tune(folder, "resnet50", "--batch", "1~128", "--effort", effort)} | models.serve(largest=128)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("action", choices=["kernels", "train", "serve", "steps"])
     parser.add_argument("cases", nargs="*", help="linear or convs; for `steps`, which `train` runs, the lengths")
     parser.add_argument("--sizes", type=int, default=200, help="random sizes to time")
@@ -180,13 +175,15 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=60, help="of `train`, each at a new length")
     parser.add_argument("--effort", choices=EFFORTS, default="standard", help="of the tuning for `serve`")
     arguments = parser.parse_args()
+    gpu = None if arguments.action == "steps" else gpu_target()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.action == "steps":
             gpt2_steps(map(int, arguments.cases))
         elif arguments.action == "kernels":
             for name in arguments.cases:
-                kernels(Path(tempfile.mkdtemp(dir=scratch)), name, arguments.sizes, arguments.exact)
+                folder = Path(tempfile.mkdtemp(dir=scratch))
+                save("ranges", name, kernels(folder, name, arguments.sizes, arguments.exact), gpu)
         elif arguments.action == "train":
-            train(Path(scratch), arguments.steps)
+            save("ranges", "train", train(Path(scratch), arguments.steps), gpu)
         else:
-            serve(Path(scratch), arguments.effort)
+            save("ranges", "serve", serve(Path(scratch), arguments.effort), gpu)

@@ -1,9 +1,8 @@
 """Time and peak memory of `pretune problems` on large files, which this script writes to a temporary folder.
 
-python benchmarks/readers.py [--gigabytes 1]
+python -m benchmarks.readers [--gigabytes 1]
 """
 
-import argparse
 import itertools
 import json
 import os
@@ -12,6 +11,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from benchmarks.common import parser_for, pretune_command
+from benchmarks.saving import save
 
 
 def problems():
@@ -58,21 +60,19 @@ def measure(title, path, pieces, most_bytes, ending=""):
                 break
         file.write(ending)
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-m", "pretune", "problems", path], stdout=subprocess.PIPE) as reader:
+    with subprocess.Popen(pretune_command("problems", path), stdout=subprocess.PIPE) as reader:
         distinct = sum(1 for _ in reader.stdout)
         _, status, usage = os.wait4(reader.pid, 0)
     if status:
         sys.exit(f"reading the {title} failed")
-    seconds, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    print(
-        f"{title}: {written / 1e6:,.0f} MB, {distinct:,} distinct problems, {seconds:.1f} s ({cpu:.1f} s of CPU), "
-        f"peak {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
-    )
+    figures = {"s": round(time.perf_counter() - start, 1), "cpu_s": round(usage.ru_utime + usage.ru_stime, 1)}
+    figures |= {"file_mb": round(written / 1e6), "problems": distinct, "peak_mb": round(usage.ru_maxrss * 1024 / 1e6)}
+    save("readers", title, figures)
     path.unlink()
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = parser_for(__doc__)
     parser.add_argument("--gigabytes", type=float, default=1.0, help="size of the trace and of the log")
     size = parser.parse_args().gigabytes * 1e9
     with tempfile.TemporaryDirectory() as folder:

@@ -2,6 +2,7 @@
 
 BENCHMARK_RESULTS names another folder than benchmarks/results/, and BENCHMARK_COMMIT names the commit where the tree
 has no .git. A file in another folder starts from the one in benchmarks/results/, so it can be copied over that one.
+Afterwards, `python -m benchmarks.tables` brings the manual up to date.
 """
 
 import json
@@ -15,7 +16,11 @@ RESULTS = Path(__file__).with_name("results")
 
 
 def save(benchmark, case, figures, gpu=None):
-    """Add a run, in place of the case's runs on other commits or GPUs. `gpu` is a target id, or None for no GPU."""
+    """Print a run and add it, in place of the case's runs on other commits or GPUs.
+
+    `gpu` is a target id, or None for no GPU. Single problems' figures, under `each`, are saved but not printed.
+    """
+    print(json.dumps({"case": case} | {name: figures[name] for name in figures if name != "each"}), flush=True)
     path = Path(os.environ.get("BENCHMARK_RESULTS") or RESULTS, f"{benchmark}.json")
     command = shlex.join(["python", *sys.orig_argv[1:]])
     run = {"case": case, "gpu": gpu, "cores": os.cpu_count(), "commit": _commit(), "command": command}

@@ -6,7 +6,6 @@ Every tenth problem is a pooling. Nothing is submitted twice.
 The exit status is 1 unless no job is lost, stuck, failed or wrong.
 """
 
-import argparse
 import os
 import random
 import signal
@@ -20,6 +19,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.common import parser_for
+from benchmarks.saving import save
 from pretune import Gemm, Pool, Runtime
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Failure
@@ -125,7 +126,7 @@ def judge(fleet, problems):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     for name, default in (("jobs", 2000), ("workers", 4), ("lease", 45), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
@@ -144,8 +145,8 @@ def main():
         finally:
             soak.close()
         verdicts = judge(fleet, problems)
-    print(f"{soak.faults.total()} faults in {time.monotonic() - started:.0f} s: {dict(soak.faults)}")
-    print(", ".join(f"{n} {verdict}" for verdict, n in verdicts.items()))
+    figures = {"jobs": options.jobs, "s": round(time.monotonic() - started), "faults": soak.faults.total()}
+    save("soak", "soak", figures | {"kinds": soak.faults, **verdicts})
     sys.exit(verdicts["tuned"] != options.jobs)
 
 

@@ -5,10 +5,10 @@
     PRETUNE_BF16_PRODUCTS=1 python -m benchmarks.streamed benchmarks/suites/bf16_products.jsonl
 
 `alone` is a call's time in a row of such calls. `spaced` has a small kernel before each call, as a model has, and
-includes its time. The last line is all the linear layers of a 1.5B model at batch 16, if the suite has them.
+includes its time. `layers` is all the linear layers of a 1.5B model at batch 16, if the suite has them.
 """
 
-import argparse
+import sys
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -17,21 +17,18 @@ import torch
 
 import pretune
 import pretune.torch
+from benchmarks.common import check_result, in_turn, parser_for
+from benchmarks.kernels import random_tensor
+from benchmarks.saving import save
 from pretune.ops.gemm.baseline import calls
 from pretune.schema.plan import describe_plan
 from pretune.schema.problem import describe_problem
 from pretune.torch import control
-from pretune.torch.internals import TORCH_DTYPES
 from pretune.workloads import read_workloads
 
 ROUNDS = 11
 STREAMED_BYTES = 256 << 20
 LAYERS, LAYER = 28, ((2048, 1536), (1536, 1536), (17920, 1536), (1536, 8960))
-
-
-def random_tensor(operand):
-    values = torch.randn(operand.span, device="cuda").to(TORCH_DTYPES[operand.dtype])
-    return values.as_strided(operand.shape, operand.strides)
 
 
 def on_copies(problem, copies):
@@ -71,7 +68,7 @@ def times_us(graphs):
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times = {name: [] for name in graphs}
     for turn in range(ROUNDS):
-        for name in list(graphs)[:: -1 if turn % 2 else 1]:
+        for name in in_turn(graphs, turn):
             graphs[name].replay()
             start.record()
             graphs[name].replay()
@@ -97,19 +94,31 @@ def measure(problem, with_compile):
     right = launches[0]().float().clone()
     times = contest(launches, compiled(problem, copies) if with_compile and problem.dtype == "bf16" else None)
     graph_of(launches[:1], enabled=True).replay()
-    error = ((copies[0]["d"].float() - right).norm() / right.norm()).item()
-    assert error < 2e-2, f"the result differs from PyTorch's by {error}"
+    check_result(copies[0]["d"], right)
     return {name: us / len(copies) for name, us in times.items()}
 
 
 def speedups(rows):
-    names = [name for name in rows[0] if name[0] != "pytorch"]
-    means = (geometric_mean(row["pytorch", way] / row[who, way] for row in rows) for who, way in names)
-    return ", ".join(f"{who} {way} {mean:.3f}" for (who, way), mean in zip(names, means, strict=True))
+    """Each contender's geometric means over PyTorch, and its least and most for one problem alone."""
+    figures = {}
+    for who in (who for who, way in rows[0] if who != "pytorch" and way == "alone"):
+        alone, spaced = ([row["pytorch", way] / row[who, way] for row in rows] for way in ("alone", "spaced"))
+        found = {
+            "alone": geometric_mean(alone),
+            "spaced": geometric_mean(spaced),
+            "least": min(alone),
+            "most": max(alone),
+        }
+        figures[who] = {name: round(value, 3) for name, value in found.items()}
+    return figures
+
+
+def row_figures(row):
+    return {"pytorch_us": round(row["pytorch", "alone"], 2)} | speedups([row])
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("suites", nargs="+")
     parser.add_argument("--compile", action="store_true", help="add torch.compile's max-autotune, which takes minutes")
     arguments, runtime = parser.parse_args(), pretune.Runtime()
@@ -118,19 +127,20 @@ def main():
     control.current.switch(on=False)
     print(f"{runtime.target.id}, PyTorch {torch.__version__}")
     for suite in arguments.suites:
-        problems, rows = read_workloads([suite]).problems, []
+        problems, rows, each = read_workloads([suite]).problems, [], []
         for problem in problems:
             rows.append(row := measure(problem, arguments.compile))
-            choice, us = runtime.plan(problem), f"{row['pytorch', 'alone']:.2f} -> {row['pretune', 'alone']:.2f} us"
-            print(
-                f"  {describe_problem(problem)}: {us}; {speedups([row])}; {choice.source} {describe_plan(choice.plan)}"
-            )
-        print(f"{Path(suite).stem}: geometric mean of PyTorch's time over each contender's: {speedups(rows)}")
-        layer = [each for each in problems if each.m == 16 and (each.n, each.k) in LAYER]
+            choice = runtime.plan(problem)
+            plan = f"{choice.source} {describe_plan(choice.plan)}"
+            each.append({"problem": describe_problem(problem), "plan": plan} | row_figures(row))
+            print(each[-1], file=sys.stderr)
+        figures = {"problems": len(rows)} | speedups(rows)
+        layer = [gemm for gemm in problems if gemm.m == 16 and (gemm.n, gemm.k) in LAYER]
         if len(layer) == len(LAYER):
-            layers = zip(*([calls(each, t)[0] for t in on_copies(each, LAYERS)] for each in layer), strict=True)
-            times = contest([launch for launches in layers for launch in launches])
-            print(f"{LAYERS} layers at batch 16: {times['pytorch', 'alone']:.0f} us; {speedups([times])}")
+            layers = zip(*([calls(gemm, t)[0] for t in on_copies(gemm, LAYERS)] for gemm in layer), strict=True)
+            figures["layers"] = row_figures(contest([launch for launches in layers for launch in launches]))
+        benchmark = "streamed_compile" if arguments.compile else "streamed"
+        save(benchmark, Path(suite).stem, figures | {"each": each}, runtime.target.id)
 
 
 if __name__ == "__main__":

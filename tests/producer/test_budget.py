@@ -1,8 +1,6 @@
 """The order of jobs, `--dry-run` and `--budget`. The test is in the worker's place unless it runs `tune`."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 from msgspec.structs import replace
@@ -15,7 +13,6 @@ from pretune.jobs.job import Failure
 from pretune.schema.problem import problem_key, workload_line
 from tests.support.faults.sitecustomize import HELD
 from tests.support.fleet import in_line, queue
-from tests.support.manual import ROOT
 from tests.support.records import gemm, tuned
 
 CALLS = {1: 5, 2: 500, 3: 1, 4: 50}  # by m
@@ -178,11 +175,11 @@ def test_tune_estimates_from_the_homes_records_and_a_dry_run_leaves_it_alone(lab
     assert command.returncode == 0 and "0 tuned, 1 already tuned, 0 failed, 3 left by the budget" in command.output
 
 
-def test_the_benchmark_replays_a_snapshot_with_its_recorded_times(cli, tmp_path, pretune_home):
+def test_the_benchmark_replays_a_snapshot_with_its_recorded_times(cli, python, tmp_path, pretune_home):
     with edit_home(pretune_home) as plans:
         for m in CALLS:
             plans.publish(took(m, 0.2))
     cli("export", "-o", snapshot := tmp_path / "full")
     command = "-m", "benchmarks.budget", "replay", snapshot, write(tmp_path / "w", CALLS), "--share", "0.3"
-    [row] = lines(subprocess.check_output([sys.executable, *command], cwd=ROOT, text=True))
+    [row] = lines(python(*command, BENCHMARK_RESULTS=tmp_path).stdout)
     assert row["share_of_saving"] == {"budget": 0.899, "as_listed": 0.009, "hindsight": 0.899}  # 500 and 5 of 556

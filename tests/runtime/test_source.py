@@ -388,6 +388,7 @@ def test_an_endless_reply_is_an_outage(filled, redis_client, monkeypatch):
         assert source(filled).attachment(DIGEST) is None
 
 
-def test_a_crowd_gets_its_plans_while_records_are_published(python):
-    done = python("-m", "benchmarks.cache_scale", "crowd", "--runtimes", 32, PRETUNE_TIMEOUT_MS=PATIENT)
-    assert done.stdout.count("32 of 32 runtimes got all 200 plans") == 2
+def test_a_crowd_gets_its_plans_while_records_are_published(python, tmp_path):
+    command = "-m", "benchmarks.cache_scale", "crowd", "--runtimes", 32
+    figures = msgspec.json.decode(python(*command, PRETUNE_TIMEOUT_MS=PATIENT, BENCHMARK_RESULTS=tmp_path).stdout)
+    assert figures["plain"]["got_all"] == figures["TLS"]["got_all"] == 32

@@ -1,0 +1,280 @@
+"""Rewrite the tables of the README and the docs from benchmarks/results/.
+
+    python -m benchmarks.tables
+
+A page marks a table with the lines `<!-- table: NAME -->` and `<!-- end -->`. NAME is a function of this file.
+"""
+
+# ruff: noqa: RUF001
+
+import re
+from pathlib import Path
+
+from benchmarks.cells import markdown, number
+
+ROOT = Path(__file__).parents[1]
+MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+TABLES = {}
+
+
+def table(make_rows):
+    TABLES[make_rows.__name__] = make_rows
+    return make_rows
+
+
+@table
+def headline(results):
+    yield "step, ms", "GPU", "PyTorch", "pretune", "cuDNN's attention off", "torch.compile", "compiled, with pretune"
+    for label, case in (("BERT training, new lengths", "bert"), ("1.5B `generate`, new lengths", "generate")):
+        cells = results("attention", case).cells("default.new_ms", "tuned.new_ms", "cudnn-off.new_ms")
+        yield label, results.gpu(), *cells, "", ""
+    for label, case in (
+        ("MobileNetV2 training", "mobilenet_v2"),
+        ("2-D U-Net training", "unet2d"),
+        ("diffusion decoder", "decoder"),
+        ("4-layer GPT-2 training", "gpt2-4-layers"),
+    ):
+        step = results("experiments", case).part("step_ms")
+        yield label, results.gpu(), *step.cells("default", "pretune"), "", *step.cells("compile", "both")
+
+
+@table
+def models(results):
+    yield "training step, bf16", "PyTorch / pretune, ms", "speedup", "their first steps, s", "their peak memory, MiB"
+    for label, case in (("GPT-2, 16 × 1,024 tokens", "gpt2-batch-16"), ("3-D U-Net, 2 × 128³, autocast", "unet3d")):
+        runs = results("models", case)
+        step, first, peak = (
+            runs.part(name).cell("default", "pretune") for name in ("step_ms", "first_step_s", "peak_mib")
+        )
+        yield label, step, runs.cell("speedup.pretune"), first, peak
+
+
+@table
+def serving(results):
+    yield "p50 / p99, ms", "PyTorch", "PyTorch again", "pretune"
+    for label, benchmark in (("nothing tuned", "models"), ("batches tuned as ranges", "ranges")):
+        runs = results(benchmark, "serve")
+        yield label, *(runs.part(f"{mode}.all").cell("p50_ms", "p99_ms") for mode in ("default", "again", "pretune"))
+
+
+@table
+def attention_lengths(results):
+    yield "new / repeated lengths, ms", "PyTorch", "cuDNN's attention off", "pretune, untuned", "pretune"
+    for label, case in (
+        ("BERT-base training, batch 64, 300 to 460 tokens", "bert"),
+        ("`generate`, 48 tokens of a 1.5B model", "generate"),
+        ("32 causal calls, 1,024 to 2,048 tokens", "causal"),
+        ("the same with the backward pass", "causal-training"),
+    ):
+        runs = results("attention", case)
+        yield label, *(runs.part(side).cell("new_ms", "seen_ms") for side in ("default", "cudnn-off", "empty", "tuned"))
+
+
+@table
+def attention_fixed(results):
+    yield "first step, s / later steps, ms", "PyTorch", "PyTorch again", "pretune, untuned", "pretune"
+    for label, case in (
+        ("32 calls of Swin-T's first stage", "swin"),
+        ("ViT-B/16 training", "vit_b_16"),
+        ("GPT-2 training", "gpt2"),
+        ("two layers of Llama-8B, training", "llama-8b-2-layers"),
+    ):
+        runs = results("attention", case)
+        yield label, *(runs.part(side).cell("first_s", "seen_ms") for side in ("default", "again", "empty", "tuned"))
+
+
+@table
+def suites(results):
+    yield "suite", "problems", "PyTorch with pretune", "median", "least", "`Runtime`"
+    for suite, op, label in (
+        ("everyday", "all", "common models and DeepBench"),
+        ("awkward", "all", "stems, patch embeddings, unaligned sizes"),
+        ("pooling", "all", "maximum and average"),
+        ("missed", "conv", "depthwise, channels first"),
+        ("missed", "gemm", "384 vectors times one matrix"),
+        ("large", "all", "3-D layers, a 30 × 30 filter"),
+        ("fused", "all", "epilogues, which only a `Runtime` fuses"),
+    ):
+        paths = "enabled.warm / enabled.flushed", "enabled.median", "enabled.least", "pretune.warm / pretune.flushed"
+        yield f"`{suite}`: {label}", *results("kernels", suite).part(op).cells("problems", *paths)
+
+
+@table
+def problems(results):
+    yield "problem, L2 warm", "speedup", "pretune, µs"
+    for label, suite, pattern in (
+        ("the 30 × 30 filter", "large", "large.filter"),
+        ("ViT's patch embedding", "awkward", "vit.patch"),
+        ("GPT-2's head", "awkward", "gpt2.head"),
+        ("ResNet-50's stem", "everyday", "resnet50.stem"),
+        ("ResNet-50's 3 × 3 of 64 channels", "everyday", "resnet50.3x3a"),
+        ("ResNet-50's 1 × 1 of 1,024 channels", "everyday", "resnet50.1x1"),
+        ("Llama-8B's linear layers, 2,048 tokens", "everyday", "llama8b.*.2048"),
+    ):
+        yield label, *results("kernels", suite).problems(pattern).cells("speedup.pretune", "us.pretune.0")
+
+
+@table
+def compiled_kernels(results):
+    yield "speedup, L2 warm", "pretune", "torch.compile"
+    for label, name in (
+        ("384 vectors times one matrix", "shared.weight.bmm"),
+        ("a causal depthwise filter", "causal.depthwise"),
+        ("MobileNet's depthwise filter", "mobilenet.depthwise"),
+    ):
+        yield label, *results("kernels_compile", "missed").problems(name).cells("speedup.pretune", "speedup.compile")
+
+
+@table
+def decoding(results):
+    yield "suite", "problems", "speedup", "least", "most"
+    for label, benchmark, suite, who in (
+        ("`decode`: 1.5B and 8B models at 1, 16 and 64 tokens", "streamed", "decode", "pretune"),
+        ("the same with torch.compile instead (`--compile`)", "streamed_compile", "decode", "compile"),
+        ("`fp8_rows`: the 8B model with row-wise scales", "streamed", "fp8_rows", "pretune"),
+        ("`bf16_products`: large f32, with `PRETUNE_BF16_PRODUCTS=1`", "streamed", "bf16_products", "pretune"),
+    ):
+        runs = results(benchmark, suite)
+        yield label, runs.cell("problems"), *runs.part(who).cells("alone / spaced", "least", "most")
+    layers = results("streamed", "decode").part("layers.pretune")
+    yield "all 28 layers of the 1.5B model at 16 tokens", "", layers.cell("alone", "spaced"), "", ""
+
+
+@table
+def ranges(results):
+    yield "ranges", "speedup", "least", "share of exact tuning's saving", "tuning, s"
+    for label, case in (
+        ("Llama-8B's linear layers and GPT-2's head, 1 to 8,192 tokens", "linear"),
+        ("a stem, a depthwise filter and a 1-D filter", "convs"),
+    ):
+        yield label, *results("ranges", case).cells("enabled.mean", "enabled.least", "kept", "tuning_s")
+
+
+@table
+def ranges_training(results):
+    yield "GPT-2 at new lengths", "step, ms", "speedup"
+    runs = results("ranges", "train")
+    for label, mode in (("PyTorch", "default"), ("pretune", "pretune")):
+        yield label, *runs.cells(f"step_ms.{mode}", f"speedup.{mode}")
+    step, speedup = results("experiments", "gpt2-host").part("padded").cells("step_ms", "speedup")
+    yield "PyTorch, vocabulary padded to 50,304 (other runs)", step, speedup
+
+
+@table
+def tuning(results):
+    yield "standard effort", "problems", "GPU time, s", "median", "slowest"
+    for label, case in (
+        ("seven models' training steps", "models"),
+        ("attention at a fixed length", "attention"),
+        ("attention's ranges", "attention_ranges"),
+    ):
+        yield label, *results("tuning", case).cells("problems", "gpu_s", "median_s", "slowest_s")
+
+
+@table
+def budget(results):
+    yield "with a fifth of the time", "`--budget`", "the workload's order", "hindsight"
+    for label, case in (("share of the saving, tuned", "tune all"), ("replayed", "replay all")):
+        yield label, *results("budget", case).part("share_of_saving").cells("budget", "as_listed", "hindsight")
+
+
+@table
+def cache_growth(results):
+    runs = results("cache_scale", "growth")
+    yield "records", *runs.cells("few.records", "many.records")
+    for label, name in (
+        ("one lookup, decoded, µs", "lookup_us"),
+        ("200 lookups, in one round trip after the login, ms", "lookups_200_ms"),
+        ("`pretune status`, start-up included, s", "status_s"),
+    ):
+        yield label, *runs.cells(f"few.{name}", f"many.{name}")
+    yield "writing a snapshot, s / opening it, ms", "", runs.cell("snapshot.write_s", "snapshot.open_ms")
+
+
+@table
+def cache_outages(results):
+    yield "Redis is", "a process's first 100 lookups, noting misses, and its last flush (worst of 10), ms"
+    for state in ("healthy", "dead", "silent", "trickling"):
+        yield state, results("cache_scale", "outages").cell(f"{state}.worst_ms")
+
+
+@table
+def cache_crowds(results):
+    yield "with the default wait", "asked", "served"
+    label = "runtimes that each ask for 200 plans at once while records change, without / with TLS"
+    yield label, *results("cache_scale", "crowd").cells("runtimes", "plain.got_all / TLS.got_all")
+    label = "first lookups by 16 threads beside a busy one (worst of 20)"
+    yield label, *results("first_lookups", "threads").cells("lookups", "least_hits")
+
+
+@table
+def home(results):
+    runs = results("home_scale", "tune")
+    yield "the home has", "`tune` of one problem, s"
+    yield "nothing", runs.cell("empty_s")
+    yield f"{runs.cell('records')} records", runs.cell("full_s")
+    yield "as many, with that problem's among them", runs.cell("already_tuned_s")
+
+
+@table
+def cache_sizing(results):
+    runs = results("cache_scale", "sizing")
+    record, attached, connection = (
+        max(runs.values(f"bytes.{name}")) for name in ("in_redis", "attached", "connection")
+    )
+    start_us, counts_us = (max(runs.values(f"cpu_us.{name}")) for name in ("serve_200", "counts"))
+    memory = "their memory, MB", "with attachments, MB", "connections, MB"
+    yield "GPUs", "records", *memory, "Redis's time if all start at once, ms", "counts, % of one core"
+    for gpus in (10, 100, 1000, 10_000):
+        records, cores = 100 * gpus, gpus * counts_us / 10e6  # a process sends its counts every 10 s
+        megabytes = (size / 1e6 for size in (records * record, records * (record + attached), gpus * connection))
+        rough = (f"{float(f'{each:.2g}'):,g}" for each in (*megabytes, gpus * start_us / 1e3, 100 * cores))
+        yield number(gpus), number(records), *rough
+
+
+@table
+def queue(results):
+    submitting, recovery = results("fleet_scale", "submitting"), results("fleet_scale", "recovery")
+    yield "`python -m benchmarks.fleet_scale`", ""
+    yield f"submit {submitting.cell('problems')} problems, s / MB", submitting.cell("submit.s", "submit.mb")
+    yield "Redis memory for a queued job, bytes", submitting.cell("job_bytes")
+    yield "from SIGTERM until another worker runs the job, s", recovery.cell("SIGTERM_s")
+    yield "from SIGKILL of a whole machine until another worker runs the job, s", recovery.cell("SIGKILL_s")
+    yield "a device's median idle time between two jobs, ms", results("fleet_scale", "idling").cell("between_jobs_ms")
+
+
+@table
+def soak(results):
+    yield (columns := ("jobs", "faults", "tuned", "lost", "stuck", "failed", "wrong"))
+    yield results("soak", "soak").cells(*columns)
+
+
+@table
+def signatures(results):
+    yield "", "opening and a first lookup, ms", "each further problem's first lookup, µs"
+    for keys in ("no keys", "trusted keys"):
+        yield keys, *results("first_lookups", "redis").part(keys).cells("first_ms", "further_us")
+
+
+@table
+def readers(results):
+    yield "input", "CPU time, s", "peak memory, MB"
+    for label, case in (
+        ("100,000 distinct problems as JSON Lines", "JSON Lines"),
+        ("a 1 GB trace", "profiler trace"),
+        ("a 1 GB cuBLASLt log", "cuBLASLt log"),
+    ):
+        yield label, *results("readers", case).cells("cpu_s", "peak_mb")
+
+
+def pages():
+    return [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def with_fresh_tables(text):
+    return MARKED.sub(lambda marked: marked[1] + markdown(TABLES[marked[2]]) + marked[3], text)
+
+
+if __name__ == "__main__":
+    for page in pages():
+        page.write_text(with_fresh_tables(page.read_text()))
