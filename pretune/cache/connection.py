@@ -69,8 +69,9 @@ class _Sentinels(redis.Sentinel):
         def ask(sentinel: redis.Redis) -> None:
             try:
                 with sentinel:
-                    state: Any = sentinel.sentinel_masters().get(service_name)
-                is_up = state and self.check_master_state(state, service_name)
+                    masters: Any = sentinel.sentinel_masters()
+                state = masters.get(service_name)
+                is_up = state and self.check_master_state(state, service_name)  # type: ignore[no-untyped-call]
                 answers.put((state["ip"], state["port"]) if is_up else MasterNotFoundError("none is up by that name"))
             except Exception as error:
                 answers.put(error)

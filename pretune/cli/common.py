@@ -10,6 +10,7 @@ from rich.console import Console
 
 from pretune.schema.errors import BadInput
 from pretune.schema.target import Target
+from pretune.schema.text import printable
 from pretune.settings import Settings
 
 UrlOption = Annotated[
@@ -51,11 +52,6 @@ def note(message: str) -> None:
 def print_json(value: Any) -> None:
     """Print plain data or msgspec structs as one line of JSON."""
     print(msgspec.json.encode(value).decode())
-
-
-def printable(text: str) -> str:
-    """Users' text with control characters spelled out, so that it cannot steer a terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def require_known(target_id: str, known: Collection[str]) -> None:

@@ -6,9 +6,10 @@ import typer
 from rich.table import Table
 
 from pretune.cli import program_options as shared
-from pretune.cli.common import JsonOption, UrlOption, note, out, print_json, printable
+from pretune.cli.common import JsonOption, UrlOption, note, out, print_json
 from pretune.programs.comparison import Pace, ProgramComparison, compare_program
 from pretune.programs.program import UserProgram
+from pretune.schema.text import printable
 
 
 def compare(

@@ -6,11 +6,12 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from pretune.cli.common import out, printable
+from pretune.cli.common import out
 from pretune.producer.estimate import Estimate
 from pretune.producer.submit import Submission
 from pretune.report.units import counted, figure, share
 from pretune.schema.problem import describe_problem, problem_fields
+from pretune.schema.text import printable
 from pretune.workloads import Workload
 
 JOBS_SHOWN = 200

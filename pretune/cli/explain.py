@@ -11,12 +11,12 @@ from pretune.cli.common import (
     named_target,
     note,
     print_json,
-    printable,
 )
 from pretune.cli.workload_options import takes_workload
 from pretune.report.explanation import explanations
 from pretune.report.explanation_text import explanation_lines
 from pretune.report.job_states import queue_url_of
+from pretune.schema.text import printable
 from pretune.workloads import Workload
 
 

@@ -12,10 +12,11 @@ from redis import RedisError
 
 from pretune.cache.mirror import HomeMirror
 from pretune.cache.signing import Keyring
-from pretune.cli.common import note, printable
+from pretune.cli.common import note
 from pretune.cli.private_redis import private_redis
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.schema.errors import BadInput, PretuneError
+from pretune.schema.text import printable
 from pretune.settings import Settings
 from pretune.worker.device.process import DeviceName
 from pretune.worker.launcher import Launcher

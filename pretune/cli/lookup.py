@@ -19,7 +19,6 @@ from pretune.cli.common import (
     note,
     out,
     print_json,
-    printable,
 )
 from pretune.cli.coverage import MinCoverageOption, coverage, parse_coverage, percent, require_coverage
 from pretune.cli.workload_options import takes_workload
@@ -28,6 +27,7 @@ from pretune.schema.problem import describe_problem, problem_fields, problem_key
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Record
 from pretune.schema.target import Target
+from pretune.schema.text import printable
 from pretune.workloads import Item, Workload
 
 

@@ -6,9 +6,10 @@ from contextlib import closing, contextmanager, suppress
 
 from redis import RedisError
 
-from pretune.cli.common import note, printable
+from pretune.cli.common import note
 from pretune.jobs.fleet import Fleet
 from pretune.schema.errors import PretuneError
+from pretune.schema.text import printable
 from pretune.worker.device.process import DeviceFault, DeviceName, DeviceProcess, SearchError, without_traceback
 from pretune.worker.device.supervisor import DeviceFailing
 from pretune.worker.leased_device import LeasedDevice

@@ -6,13 +6,14 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from pretune.cli.common import out, print_json, printable
+from pretune.cli.common import out, print_json
 from pretune.report.results import Result
 from pretune.report.rows import Row
 from pretune.report.summary import summarize
 from pretune.report.totals import totals_of
 from pretune.report.tuning import TuneResult, json_line, result_rows
 from pretune.report.units import figure
+from pretune.schema.text import printable
 
 PLANS_FROM_WIDTH = 110
 CPU_NOTICE = "These are NumPy's times on the cpu target. No GPU was tuned."

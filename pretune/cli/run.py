@@ -9,11 +9,12 @@ from typing import Annotated
 import typer
 
 from pretune.cli import program_options as shared
-from pretune.cli.common import UrlOption, note, printable
+from pretune.cli.common import UrlOption, note
 from pretune.programs.handover import Orders
 from pretune.programs.program import UserProgram, started
 from pretune.programs.recording import RecordedRun, collect, write_recording
 from pretune.schema.errors import BadInput, PretuneError
+from pretune.schema.text import printable
 
 
 def run(

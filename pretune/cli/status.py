@@ -24,13 +24,13 @@ from pretune.cli.common import (
     note,
     out,
     print_json,
-    printable,
 )
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.jobs.inbox import InboxState
 from pretune.jobs.store import Counts
 from pretune.monitoring.overview import FailedJob, Setback, TargetState, failed_jobs, overview, setback
 from pretune.schema.errors import BadInput
+from pretune.schema.text import printable
 
 WATCH_EVERY_S = 2
 Row = dict[str, Any]

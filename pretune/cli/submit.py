@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from redis import RedisError
 
-from pretune.cli.common import JsonOption, PoolsOption, TargetsOption, UrlOption, note, print_json, printable
+from pretune.cli.common import JsonOption, PoolsOption, TargetsOption, UrlOption, note, print_json
 from pretune.cli.estimates import estimate_fields, estimate_line, job_lines, left_lines, print_dry_run
 from pretune.cli.fleet_options import (
     BudgetOption,
@@ -37,6 +37,7 @@ from pretune.producer.misses import submit_misses, with_budget
 from pretune.producer.submit import Order, Submission
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import describe_problem
+from pretune.schema.text import printable
 from pretune.worker.logs import start_logging
 from pretune.workloads import Workload
 from pretune.workloads.ranges import to_tune

@@ -20,13 +20,13 @@ from pretune.cli.common import (
     named_target,
     note,
     print_json,
-    printable,
 )
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.schema.errors import BadInput
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import describe_problem, problem_key
 from pretune.schema.record import Record
+from pretune.schema.text import printable
 from pretune.settings import Settings
 from pretune.workloads import Workload
 

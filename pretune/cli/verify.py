@@ -12,7 +12,7 @@ from pretune import settings
 from pretune.cache.library import Miss, PlanReader, open_library, open_store
 from pretune.cache.signing import Keyring
 from pretune.cache.stored import LaterRecord
-from pretune.cli.common import JsonOption, UrlOption, print_json, printable
+from pretune.cli.common import JsonOption, UrlOption, print_json
 from pretune.cli.fleet_options import DeviceOption, one_device
 from pretune.cli.own_device import own_device
 from pretune.cli.workload_options import takes_optional_workload
@@ -21,6 +21,7 @@ from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.plan import describe_plan, plan_id
 from pretune.schema.problem import Problem, describe_problem, problem_fields, problem_key
 from pretune.schema.record import Tuned
+from pretune.schema.text import printable
 from pretune.search.contract import Untunable
 from pretune.settings import Settings
 from pretune.worker.device.process import DeviceFault, SearchError

@@ -12,7 +12,7 @@ from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.pool import Pool
 from pretune.schema.problem import Problem
-from pretune.schema.tensor import Shape, packed_strides
+from pretune.schema.tensor import Shape, ceil_div, packed_strides
 from pretune.workloads.onnx_shapes import SMALL, fixed_tensors
 from pretune.workloads.source import Source
 from pretune.workloads.spellings import float_type
@@ -146,7 +146,7 @@ def _conv(node: Any, graph: _Graph) -> Problem:
     padding = list(zip(pads[:axes], pads[axes:], strict=True))
     if mode in (b"SAME_UPPER", b"SAME_LOWER") or "output_shape" in given:
         for axis, (size, taps, step, gap) in enumerate(zip(wide[2:], weight[2:], stride, dilation, strict=True)):
-            narrow = input[2 + axis] if is_transposed else -(-size // step)
+            narrow = input[2 + axis] if is_transposed else ceil_div(size, step)
             extra = given.get("output_padding", [0] * axes)[axis]
             padding[axis] = _split((narrow - 1) * step + gap * (taps - 1) + 1 + extra - size, mode)
     if not is_transposed:

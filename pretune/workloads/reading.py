@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from pretune.schema.errors import BadInput
+from pretune.schema.text import printable
 from pretune.workloads.built_in import BUILT_IN
 from pretune.workloads.formats import read_source
 from pretune.workloads.model_config import FILE_NAME
@@ -15,7 +16,7 @@ from pretune.workloads.model_folder import ADAPTER_FILE
 from pretune.workloads.model_sizes import read_at_sizes
 from pretune.workloads.ranges import one_span_each
 from pretune.workloads.source import open_source
-from pretune.workloads.tally import Tally, printable
+from pretune.workloads.tally import Tally
 from pretune.workloads.workload import ReadOptions, Workload
 
 _DEFAULTS = ReadOptions()

@@ -1,12 +1,13 @@
 """A `Tally` collects the problems of one source, and notes on what its reader assumed, skipped or could not read."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.problem import Problem
+from pretune.schema.tensor import ceil_div
+from pretune.schema.text import printable
 from pretune.workloads.workload import Item, ReadOptions
 
 T = TypeVar("T")
@@ -16,7 +17,6 @@ MAX_COUNT = 10**12
 _MAX_KINDS = 10_000
 _SHOWN = 5
 _TF32_BY_DEFAULT = {"conv": (True, "convolutions allow TF32"), "gemm": (False, "GEMMs do not allow TF32")}
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Unsupported(PretuneError):
@@ -52,9 +52,9 @@ class Tally:
         if item := self.items.get(problem):
             item.count += count
             item.per_step = None if item.per_step is None or per_step is None else item.per_step + per_step
-            item.name = item.name or printable(name)
+            item.name = item.name or printable(name, " ")
         elif len(self.items) < MAX_PROBLEMS:
-            item = self.items[problem] = Item(problem, printable(name), count, per_step)
+            item = self.items[problem] = Item(problem, printable(name, " "), count, per_step)
         else:
             raise Unreadable(f"{self.label}: more than {MAX_PROBLEMS:,} distinct problems; split the workload")
         if max(item.count, item.per_step or 0) > MAX_COUNT:
@@ -128,7 +128,7 @@ class Tally:
         if steps > 1:
             self.note(f"counts are divided by {steps} steps, rounding up (--steps sets it)")
         for item in self.items.values():
-            item.count, item.per_step = -(-item.count // steps), item.count / steps
+            item.count, item.per_step = ceil_div(item.count, steps), item.count / steps
 
     def notes(self) -> list[str]:
         notes = list(self._notes)
@@ -143,8 +143,3 @@ class Tally:
             listing = f" ({', '.join(named[:_SHOWN] + more)})" if named else ""
             notes.append(f"skipped {reason}: {kinds.total():,}{listing}")
         return [printable(f"{self.label}: {note}") for note in notes]
-
-
-def printable(text: str) -> str:
-    """Without the control characters that would steer a terminal."""
-    return _CONTROL.sub(" ", text)
