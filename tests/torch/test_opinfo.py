@@ -1,32 +1,120 @@
-"""PyTorch's own samples of the served operators pass, with plans served."""
+"""PyTorch's own samples give PyTorch's values, strides, dtypes and errors, with a plan served for every problem."""
 
-import subprocess
-import sys
-from pathlib import Path
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 
 import pytest
+import torch
 
-SAMPLED = [
-    *("mm", "bmm", "addmm", "baddbmm", "matmul", "nn.functional.linear"),
-    *(f"nn.functional.conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)),
-    *(f"nn.functional.{kind}_pool{axes}d" for kind in ("max", "avg") for axes in (1, 2, 3)),
-]
-ATTENTION = ["nn.functional.scaled_dot_product_attention"]
-GPU_PARTS = 6  # a GPU compiles a kernel for many samples
+from pretune.ops.gemm.cpu import ALGORITHMS
+from pretune.torch.operators import ADAPTERS
+from tests.support.opinfo import check, check_part
+from tests.support.opinfo_cases import Case, Sample, Source
+
+F = "nn.functional."
+QUICK_CASES = 32  # of a source's varied ones, on the cpu target
+FP8 = {"dtypes": ("f32",), "gpu_only": True, "aligned": True}  # the dtype is the scales'
+WIDE = ("f32", "f64")  # in a narrow type, rounding flips a ReLU and with it a gradient
+
+
+def addmm_relu(c, a, b, beta=1, alpha=1, **out):
+    return torch._addmm_activation(c, a, b, **out)
+
+
+def addmm_gelu(c, a, b, beta=1, alpha=1, **out):
+    return torch._addmm_activation(c, a, b, use_gelu=True, **out)
+
+
+def scaled_mm(*arguments, out_dtype=None, **out):
+    return torch._scaled_mm(*arguments, out_dtype=torch.bfloat16, **out)
+
+
+def scaled_mm_v2(a, b, scale_a, scale_b, out_dtype=None, **out):
+    scales = [scale_a], [0], [0], [scale_b], [0], [0]  # one for each tensor, and not swizzled
+    return torch._scaled_mm_v2(a, b, *scales, None, torch.bfloat16, **out)
+
+
+SOURCES = [
+    Source(F + "scaled_dot_product_attention", "scaled_dot_product_attention", 6, ("bf16", "f16", "f32"),
+           plain=13, aligned=True, compound=True, own_gradients=True),
+    Source(F + "conv1d", "convolution convolution_backward"),
+    Source(F + "conv2d", "convolution convolution_backward", 4),
+    Source(F + "conv3d", "convolution convolution_backward", 2),
+    Source(F + "conv_transpose1d", "convolution convolution_backward"),
+    Source(F + "conv_transpose2d", "convolution convolution_backward", 2),
+    Source(F + "conv_transpose3d", "convolution convolution_backward"),
+    Source(F + "max_pool1d", "max_pool2d_with_indices max_pool2d_with_indices_backward", 5, alike=36),
+    Source(F + "max_pool2d", "max_pool2d_with_indices max_pool2d_with_indices_backward", 10, plain=10, alike=24),
+    Source(F + "max_pool3d", "max_pool3d_with_indices max_pool3d_with_indices_backward", 4, plain=10, alike=16),
+    Source(F + "avg_pool1d", "avg_pool2d avg_pool2d_backward"),
+    Source(F + "avg_pool2d", "avg_pool2d avg_pool2d_backward", plain=8),
+    Source(F + "avg_pool3d", "avg_pool3d avg_pool3d_backward", plain=8),
+    Source("mm", "mm mm.out"),
+    Source("bmm", "bmm bmm.out"),
+    Source("addmm", "addmm addmm.out addmm_", 3, plain=12),
+    Source("baddbmm", "baddbmm baddbmm.out", 2, plain=6),
+    Source("addmm", "_addmm_activation _addmm_activation.out", call=addmm_relu),
+    Source("addmm", "_addmm_activation", call=addmm_gelu, gpu_only=True),
+    Source("torch._scaled_mm", "_scaled_mm _scaled_mm.out", call=scaled_mm, **FP8),
+    Source("torch._scaled_mm", "_scaled_mm_v2 _scaled_mm_v2.out", call=scaled_mm_v2, **FP8),
+    Source("matmul", parts=2),
+    Source("einsum"),
+    Source(F + "linear", "addmm mm", 2, plain=18),
+    Source("nn.Linear", "addmm mm"),
+    *(Source(f"nn.Conv{kind}{axes}d", "convolution") for kind in ("", "Transpose") for axes in (1, 2, 3)),
+    *(Source(f"nn.{kind}Pool{axes}d") for kind in ("Max", "Avg") for axes in (1, 2, 3)),
+    Source("nn.MultiheadAttention", "mm", dtypes=WIDE, compound=True, own_gradients=True),
+    Source("nn.TransformerEncoderLayer", "mm", dtypes=WIDE, compound=True, own_gradients=True),
+]  # fmt: skip
+
+
+def parts():
+    for source in SOURCES:
+        for part in () if source.gpu_only else (0, 1):
+            yield pytest.param("cpu", source, part, id=f"cpu-{source.label}-{part}")
+    for source in SOURCES:
+        for part in range(source.parts + 1):
+            yield pytest.param("cuda", source, part, id=f"gpu-{source.label}-{part}", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(scope="module")
+def child():
+    """One process serves test after test, since the samples are slow to import."""
+    started = cache(lambda: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+
+    def run(*call):
+        try:
+            return started().submit(*call).result()
+        except Exception:
+            started().shutdown()
+            started.cache_clear()
+            raise
+
+    yield run
+    started().shutdown()
+
+
+def test_every_operator_is_one_that_some_samples_must_have_served():
+    assert {name for source in SOURCES for name in source.serves.split()} == set(ADAPTERS)
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [("f64", 1 + 1e-10), ("f32", 1.001), ("tf32", 1.03), ("bf16", 1.1)])
+def test_each_case_with_a_slightly_wrong_plan_is_reported_with_it(monkeypatch, dtype, factor):
+    for name, right in ALGORITHMS.items():
+        monkeypatch.setitem(ALGORITHMS, name, lambda *given, right=right: right(*given) * factor)
+    samples = [Sample("ours", {"inference": torch.mm}, (torch.rand(m, 8), torch.rand(8, 8)), {}) for m in (4, 5)]
+    report = check("cpu", Source("mm"), [Case(sample, "inference", dtype) for sample in samples])
+    assert len(report.mismatches) == 2 and all("is off by" in it and "NumPy" in it for it in report.mismatches)
+    assert sum(note.startswith("rejected") for note in report.notes) == 2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("device", "names", "part", "parts"),
-    [
-        ("cpu", SAMPLED + ATTENTION, 0, 1),
-        *(pytest.param("cuda", SAMPLED, part, GPU_PARTS, marks=pytest.mark.gpu) for part in range(GPU_PARTS)),
-        pytest.param("cuda", ATTENTION, 0, 1, marks=pytest.mark.gpu),
-    ],
-)
-def test_pytorchs_own_samples(device, names, part, parts):
-    """In a process of its own, because importing OpInfo changes PyTorch's global settings."""
-    command = [sys.executable, "-m", "tests.support.opinfo", device, ",".join(names), str(part), str(parts)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
-    print(done.stdout)
+@pytest.mark.parametrize(("device", "source", "part"), list(parts()))
+def test_pytorchs_own_samples(child, device, source, part):
+    report = child(check_part, device, source, part, dict(os.environ), QUICK_CASES if device == "cpu" else None)
+    print(*report.notes, sep="\n")
+    unserved = [f"{name} was never served" for name in source.serves.split() if not (part or report.served[name])]
+    if faults := unserved + report.mismatches:
+        pytest.fail("\n".join(faults), pytrace=False)

@@ -8,7 +8,7 @@ from pretune.schema.aten.call import CallBinding, NotServed, TensorMeta, float_d
 from pretune.schema.calls import looks_channels_last, with_axes
 from pretune.schema.errors import BadInput
 from pretune.schema.pool import Pool
-from pretune.schema.tensor import layout_strides
+from pretune.schema.tensor import layout_strides, packed_strides
 
 
 def maximum(
@@ -66,7 +66,8 @@ def _posed(axes: int, x: TensorMeta, read: dict[str, tuple[int, TensorMeta]], **
         raise BadInput(f"cannot pool {list(x.shape)} over {axes} axes")
     # PyTorch's 3-D average is channels first whatever it is given, and its 3-D maximum has rules of its own unbatched.
     last = not unbatched and looks_channels_last(x.strided) and (axes == 2 or fields["mode"] == "max")
-    if axes == 3 and unbatched and tuple(x.strides) != layout_strides(x.shape, "channels_first"):
+    given = (x, *(tensor for _, tensor in read.values()))
+    if axes == 3 and unbatched and any(tuple(each.strides) != packed_strides(each.shape) for each in given):
         raise NotServed("3-D pooling calls on one strided sample")
     layout = "channels_last" if last else "channels_first"
     problem = Pool(dtype=dtype, input=(1,) * unbatched + tuple(x.shape), layout=layout, **fields)

@@ -25,9 +25,9 @@ def _scattering_switches(dtype: torch.dtype) -> tuple[bool, ...]:
     return not C._get_deterministic_algorithms(), False
 
 
-def _is_laid_out_as_on_a_gpu(x: Tensor, *_: Any) -> bool:
-    """The CPU's 3-D average keeps its input's layout, and the GPU's does not."""
-    return bool(x.is_cuda or x.is_contiguous())
+def _averages_as_on_a_gpu(x: Tensor, *_: Any) -> bool:
+    """The CPU's 3-D average keeps its input's layout and refuses 16-bit types, unlike the GPU's."""
+    return bool(x.is_cuda or (x.is_contiguous() and x.itemsize > 2))
 
 
 _POOL = Adapter(_signature, _switches)
@@ -39,6 +39,6 @@ ADAPTERS = {
     "avg_pool2d_backward": _POOL,
     "max_pool3d_with_indices": _POOL,
     "max_pool3d_with_indices_backward": _3D_BACKWARD,
-    "avg_pool3d": _POOL._replace(matches_pytorch=_is_laid_out_as_on_a_gpu),
-    "avg_pool3d_backward": _3D_BACKWARD._replace(matches_pytorch=lambda grad, *rest: _is_laid_out_as_on_a_gpu(*rest)),
+    "avg_pool3d": _POOL._replace(matches_pytorch=_averages_as_on_a_gpu),
+    "avg_pool3d_backward": _3D_BACKWARD._replace(matches_pytorch=lambda grad, *rest: _averages_as_on_a_gpu(*rest)),
 }
