@@ -16,7 +16,6 @@ from pretune.workloads.tally import Tally, Unsupported
 TITLE = "hipblaslt-bench commands or results"
 
 _COMMAND = re.compile(r"(?:^(\d{1,12}) )?\S{0,200}hipblaslt-bench(?:\.exe)?\"?\s+(?=-)")  # `uniq -c` puts a count first
-_HEADER = re.compile(r"transA\W{1,4}transB\W.{0,1000}\bcompute_type\b", re.IGNORECASE)
 _FLAG = re.compile(r"(?<!\S)--?([a-zA-Z]\w*)(?:[=\s]+(?!-[-a-zA-Z])([^\s;|>]+))?")
 _OTHER_NAMES = {"sizem": "m", "sizen": "n", "sizek": "k", "r": "precision"}
 _SWITCHES = ("bias_vector", "scaleA", "scaleB")  # flags that may stand without a value
@@ -27,7 +26,7 @@ _UNSUPPORTED = re.compile("groupedgemm|gradient|usee|swizzle.|amax.+|scale(alpha
 def recognises(source: Source) -> bool:
     lines = (line for line in source.preview.splitlines() if "hipblaslt-bench" in line and '"name"' not in line)
     has_commands = any(_COMMAND.search(line[:MAX_COMMAND]) for line in lines) and not spreadsheet.recognises(source)
-    return has_commands or bool(_HEADER.search(source.preview, 0, 20_000))
+    return has_commands or any(_is_header(_cells(line)) for line in source.preview[:20_000].splitlines())
 
 
 def read(source: Source, tally: Tally) -> None:
@@ -35,25 +34,33 @@ def read(source: Source, tally: Tally) -> None:
     header: list[str] = []
 
     def take(line: str) -> None:
-        cells = [cell.strip(' "') for cell in re.split("[,;\t]", line)]
         if len(line) > MAX_COMMAND:
             raise Unsupported("lines too long for a command or a result")
         if command := _COMMAND.search(line):
             flags = _FLAG.findall(re.split(r"\s[#|&]|;", line[command.end() :])[0])
             tally.add(parse(tuple(flags)), count=int(command[1] or 1))
-        elif _HEADER.search(line):
-            header[:] = [re.sub(r"^\[\d+\]:?", "", cell) for cell in cells]
-            if "a_type" not in line.lower():  # such a table gives one type for all
-                header[:] = ["precision" if normalized(name) == "dtype" else name for name in header]
-        elif header and {"N", "T"} & {cell.upper() for cell in cells[:3]}:
-            if len(cells) < len(header):
-                raise BadInput(f"{len(cells)} cells under a header of {len(header)}; is the line cut short?")
+        elif _is_header(cells := _cells(line)):
+            if not {"a_type", "d_type"} & set(cells):
+                raise ProblemError("d_type", "missing from the header of hipblaslt-bench's results")
+            # Without a_type, the table gives one type for all.
+            header[:] = ["precision" if name == "d_type" and "a_type" not in cells else name for name in cells]
+        elif header and {"n", "t"} & set(cells):
+            if len(cells) < len(header) or any(cells[len(header) :]):
+                raise BadInput(f"{len(cells)} cells under a header of {len(header)}")
             tally.add(parse(tuple(zip(header, cells, strict=False))))
         else:
             raise Unsupported("lines with no hipblaslt-bench command or result")
 
     tally.each(source.commands(tally), take)
     tally.divide_by_steps(tally.option("steps"))
+
+
+def _cells(line: str) -> list[str]:
+    return [re.sub(r"^\[\d+\]:?", "", cell.strip(' "').lower()) for cell in re.split("[,;\t]", line)]
+
+
+def _is_header(cells: list[str]) -> bool:
+    return {"transa", "transb", "compute_type"} <= set(cells)
 
 
 def _problem(written: dict[str, str], tally: Tally) -> Gemm:

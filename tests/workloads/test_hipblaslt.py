@@ -51,6 +51,11 @@ def test_results(types, frame):
     assert read(text).problems == read(text.replace(",", ";")).problems == [Gemm(**LINEAR)]
 
 
+def test_columns_may_come_in_any_order():
+    lines = (",".join(line.split(",")[::-1]) for line in (HEADER.format("d_type"), ROW.format("bf16_r")))
+    assert read("\n".join(lines)).problems == [Gemm(**LINEAR)]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -58,7 +63,9 @@ def test_results(types, frame):
         (f"{COMMAND} --beta", "line 1: field 'beta'"),
         (f"{COMMAND} -k", "line 1: field 'k'"),
         (f"{COMMAND} --transA X", "line 1: field 'transA'"),
-        (HEADER.format("d_type") + "\nT,N,0,1,96", "line 2: .*cut short"),
+        (HEADER.format("d_type") + "\nT,N,0,1,96", "line 2: 5 cells under a header of 17"),
+        (HEADER.format("d_type") + "\n" + ROW.format("bf16_r").replace("96", '"1,096"'), "line 2: 20 cells"),
+        (HEADER.format("note") + "\n" + ROW.format("x"), "line 1: field 'd_type': missing"),
     ],
 )
 def test_a_bad_line_names_its_cause(text, message):
