@@ -17,7 +17,8 @@ def not_quantized(layers: list[Linear], fields: list[tuple[str, Any]], tally: Ta
     for place, declared in fields:
         if not (declared and _DECLARATION.search(place)):
             continue
-        settings = declared if isinstance(declared, dict) else {"quant_method": isinstance(declared, str) and declared}
+        named = {"quant_method": declared} if isinstance(declared, str) else {}
+        settings: dict[str, Any] = declared if isinstance(declared, dict) else named
         settings = settings["quantization"] if isinstance(settings.get("quantization"), dict) else settings  # ModelOpt
         if _only_kv_cache(settings):
             continue

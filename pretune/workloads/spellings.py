@@ -4,7 +4,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
 import msgspec
 
@@ -105,7 +105,7 @@ WORDS = {
 }
 _TYPED = [(field.name, field.type) for kind in OPS.values() for field in msgspec.structs.fields(kind)]
 FLAGS = frozenset(name for name, kind in _TYPED if kind is bool)
-PER_AXIS = frozenset(name for name, kind in _TYPED if tuple in map(get_origin, (kind, *get_args(kind))))
+PER_AXIS = frozenset(name for name, kind in _TYPED if "tuple[" in str(kind))
 _FRACTIONS = frozenset(name for name, kind in _TYPED if float in (kind, *get_args(kind)))
 
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
