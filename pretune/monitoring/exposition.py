@@ -1,34 +1,24 @@
-"""The fleet's state in Prometheus's text format."""
+"""The fleet's state as Prometheus metrics."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily as Histogram
 
 from pretune.jobs.inbox import InboxState
 from pretune.jobs.job import REASONS, SECONDS_BUCKETS
 from pretune.monitoring.overview import TargetState
 
-Sample = tuple[str, str, float]  # what follows the metric's name, its labels after the target, and its value
-Read = Callable[[TargetState], Iterable[Sample]]
+Kind = type[Counter | Gauge]
 
 # Any runtime may write a count under any name, so only these become labels.
 EVENTS = ("hits", "misses", "fallbacks", "timeouts", "damaged", "range_hits")
-
-
-def _one(value: Callable[[TargetState], float | None]) -> Read:
-    return lambda state: [] if (number := value(state)) is None else [("", "", number)]
-
-
-def _each(label: str, names: Sequence[str], value: Callable[[TargetState, str], float]) -> Read:
-    return lambda state: [("", f',{label}="{name}"', value(state, name)) for name in names]
-
-
-def _job_seconds(state: TargetState) -> Iterator[Sample]:
-    totals, so_far = state.jobs.totals, 0.0
-    for edge in (*SECONDS_BUCKETS, "+Inf"):
-        so_far += totals.get(f"seconds:{edge}", 0)
-        yield "_bucket", f',le="{edge}"', so_far
-    yield "_sum", "", totals.get("seconds", 0)
-    yield "_count", "", so_far
+_LABEL_VALUES = {"reason": REASONS, "event": EVENTS}
 
 
 def _speedup(state: TargetState) -> float | None:
@@ -42,63 +32,65 @@ def _hit_ratio(state: TargetState) -> float | None:
     return hits / lookups if lookups else None
 
 
-METRICS: list[tuple[str, str, str, Read]] = [
-    ("workers", "gauge", "Workers with a live lease.", _one(lambda s: s.jobs.workers)),
-    ("workers_unready", "gauge", "Workers whose device is failing.", _one(lambda s: s.jobs.unready)),
-    ("jobs_queued", "gauge", "Jobs waiting for a worker.", _one(lambda s: s.jobs.queued)),
-    ("jobs_running", "gauge", "Jobs that a worker holds.", _one(lambda s: s.jobs.running)),
-    ("jobs_failed", "gauge", "Jobs that stand failed.", _each("reason", REASONS, lambda s, r: s.jobs.failed.get(r, 0))),
-    ("jobs_tuned_total", "counter", "Searches that stored a record.", _one(lambda s: s.jobs.totals.get("tuned", 0))),
-    ("ranges_tuned_total", "counter", "Of those, a family's.", _one(lambda s: s.jobs.totals.get("families", 0))),
-    (
-        "job_failures_total",
-        "counter",
-        "Jobs that have failed.",
-        _each("reason", REASONS, lambda s, reason: s.jobs.totals.get(f"failures:{reason}", 0)),
-    ),
-    ("job_duration_seconds", "histogram", "Time taken by a job that was tuned.", _job_seconds),
-    ("speedup_ratio", "gauge", "Geometric mean of baseline time over served time.", _one(_speedup)),
-    ("records", "gauge", "Problems with a stored record.", _one(lambda s: s.known.records)),
-    ("records_without_baseline", "gauge", "Records yet to be completed.", _one(lambda s: s.known.without_baseline)),
-    ("misses", "gauge", "Distinct problems that runtimes missed.", _one(lambda s: s.misses)),
-    (
-        "runtime_events_total",
-        "counter",
-        "What runtimes counted.",
-        _each("event", EVENTS, lambda s, e: s.runtime.get(e, 0)),
-    ),
-    ("runtime_hit_ratio", "gauge", "Hits over hits and misses, over all time.", _one(_hit_ratio)),
-    (
-        "version_mismatch",
-        "gauge",
-        "1 if runtimes miss, and only other library versions are served.",
-        _one(lambda s: bool(s.mismatch)),
-    ),
-    ("budget_spent_seconds", "gauge", "GPU time charged to today's misses.", _one(lambda s: s.jobs.spent_today_s)),
+_BY_TARGET: list[tuple[Kind, str, str, Callable[[TargetState], float | None]]] = [
+    (Gauge, "workers", "Workers with a live lease.", lambda s: s.jobs.workers),
+    (Gauge, "workers_unready", "Workers whose device is failing.", lambda s: s.jobs.unready),
+    (Gauge, "jobs_queued", "Jobs waiting for a worker.", lambda s: s.jobs.queued),
+    (Gauge, "jobs_running", "Jobs that a worker holds.", lambda s: s.jobs.running),
+    (Counter, "jobs_tuned_total", "Searches that stored a record.", lambda s: s.jobs.totals.get("tuned", 0)),
+    (Counter, "ranges_tuned_total", "Of those, a family's.", lambda s: s.jobs.totals.get("families", 0)),
+    (Gauge, "speedup_ratio", "Geometric mean of baseline time over served time.", _speedup),
+    (Gauge, "records", "Problems with a stored record.", lambda s: s.known.records),
+    (Gauge, "records_without_baseline", "Records yet to be completed.", lambda s: s.known.without_baseline),
+    (Gauge, "misses", "Distinct problems that runtimes missed.", lambda s: s.misses),
+    (Gauge, "runtime_hit_ratio", "Hits over hits and misses, over all time.", _hit_ratio),
+    (Gauge, "version_mismatch", "1 if runtimes miss, and only other versions are served.", lambda s: bool(s.mismatch)),
+    (Gauge, "budget_spent_seconds", "GPU time charged to today's misses.", lambda s: s.jobs.spent_today_s),
+]
+_BY_TARGET_AND_LABEL: list[tuple[Kind, str, str, str, Callable[[TargetState, str], float]]] = [
+    (Gauge, "jobs_failed", "Jobs that stand failed.", "reason", lambda s, reason: s.jobs.failed.get(reason, 0)),
+    (Counter, "job_failures_total", "Failures so far.", "reason", lambda s, r: s.jobs.totals.get(f"failures:{r}", 0)),
+    (Counter, "runtime_events_total", "What runtimes counted.", "event", lambda s, event: s.runtime.get(event, 0)),
 ]
 
 
-def exposition(
-    states: Sequence[TargetState] | None, memory_ratio: float | None = None, inbox: InboxState | None = None
-) -> str:
-    """None stands for a Redis that cannot be read. Target ids need no escaping: they have been parsed."""
-    waiting = inbox and inbox.waiting + sum(inbox.parked.values())
-    lines = []
-    for name, kind, meaning, figure in (
-        ("redis_up", "gauge", "1 if Redis could be read.", states is not None),
-        ("redis_memory_ratio", "gauge", "Redis's used memory over its maxmemory.", memory_ratio),
-        ("inbox_messages", "gauge", "Messages that wait to become jobs.", waiting),
-        ("inbox_refused_total", "counter", "Messages that were refused.", inbox and inbox.refused),
-    ):
-        lines += _heading(name, kind, meaning)
-        lines += [] if figure is None else [f"pretune_{name} {figure:.15g}"]
-    for name, kind, meaning, read in METRICS:
-        lines += _heading(name, kind, meaning)
-        for state in states or ():
-            for suffix, labels, value in read(state):
-                lines.append(f'pretune_{name}{suffix}{{target="{state.known.id}"{labels}}} {value:.15g}')
-    return "\n".join([*lines, ""])
+@dataclass
+class FleetMetrics:
+    """One reading of the fleet, as a Prometheus collector. The defaults stand for a Redis that cannot be read."""
 
+    states: Sequence[TargetState] = ()
+    memory_ratio: float | None = None
+    inbox: InboxState | None = None
 
-def _heading(name: str, kind: str, meaning: str) -> list[str]:
-    return [f"# HELP pretune_{name} {meaning}", f"# TYPE pretune_{name} {kind}"]
+    def text(self) -> str:
+        return generate_latest(self).decode()
+
+    def collect(self) -> Iterator[Metric]:
+        yield Gauge("pretune_redis_up", "1 if Redis could be read.", self.inbox is not None)
+        yield Gauge("pretune_redis_memory_ratio", "Redis's used memory over its maxmemory.", self.memory_ratio)
+        if inbox := self.inbox:
+            waiting = inbox.waiting + sum(inbox.parked.values())
+            yield Gauge("pretune_inbox_messages", "Messages that wait to become jobs.", waiting)
+            yield Counter("pretune_inbox_refused_total", "Messages that were refused.", inbox.refused)
+        for kind, name, meaning, read in _BY_TARGET:
+            metric = kind(f"pretune_{name}", meaning, labels=["target"])
+            for state in self.states:
+                if (figure := read(state)) is not None:
+                    metric.add_metric([state.known.id], figure)
+            yield metric
+        for kind, name, meaning, label, count in _BY_TARGET_AND_LABEL:
+            metric = kind(f"pretune_{name}", meaning, labels=["target", label])
+            for state in self.states:
+                for value in _LABEL_VALUES[label]:
+                    metric.add_metric([state.known.id, value], count(state, value))
+            yield metric
+        yield self._job_durations()
+
+    def _job_durations(self) -> Histogram:
+        metric = Histogram("pretune_job_duration_seconds", "Time taken by a job that was tuned.", labels=["target"])
+        edges = [*map(str, SECONDS_BUCKETS), "+Inf"]
+        for state in self.states:
+            totals = state.jobs.totals
+            counts = accumulate(totals.get(f"seconds:{edge}", 0) for edge in edges)
+            metric.add_metric([state.known.id], list(zip(edges, counts, strict=True)), totals.get("seconds", 0))
+        return metric

@@ -6,16 +6,15 @@ import math
 from contextlib import suppress
 from typing import Any
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4 as PROMETHEUS
 from redis import RedisError, ResponseError
 
 from pretune.jobs.fleet import STALE_AFTER_S, Fleet
 from pretune.jobs.pools import pool_targets
-from pretune.monitoring.exposition import exposition
+from pretune.monitoring.exposition import FleetMetrics
 from pretune.monitoring.http import Page
 from pretune.monitoring.overview import overview
 from pretune.producer.inbox import has_mail
-
-PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +22,13 @@ log = logging.getLogger(__name__)
 def answer(fleet: Fleet, path: str) -> Page:
     try:
         if path == "/metrics":
-            return Page(200, exposition(overview(fleet), memory_ratio(fleet), fleet.inbox.state()), PROMETHEUS)
+            metrics = FleetMetrics(overview(fleet), memory_ratio(fleet), fleet.inbox.state())
+            return Page(200, metrics.text(), PROMETHEUS)
         if path.startswith("/pools/"):
             return Page(200, json.dumps(pool_demand(fleet, path.removeprefix("/pools/"))), "application/json")
     except RedisError as error:
         log.warning("cannot read Redis: %s", error)
-        return Page(200, exposition(None), PROMETHEUS) if path == "/metrics" else Page(503, "cannot read Redis\n")
+        return Page(200, FleetMetrics().text(), PROMETHEUS) if path == "/metrics" else Page(503, "cannot read Redis\n")
     return Page(200, "live\n") if path == "/live" else Page(404, "the pages are /metrics, /pools/NAME and /live\n")
 
 

@@ -119,7 +119,7 @@ def test_records_with_no_baseline_are_queued_as_misses_by_a_workload_or_all_at_o
     fleet.plans.publish_many([tuned(gemm(1)), tuned(gemm(2), baseline=None), tuned(gemm(3), baseline=None)])
     misses.note(fleet.cache, "cpu", {gemm(3): 1})
     assert "2 records have no baseline" in cli("status").out
-    assert 'pretune_records_without_baseline{target="cpu"} 2\n' in answer(fleet, "/metrics").body
+    assert 'pretune_records_without_baseline{target="cpu"} 2.0\n' in answer(fleet, "/metrics").body
     assert cli("submit", "--misses").out == "cpu: 1 queued\n"
     assert cli("submit", workload).out == "cpu: 1 queued, 1 already tuned\n"
     assert cli("submit", "--complete").out == "cpu: 0 queued, 2 already queued\n"

@@ -59,4 +59,4 @@ def test_the_services_tune_a_miss(host, tmp_path):
     with connect(f"redis://runtime@127.0.0.1:{host.ports[6379]}?password_file={copy}/secrets/runtime") as runtime:
         misses.note(runtime, "cpu", {gemm(8): 1})
         eventually(lambda: PlanStore(runtime).count("cpu") == 1, 120)
-    eventually(lambda: 'pretune_records{target="cpu"} 1\n' in get(host.ports[9464], "/metrics")[1], 60)
+    eventually(lambda: 'pretune_records{target="cpu"} 1.0\n' in get(host.ports[9464], "/metrics")[1], 60)

@@ -113,7 +113,7 @@ def test_an_installed_fleet_starts_from_nothing_and_outlives_an_upgrade(cluster,
         eventually(lambda: PlanStore(runtime).count("cpu") == 3, 120)
         with pytest.raises(NoPermissionError):
             runtime.hset("pretune:plans:cpu", "key", "plan")
-    assert 'pretune_records{target="cpu"} 3\n' in get(host.ports[9464], "/metrics")[1]
+    assert 'pretune_records{target="cpu"} 3.0\n' in get(host.ports[9464], "/metrics")[1]
     assert metrics.run("pretune", "status").returncode == 0
     assert result_of(submit)["tuned"] == 2
     for process in (follower, metrics_process, worker_process):

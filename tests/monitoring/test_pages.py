@@ -1,6 +1,7 @@
 """The metrics, and each pool's demand."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -54,14 +55,15 @@ def metrics(fleet, jobs):
 
 
 def test_metrics_hold_the_fleets_figures(metrics):
-    samples = dict(line.replace('target="cpu"', "").split() for line in metrics.splitlines() if line[0] != "#")
+    lines = (re.sub(',?target="cpu"', "", line) for line in metrics.splitlines() if line[0] != "#")
+    samples = dict(line.split() for line in lines)
     expected = {
         "jobs_queued{}": 2,
         "workers{}": 1,
-        'job_failures_total{,reason="error"}': 1,
-        'job_duration_seconds_bucket{,le="0.5"}': 0,
-        'job_duration_seconds_bucket{,le="2"}': 1,
-        'job_duration_seconds_bucket{,le="+Inf"}': 2,
+        'job_failures_total{reason="error"}': 1,
+        'job_duration_seconds_bucket{le="0.5"}': 0,
+        'job_duration_seconds_bucket{le="2"}': 1,
+        'job_duration_seconds_bucket{le="+Inf"}': 2,
         "job_duration_seconds_sum{}": 3.7,
         "speedup_ratio{}": 4,
         "runtime_hit_ratio{}": 0.75,

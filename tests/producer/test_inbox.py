@@ -81,7 +81,7 @@ def test_a_bad_message_harms_no_other_and_status_says_why(fleet, jobs, cli):
         assert words in reason
     shown = cli("status").out
     assert "12 messages were refused" in shown and "not a target id" in shown and "\x1b" not in shown
-    assert "pretune_inbox_refused_total 12\n" in answer(fleet, "/metrics").body
+    assert "pretune_inbox_refused_total 12.0\n" in answer(fleet, "/metrics").body
 
 
 def test_no_damage_to_a_message_stops_the_inbox(fleet):
