@@ -21,6 +21,10 @@ class ProblemError(BadInput):
         return f"field {self.field!r}: {self.reason}"
 
 
+class UnknownChoice(ProblemError):
+    """A field's value that is not among its choices."""
+
+
 class DamagedData(BadInput):
     """Stored or queued bytes that are not what they should be."""
 

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from pretune.schema.dtypes import itemsize
-from pretune.schema.errors import ProblemError
+from pretune.schema.errors import ProblemError, UnknownChoice
 from pretune.schema.tensor import Shape
 
 MAX_SIZE = 2**31 - 1
@@ -31,7 +31,7 @@ def flag(field: str, value: Any) -> bool:
 
 def choice(field: str, value: Any, allowed: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in allowed:
-        raise ProblemError(field, f"expected one of {', '.join(allowed)}; got {reprlib.repr(value)}")
+        raise UnknownChoice(field, f"expected one of {', '.join(allowed)}; got {reprlib.repr(value)}")
     # The listed object itself: msgspec leaves a default out of its bytes only if it is identical.
     return allowed[allowed.index(value)]
 

@@ -1,14 +1,14 @@
 """The envelope of everything stored: the msgpack array [version, crc32, body], where body is msgpack bytes."""
 
 import hashlib
-import re
 import zlib
 from functools import cache
 from typing import Any, TypeVar, cast
 
 import msgspec
+from msgspec import inspect
 
-from pretune.schema.errors import DamagedData, NewerVersion
+from pretune.schema.errors import DamagedData, NewerVersion, UnknownChoice
 from pretune.schema.problem import Problem
 from pretune.schema.record import Record
 
@@ -19,10 +19,6 @@ MAX_BYTES = 1 << 20
 MAX_ATTACHMENT_BYTES = 16 << 20
 
 _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
-# An op or plan kind, a field, and a choice such as an effort or a dtype.
-_UNKNOWN_NAME = re.compile(
-    r"Invalid value '|Object contains unknown field|Invalid enum value '|field '\w+': expected one of"
-)
 
 
 def pack(value: Any) -> bytes:
@@ -53,10 +49,41 @@ def decode(body: bytes | msgspec.Raw, kind: type[T], what: str) -> T:
     try:
         value: T = _decoder(cast(Any, kind)).decode(body)
     except _UNREADABLE as error:
-        if _UNKNOWN_NAME.match(str(error)):
+        if isinstance(error.__cause__, UnknownChoice) or _has_unknown_name(body, kind):
             raise NewerVersion(f"the {what} is from a newer release ({str(error)[:200]}): upgrade pretune") from error
         raise DamagedData(f"the {what} is damaged: {error}") from error
     return value
+
+
+def _has_unknown_name(body: bytes | msgspec.Raw, kind: Any) -> bool:
+    try:
+        return _is_unknown(msgspec.msgpack.decode(body), _type_info(kind))
+    except _UNREADABLE:
+        return False
+
+
+def _is_unknown(value: Any, kind: inspect.Type) -> bool:
+    """Whether plain data names an op, a kind of plan, a field or a choice that its type does not have."""
+    match kind, value:
+        case inspect.LiteralType(values=choices), str():
+            return value not in choices
+        case inspect.CollectionType(item_type=item), list():
+            return any(_is_unknown(each, item) for each in value)
+        case inspect.UnionType(types=options), _:
+            tagged = [each for each in options if isinstance(each, inspect.StructType) and _has_tag(value, each)]
+            return any(_is_unknown(value, each) for each in tagged or options)
+        case inspect.StructType() as struct, dict():
+            if not _has_tag(value, struct):
+                return isinstance(value.get(struct.tag_field), str)
+            known = {field.encode_name: field.type for field in struct.fields}
+            if struct.forbid_unknown_fields and value.keys() - {*known, struct.tag_field}:
+                return True
+            return any(_is_unknown(value[name], known[name]) for name in known if name in value)
+    return False
+
+
+def _has_tag(value: Any, struct: inspect.StructType) -> bool:
+    return isinstance(value, dict) and value.get(struct.tag_field) == struct.tag
 
 
 def unpack_problem(data: bytes) -> Problem:
@@ -74,3 +101,6 @@ def attachment_digest(attachment: bytes) -> str:
 @cache
 def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kind)
+
+
+_type_info = cache(inspect.type_info)
