@@ -13,10 +13,10 @@ from pretune.cache.atomic import replacing
 from pretune.cache.library import open_library
 from pretune.cli.common import JsonOption, PoolsOption, UrlOption, choose_target, named_targets, note
 from pretune.cli.workload_options import takes_optional_workload
+from pretune.report.csv_report import render_csv
 from pretune.report.findings import Findings, gather
 from pretune.report.job_states import queue_url_of
 from pretune.report.page import render_page
-from pretune.report.sheet import render_csv
 from pretune.report.summary import summarize
 from pretune.schema.errors import BadInput
 from pretune.workloads import Workload

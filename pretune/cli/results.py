@@ -11,7 +11,7 @@ from pretune.report.results import Result
 from pretune.report.rows import Row
 from pretune.report.summary import summarize
 from pretune.report.totals import totals_of
-from pretune.report.tuning import TuneResult, json_line, result_rows
+from pretune.report.tune_results import TuneResult, json_line, result_rows
 from pretune.report.units import figure
 from pretune.schema.text import printable
 

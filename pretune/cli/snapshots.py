@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from pretune import settings
+from pretune.cache.atomic import replacing
 from pretune.cache.library import PlanReader, describe_store, open_library, open_store
 from pretune.cache.signing import Keyring
 from pretune.cache.snapshot import Snapshot
@@ -24,6 +25,7 @@ from pretune.cli.common import (
 )
 from pretune.cli.coverage import MinCoverageOption, coverage, parse_coverage, require_coverage
 from pretune.cli.workload_options import takes_optional_workload
+from pretune.ops.gemm.tunableop_export import write_tunableop
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.record import Record
 from pretune.workloads import Workload
@@ -99,14 +101,11 @@ def _note_left_out(left_out: Mapping[str, int]) -> None:
 def _write_tunableop(
     library: PlanReader, path: Path, target_id: str, keys: Sequence[str] | None
 ) -> tuple[dict[str, Any], str]:
-    from pretune.report.tunableop import write_tunableop
-
     results = library.by_key(target_id, library.keys(target_id) if keys is None else keys)
     records = [found for _, found in results if isinstance(found, Record)]
-    for line in write_tunableop(records, path):
-        note(line)
-    if not records:
-        note(_EMPTY.format(path))
+    with replacing(path) as file:
+        notes = write_tunableop(records, file)
+    note("\n".join(notes))
     return {"targets": [target_id]}, f"Wrote {path}"
 
 

@@ -35,7 +35,7 @@ from pretune.jobs.needs import needs_job
 from pretune.producer.api import Producer, SubmitOptions, incomplete, make_order
 from pretune.producer.batch import Batch
 from pretune.producer.budget import schedule
-from pretune.report.tuning import TuneResult
+from pretune.report.tune_results import TuneResult
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import problem_key
 from pretune.schema.record import Record

@@ -7,7 +7,6 @@ import msgspec
 
 from pretune.cache.library import PlanReader
 from pretune.report.job_states import add_job_states
-from pretune.report.ops import style_of
 from pretune.report.results import Result, result_of, target_info
 from pretune.schema.errors import PlanError
 from pretune.schema.family import Span
@@ -24,7 +23,7 @@ class Explanation(NamedTuple):
     target_id: str
     result: Result
     fusion: Fusion | None
-    instant: list[Plan] | None  # None where cuDNN's heuristics cannot be asked
+    instant: list[Plan] | None  # what the op's library proposes without a GPU; None if it cannot be asked
 
     def as_json(self) -> dict[str, Any]:
         item = self.item
@@ -45,7 +44,7 @@ def explanations(
     stored = library.answers(target_id, problems)
     results = [result_of(problem, found, info.ceilings) for problem, found in zip(problems, stored, strict=True)]
     add_job_states(queue_url, target_id, problems, results)
-    heuristics = _Heuristics(info, note)
+    heuristics = _DevicelessHeuristics(info, note)
     for item, found, result in zip(workload.items, stored, results, strict=True):
         problem = item.problem.typical if isinstance(item.problem, Span) else item.problem
         record = found if isinstance(found, Record) and found.plans and problem is item.problem else None
@@ -53,15 +52,15 @@ def explanations(
         yield Explanation(item, target_id, result, fusion, heuristics.of(problem))
 
 
-class _Heuristics:
-    """cuDNN's instant choices for a target, where this machine has cuDNN. It says once why it has none."""
+class _DevicelessHeuristics:
+    """The plans that a library proposes for a target with no GPU at hand. If it cannot be asked, one note says why."""
 
     def __init__(self, info: TargetInfo, note: Callable[[str], None]) -> None:
         self._info, self._note = info, note
         self._possible = info.device_properties is not None
 
     def of(self, problem: Problem) -> list[Plan] | None:
-        if not (self._possible and style_of(problem.op).instant_heuristics):
+        if not self._possible:
             return None
         from pretune.backends.devices import NoGpu
         from pretune.ops.table import deviceless_heuristics

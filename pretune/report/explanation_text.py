@@ -55,9 +55,9 @@ def _outcome(result: Result) -> list[str]:
     return lines
 
 
-def _range(held: RangeResult) -> str:
-    plan = f"{held.speedup:.2f}x by {held.plan_id}  {held.plan}" if held.plan_id else "the baseline runs"
-    return f"{held.sizes}: {plan}, timed at {counted(len(held.samples), 'size')}"
+def _range(found: RangeResult) -> str:
+    plan = f"{found.speedup:.2f}x by {found.plan_id}  {found.plan}" if found.plan_id else "the baseline runs"
+    return f"{found.sizes}: {plan}, timed at {counted(len(found.samples), 'size')}"
 
 
 def _roofline(result: Result) -> list[str]:

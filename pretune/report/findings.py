@@ -28,18 +28,18 @@ def gather(
     library: PlanReader, target_ids: Sequence[str], workload: Workload | None, queue_url: str | None
 ) -> Findings:
     find = library.answers if workload else library.get_many
-    workload = workload or _everything(library, target_ids, queue_url)
+    workload = workload or _whole_cache(library, target_ids, queue_url)
     problems = workload.problems
     rows = rows_of(workload.items)
     totals = []
-    for place, target_id in enumerate(target_ids):
+    for index, target_id in enumerate(target_ids):
         ceilings = target_info(library, target_id).ceilings
         stored = zip(problems, find(target_id, problems), strict=True)
         results = [result_of(problem, found, ceilings) for problem, found in stored]
         add_job_states(queue_url, target_id, problems, results)
         for row, result in zip(rows, results, strict=True):
             row.results.append(result)
-        totals.append(totals_of(target_id, ceilings, rows, place))
+        totals.append(totals_of(target_id, ceilings, rows, index))
     return Findings(
         workload=workload.sources,
         notes=workload.notes,
@@ -49,7 +49,7 @@ def gather(
     )
 
 
-def _everything(library: PlanReader, target_ids: Sequence[str], queue_url: str | None) -> Workload:
+def _whole_cache(library: PlanReader, target_ids: Sequence[str], queue_url: str | None) -> Workload:
     problems, notes = [], []
     for target_id in target_ids:
         readable = [record.problem for record in library.records(target_id)]

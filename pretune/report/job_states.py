@@ -9,14 +9,14 @@ from pretune.settings import Settings
 
 
 def queue_url_of(config: Settings) -> str | None:
-    """Plans that are read from a file have no queue."""
+    """The URL of the fleet's queue, or None where plans come from a home or a snapshot."""
     return config.broker_url if config.url else None
 
 
 def add_job_states(
     queue_url: str | None, target_id: str, problems: Sequence[Problem], results: Sequence[Result]
 ) -> None:
-    """Tell which untuned problems are waiting or have failed. Only a fleet's Redis knows."""
+    """Set the status of untuned results whose jobs are queued, running or failed."""
     untuned = [(problem, result) for problem, result in zip(problems, results, strict=True) if not result.is_tuned]
     if not queue_url or not untuned:
         return

@@ -12,9 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from pretune.report.findings import Findings
-from pretune.report.ops import style_of
 from pretune.report.rows import Row
 from pretune.report.summary import summarize
+from pretune.schema.problem import op_plural
 
 MAX_ROWS = 10_000
 _SCRIPTS = ("parts.js", "bars.js", "roofline.js", "ranges.js", "details.js", "table.js", "page.js")
@@ -26,15 +26,15 @@ def render_page(findings: Findings) -> str:
     script = "\n".join(assets.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
     target_id = findings.totals[0].target
     headline, sentences, caveats = summarize(findings.totals[0], of_workload=bool(findings.workload))
-    ops = {op: style_of(op).plural for op in sorted({row.problem["op"] for row in findings.problems})}
+    ops = {op: op_plural(op) for op in sorted({row.problem["op"] for row in findings.problems})}
     # With no "<" in the data, nothing in it can close or confuse its script element.
-    data = msgspec.json.encode({"findings": _within_limit(findings), "ops": ops}).decode().replace("<", "\\u003c")
+    data = msgspec.json.encode({"findings": _cut_to_max_rows(findings), "ops": ops}).decode().replace("<", "\\u003c")
     return Template(assets.joinpath("page.html").read_text("utf-8")).substitute(
         workload=escape(", ".join(findings.workload) or "Everything in the cache"),
         target=escape(target_id),
         headline=escape(headline),
         summary=escape(" ".join(sentences + [_CPU_NOTICE] * (target_id == "cpu"))),
-        caveats="".join(f"<li>{_with_code(caveat)}</li>" for caveat in caveats),
+        caveats="".join(f"<li>{_escape_with_code_spans(caveat)}</li>" for caveat in caveats),
         style=assets.joinpath("page.css").read_text("utf-8"),
         data=data,
         script=script,
@@ -42,11 +42,11 @@ def render_page(findings: Findings) -> str:
     )
 
 
-def _with_code(text: str) -> str:
+def _escape_with_code_spans(text: str) -> str:
     return re.sub(r"`(.*?)`", r"<code>\1</code>", escape(text))
 
 
-def _within_limit(findings: Findings) -> Findings:
+def _cut_to_max_rows(findings: Findings) -> Findings:
     if len(findings.problems) <= MAX_ROWS:
         return findings
 

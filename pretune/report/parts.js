@@ -41,7 +41,7 @@ const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const { findings, ops } = JSON.parse(document.getElementById("data").textContent);
 const [totals] = findings.totals;
 const SAVED = totals.per_step ? "Saved per step" : findings.workload.length ? "Saved in all" : "Saved per call";
-const hue = (op) => `hue${Object.keys(ops).indexOf(op) % 4}`;
+const hue = (op) => `hue${Object.keys(ops).indexOf(op) % 8}`;
 const legend = (rows) =>
   Object.entries(ops)
     .filter(([op]) => rows.some((row) => row.problem.op === op))

@@ -33,7 +33,7 @@ class RangeResult(msgspec.Struct):
 
 
 def range_results(family: Record, box: Box) -> list[RangeResult]:
-    """Those that reach into the box, the smallest first."""
+    """The family's ranges that overlap the box, the smallest first."""
     ranges, by_range = FamilyRanges(family), dict[int, list[RangedRecord]]()
     for record, _ in ranges.points(box):
         by_range.setdefault(id(record.held), []).append(record)
@@ -42,12 +42,13 @@ def range_results(family: Record, box: Box) -> list[RangeResult]:
 
 
 def range_of(found: RangedRecord) -> RangeResult:
+    """The range that serves one problem."""
     ranges, held = FamilyRanges(found.family), found.held
     records = [ranges.record_at(held, sample.sizes, ranges.family.at(sample.sizes)) for sample in held.samples]
     return _range_result(ranges.family, records, held.box)
 
 
-def overall(family: Record, span: Span) -> RangedRecord | None:
+def averaged_record(family: Record, span: Span) -> RangedRecord | None:
     """A span as if it were one problem: the baseline of the size in its middle, and the plans of all its ranges, each
     with its mean share of the baseline's time. None if all its sizes are too large to tune."""
     ranges = FamilyRanges(family)
@@ -81,11 +82,13 @@ def _range_result(family: Family, records: Sequence[RangedRecord], box: Box) -> 
     for record, each in zip(records, served, strict=True):
         sizes = record.problem.sizes(family.places)
         work = prod(sizes[axis] for axis in axes)
-        samples.append(SizeResult(_words(family, Box(sizes, sizes), axes), work, each.baseline.time_us, each.time_us))
+        samples.append(
+            SizeResult(_describe_sizes(family, Box(sizes, sizes), axes), work, each.baseline.time_us, each.time_us)
+        )
     return RangeResult(
-        _words(family, held.box.within(box), axes) + _multiples(family, held),
+        _describe_sizes(family, held.box.within(box), axes) + _describe_multiples(family, held),
         problem_key(records[0].family.problem),
-        [_name(family, axis) for axis in axes],
+        [_axis_name(family, axis) for axis in axes],
         plan_id(plan) if plan else None,
         describe_plan(plan, brief=True) + rest if plan else "the baseline",
         sum(each.baseline.time_us for each in served) / sum(each.time_us for each in served),
@@ -93,16 +96,17 @@ def _range_result(family: Family, records: Sequence[RangedRecord], box: Box) -> 
     )
 
 
-def _name(family: Family, axis: int) -> str:
+def _axis_name(family: Family, axis: int) -> str:
     name, index = family.places[axis]
     return name if index is None else f"{name}[{index}]"
 
 
-def _words(family: Family, box: Box, axes: Sequence[int]) -> str:
+def _describe_sizes(family: Family, box: Box, axes: Sequence[int]) -> str:
+    """Such as m=8~64."""
     ends = ([corner[axis] * family.of.unit(family.places[axis]) for corner in box] for axis in axes)
     pairs = zip(axes, ends, strict=True)
-    return " ".join(f"{_name(family, axis)}={'~'.join(map(str, dict.fromkeys(pair)))}" for axis, pair in pairs)
+    return " ".join(f"{_axis_name(family, axis)}={'~'.join(map(str, dict.fromkeys(pair)))}" for axis, pair in pairs)
 
 
-def _multiples(family: Family, held: Range) -> str:
-    return "".join(f", {_name(family, axis)} a multiple of {n}" for axis, n in enumerate(held.multiples) if n > 1)
+def _describe_multiples(family: Family, held: Range) -> str:
+    return "".join(f", {_axis_name(family, axis)} a multiple of {n}" for axis, n in enumerate(held.multiples) if n > 1)

@@ -47,6 +47,7 @@ def describe_baseline(record: Record, baseline: Baseline) -> str:
 
 
 def limit_for(workspace_bytes: int) -> str:
+    """The least workspace limit, in whole MiB, that admits a plan with this need."""
     return f"{ceil_div(workspace_bytes, 1 << 20)}MiB"
 
 

@@ -5,12 +5,11 @@ from typing import Literal
 import msgspec
 
 from pretune.cache.library import Miss, PlanReader
-from pretune.report.ops import rate, style_of
-from pretune.report.ranges import RangeResult, overall, range_of, range_results
+from pretune.report.ranges import RangeResult, averaged_record, range_of, range_results
 from pretune.report.reasons import describe_baseline, limit_option, rejections, verdict
 from pretune.schema.family import Span
 from pretune.schema.plan import describe_plan, plan_id
-from pretune.schema.problem import Problem, moved_bytes
+from pretune.schema.problem import OPS, Problem, moved_bytes
 from pretune.schema.ranges import FamilyRanges, RangedRecord
 from pretune.schema.record import Baseline, Evidence, Record
 from pretune.schema.serving import Serving, is_worth_serving, serving
@@ -38,7 +37,7 @@ class HeldBack(msgspec.Struct):
     time_us: float
     speedup: float
     workspace_bytes: int
-    option: str  # which frees it
+    option: str  # the option of `pretune run` that admits it
 
 
 class Roofline(msgspec.Struct):
@@ -61,7 +60,7 @@ class Result(msgspec.Struct):
     roofline: Roofline | None = None
     plans: list[PlanResult] = []
     evidence: Evidence | None = None
-    rejections: str = ""  # the evidence's, in words
+    rejections: str = ""  # the evidence's counts of rejected candidates, in words
     baseline: Baseline | None = None
     baseline_detail: str = ""
     baseline_us: float | None = None
@@ -70,7 +69,7 @@ class Result(msgspec.Struct):
     rate: float | None = None  # at served_us
     rate_unit: str | None = None
     held_back: HeldBack | None = None
-    ranges: list[RangeResult] = []  # a span's, or the one that stands in for a problem's own record
+    ranges: list[RangeResult] = []  # all of a span's, or the one that serves a problem with no record of its own
 
     @property
     def is_tuned(self) -> bool:
@@ -106,7 +105,7 @@ def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None)
         status: Status = found.reason if found.reason in ("damaged", "newer", "untrusted") else "untuned"
         return Result(status, found.detail, roofline=_roofline(problem, ceilings, None))
     if isinstance(problem, Span):
-        return _of_span(problem, found, ceilings)
+        return _span_result(problem, found, ceilings)
     served = serving(found)
     best_us = found.best.time_us if found.plans else served.time_us
     plans = [
@@ -140,31 +139,36 @@ def result_of(problem: Problem, found: Record | Miss, ceilings: Ceilings | None)
         baseline_us=served.baseline.time_us,
         served_us=served.time_us,
         served_plan_id=plan_id(served.plan.plan) if served.plan else None,
-        rate=rate(problem, served.time_us),
-        rate_unit=style_of(problem.op).rate_unit,
+        rate=_rate(problem, served.time_us),
+        rate_unit=OPS[problem.op].rate_unit,
         held_back=_held_back(served),
         ranges=[range_of(found)] if isinstance(found, RangedRecord) else [],
     )
 
 
-def _of_span(span: Span, family: Record, ceilings: Ceilings | None) -> Result:
-    """The times are those of the size in the middle, at the speedup of all sizes together."""
-    as_one = overall(family, span)
-    if as_one is None:
+def _span_result(span: Span, family: Record, ceilings: Ceilings | None) -> Result:
+    """The baseline's time is that of the middle size. The speedup is that of all sizes together."""
+    averaged = averaged_record(family, span)
+    if averaged is None:
         return Result("failed", "untunable: its sizes do not fit in memory, or nothing runs them")
-    result, speedup = result_of(span.typical, as_one, ceilings), FamilyRanges(family).speedup(span.box)
+    result, speedup = result_of(span.typical, averaged, ceilings), FamilyRanges(family).speedup(span.box)
     result.ranges, result.speedup, result.served_us = (
         range_results(family, span.box),
         speedup,
-        as_one.heuristic_us / speedup,
+        averaged.heuristic_us / speedup,
     )
-    result.rate, result.served_plan_id = rate(span, result.served_us), None
+    result.rate, result.served_plan_id = _rate(span, result.served_us), None
     for plan in result.plans[::-1]:
         if sizes := [each.sizes for each in result.ranges if each.plan_id == plan.id]:
             plan.verdict, result.served_plan_id = f"served for {'; '.join(sizes)}", plan.id
         elif not (result.held_back and result.held_back.plan_id == plan.id):
             plan.verdict = "not served by default: it is kept for other limits and demands"
     return result
+
+
+def _rate(problem: Problem, time_us: float) -> float:
+    per_us = {"TFLOP/s": problem.flops / 1e6, "GB/s": moved_bytes(problem) / 1e3}
+    return per_us[OPS[problem.op].rate_unit] / time_us
 
 
 def _held_back(served: Serving) -> HeldBack | None:

@@ -14,7 +14,7 @@ from pretune.workloads import Item
 class Row(msgspec.Struct, kw_only=True):
     key: str
     name: str
-    label: str  # tells it from every other row
+    label: str  # the name, made unique
     count: int
     per_step: float | None  # calls; None unless the steps of the whole workload are known
     problem: dict[str, Any]
@@ -25,7 +25,7 @@ class Row(msgspec.Struct, kw_only=True):
 
     @property
     def calls(self) -> float:
-        """Its weight in every sum."""
+        """Calls per step if steps are known, else all counted calls. Every sum weighs the row by this."""
         return self.count if self.per_step is None else self.per_step
 
 
@@ -50,11 +50,11 @@ def rows_of(items: Sequence[Item]) -> list[Row]:
 
 
 def _labels(names: Sequence[str], descriptions: Sequence[str]) -> list[str]:
-    """The name, with those words of the description in which its namesakes differ."""
-    namesakes = defaultdict(list)
+    """Each row's name. Rows that share a name also get the words in which their descriptions differ."""
+    by_name = defaultdict(list)
     for name, description in zip(names, descriptions, strict=True):
-        namesakes[name].append(set(description.split()))
-    shared = {name: set.intersection(*words) if name else set() for name, words in namesakes.items()}
+        by_name[name].append(set(description.split()))
+    shared = {name: set.intersection(*words) if name else set() for name, words in by_name.items()}
 
     def titled(name: str, text: str) -> str:
         return ": ".join(filter(None, (name, text)))

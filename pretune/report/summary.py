@@ -8,7 +8,7 @@ from pretune.report.units import counted, duration, share
 
 
 class Summary(NamedTuple):
-    headline: str  # the coverage, and a gain only if it is measured, and is the whole workload's
+    headline: str  # how many problems are tuned, and the gain if it was measured for the whole workload
     sentences: list[str]
     caveats: list[str]
 
@@ -32,7 +32,7 @@ def summarize(totals: Totals, *, of_workload: bool) -> Summary:
 
 
 def _sentences(totals: Totals, problems: int, of_workload: bool) -> Iterator[str]:
-    gain = totals.measured if totals.measured.problems else totals  # the two kinds of figure are never added up
+    gain = totals.measured if totals.measured.problems else totals  # never mix real baselines with heuristics in a sum
     if of_workload and totals.problems < problems:
         calls, work = share(totals.tuned_calls, totals.calls), share(totals.tuned_flops, totals.flops)
         yield f"That is {calls} of the workload's calls, and {work} of its arithmetic."

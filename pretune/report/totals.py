@@ -27,7 +27,7 @@ class Gain(msgspec.Struct):
     largest_speedup: float | None
 
 
-class Freeable(msgspec.Struct):
+class HeldBackGain(msgspec.Struct):
     """What a larger workspace limit would add."""
 
     problems: int
@@ -51,9 +51,9 @@ class Totals(Gain):
     tuned_flops: float
     baselines: dict[str, int]  # problems, by the name of their baseline
     wrong_baselines: int
-    builds_saved_us: float  # once in each process
+    builds_saved_us: float  # compile time that stored plans save each process
     measured: Gain  # without the records that have no baseline
-    held_back: Freeable | None
+    held_back: HeldBackGain | None
 
 
 class TargetComparison(msgspec.Struct):
@@ -69,17 +69,17 @@ class TargetComparison(msgspec.Struct):
     noise: float = NOISE
 
 
-def totals_of(target_id: str, ceilings: Ceilings | None, rows: Sequence[Row], place: int = 0) -> Totals:
-    """`place` is the target's among the rows' results."""
-    tuned_rows = [row for row in rows if row.results[place].is_tuned]
-    tuned = [(row.calls, row.results[place]) for row in tuned_rows]
+def totals_of(target_id: str, ceilings: Ceilings | None, rows: Sequence[Row], index: int = 0) -> Totals:
+    """`index` says which of each row's results is this target's."""
+    tuned_rows = [row for row in rows if row.results[index].is_tuned]
+    tuned = [(row.calls, row.results[index]) for row in tuned_rows]
     baselines = [result.baseline for _, result in tuned if result.baseline]
     return Totals(
         **msgspec.structs.asdict(_gain(tuned)),
         target=target_id,
         per_step=any(row.per_step is not None for row in rows),
         ceilings=ceilings,
-        statuses=dict(Counter(row.results[place].status for row in rows)),
+        statuses=dict(Counter(row.results[index].status for row in rows)),
         heuristic_us=sum(calls * (result.heuristic_us or 0.0) for calls, result in tuned),
         best_us=sum(calls * (result.best_us or 0.0) for calls, result in tuned),
         tuning_s=_tuning_s([result for _, result in tuned]),
@@ -91,13 +91,13 @@ def totals_of(target_id: str, ceilings: Ceilings | None, rows: Sequence[Row], pl
         wrong_baselines=sum(baseline.wrong for baseline in baselines),
         builds_saved_us=sum(each.baseline.build_us for _, each in tuned if each.baseline and each.served_plan_id),
         measured=_gain([(calls, result) for calls, result in tuned if result.is_measured]),
-        held_back=_freeable(tuned),
+        held_back=_held_back_gain(tuned),
     )
 
 
 def _tuning_s(results: Sequence[Result]) -> float:
     """A family counts once, however many sizes it serves."""
-    searches = {each.ranges[0].family_key if each.ranges else place: each for place, each in enumerate(results)}
+    searches = {each.ranges[0].family_key if each.ranges else index: each for index, each in enumerate(results)}
     return sum(each.evidence.seconds for each in searches.values() if each.evidence)
 
 
@@ -117,14 +117,14 @@ def _gain(tuned: Sequence[tuple[float, Result]]) -> Gain:
     )
 
 
-def _freeable(tuned: Sequence[tuple[float, Result]]) -> Freeable | None:
+def _held_back_gain(tuned: Sequence[tuple[float, Result]]) -> HeldBackGain | None:
     held = [(calls, result.served_us or 0.0, result.held_back) for calls, result in tuned if result.held_back]
     if not held:
         return None
     # A limit that is set holds for every problem, so it must also admit those that are served without one.
     needs = [plan.workspace_bytes for _, result in tuned for plan in (result.served, result.held_back) if plan]
     saved_us = sum(calls * (served_us - plan.time_us) for calls, served_us, plan in held)
-    return Freeable(len(held), saved_us, limit_option(max(needs)))
+    return HeldBackGain(len(held), saved_us, limit_option(max(needs)))
 
 
 def compare_targets(target_ids: Sequence[str], rows: Sequence[Row]) -> TargetComparison:

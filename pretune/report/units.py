@@ -1,4 +1,4 @@
-"""Figures for people."""
+"""Times, sizes and counts as text."""
 
 
 def duration(microseconds: float) -> str:

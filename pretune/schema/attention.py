@@ -31,6 +31,7 @@ class Attention(Operation, frozen=True, kw_only=True, tag="attention"):
     """
 
     op = "attention"
+    rate_unit = "TFLOP/s"
     may_vary = frozenset(_VARYING)
     accumulate: ClassVar[bool] = False
     sm_count: ClassVar[None] = None

@@ -29,6 +29,8 @@ class Conv(Operation, frozen=True, kw_only=True, tag="conv"):
     """
 
     op = "conv"
+    plural = "convolutions"
+    rate_unit = "TFLOP/s"
     may_vary = frozenset(batch_and_space(5))
 
     dtype: str

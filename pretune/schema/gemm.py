@@ -54,6 +54,8 @@ class Gemm(Operation, frozen=True, kw_only=True, tag="gemm"):
     """
 
     op = "gemm"
+    plural = "GEMMs"
+    rate_unit = "TFLOP/s"
     may_vary = frozenset((name, None) for name in ("batch", "m", "k", "lda", "ldb", "stride_a"))
 
     dtype: str

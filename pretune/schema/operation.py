@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -33,6 +33,8 @@ class Operation(
     """Construction validates the fields and puts them in canonical form, so equal problems compare equal."""
 
     op: ClassVar[str]  # the same as its tag
+    plural: ClassVar[str] = ""  # what reports call its problems, if not by `op`
+    rate_unit: ClassVar[Literal["GB/s", "TFLOP/s"]] = "GB/s"  # in which reports give its speed
     may_vary: ClassVar[frozenset[Place]] = frozenset()  # in one of its families
 
     def operands(self) -> tuple[Operand, ...]:

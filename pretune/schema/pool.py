@@ -25,6 +25,7 @@ class Pool(Operation, frozen=True, kw_only=True, tag="pool"):
     """
 
     op = "pool"
+    plural = "pooling"
     may_vary = frozenset(batch_and_space(5))
     accumulate: ClassVar[bool] = False
     sm_count: ClassVar[None] = None

@@ -91,6 +91,10 @@ def moved_bytes(problem: Problem) -> int:
     )
 
 
+def op_plural(op: str) -> str:
+    return OPS[op].plural or op.replace("_", " ")
+
+
 def describe_problem(problem: Problem) -> str:
     """One short line for tables and messages."""
     rest = problem_fields(problem)

@@ -1,7 +1,7 @@
 import json
 
 from pretune.cli.results import print_json_lines, print_table
-from pretune.report.tuning import TuneResult
+from pretune.report.tune_results import TuneResult
 from pretune.workloads import Item
 from tests.support.records import H200
 from tests.support.reports import CASES

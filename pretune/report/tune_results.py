@@ -24,7 +24,7 @@ class TuneResult(NamedTuple):
 
 
 def result_rows(results: Sequence[TuneResult]) -> list[Row]:
-    """Of one target's results."""
+    """A row for each result. All must be of the same target."""
     rows = rows_of([result.item for result in results])
     for row, (item, _, outcome, _) in zip(rows, results, strict=True):
         if isinstance(outcome, Failure):

@@ -1,16 +1,22 @@
 import pytest
 from msgspec.structs import replace
 
-from pretune.report.tunableop import write_tunableop
+from pretune.cache.atomic import replacing
+from pretune.ops.gemm import tunableop_export
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import Composite, CublasLtPlan, Inner
 from tests.support.records import BASELINE, H200, tuned
-from tests.support.reports import FUSED, UNFUSED
+from tests.support.reports import FUSED, UNFUSED, fill_cache
 from tests.support.workloads import read, run
 
 LINEAR = Gemm(dtype="bf16", m=6, n=10, k=14, trans_b=True, epilogue="bias")
 PLAN = CublasLtPlan(66, 1, 2, 3, 4, 5, 6, 7, 8)
+
+
+def write_tunableop(records, path):
+    with replacing(path) as file:
+        return tunableop_export.write_tunableop(records, file)
 
 
 def record(problem, plans=(PLAN,), target=H200, time_us=10.0):
@@ -83,7 +89,8 @@ def test_a_plan_must_match_the_baseline_and_not_only_the_heuristic(tmp_path, bas
     assert any("1 were compared with the heuristic only" in note for note in notes) == (baseline is None)
 
 
-def test_the_export_command(home, tmp_path):
+def test_the_export_command(tmp_path):
+    fill_cache()
     done = run("export", "--format", "tunableop", "--target", H200, "-o", tmp_path / "out.csv")
     assert "left out 1: convolutions" in done.stderr and "has not been run" in done.stderr
     assert len(read((tmp_path / "out.csv").read_text()).problems) == 2

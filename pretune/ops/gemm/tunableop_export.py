@@ -5,15 +5,14 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
+from typing import IO
 
 from msgspec.structs import astuple
 
-from pretune.cache.atomic import replacing
-from pretune.report.ops import style_of
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import CublasLtPlan
+from pretune.schema.problem import op_plural
 from pretune.schema.record import Ranked, Record
 from pretune.schema.serving import baseline_of
 from pretune.schema.target import Target
@@ -27,8 +26,8 @@ _SPELLINGS = {"geforce": "GeForce", "pcie": "PCIe", "ada": "Ada", "generation": 
 _SPELLINGS |= {word: word.title() for word in ("tesla", "quadro", "laptop", "blackwell", "server", "edition")}
 
 
-def write_tunableop(records: Iterable[Record], path: Path) -> list[str]:
-    """Write one target's records, and return notes for the user. With nothing to write, `path` is left as it is."""
+def write_tunableop(records: Iterable[Record], file: IO[bytes]) -> list[str]:
+    """Write one target's records, and return notes for the user. Having nothing to write is BadInput."""
     lines, targets, left_out = [], set(), Counter[str]()
     unmeasured = 0
     for record in records:
@@ -48,9 +47,8 @@ def write_tunableop(records: Iterable[Record], path: Path) -> list[str]:
     if unmeasured:
         notes.append(f"{unmeasured} were compared with the heuristic only: `pretune tune` measures their baseline")
     validators = _validators(Target.parse(targets.pop()))
-    with replacing(path) as file:
-        head = [f"Validator,{name},{value}" for name, value in validators.items()]
-        file.write("".join(f"{line}\n" for line in (*head, *sorted(lines))).encode())
+    head = [f"Validator,{name},{value}" for name, value in validators.items()]
+    file.write("".join(f"{line}\n" for line in (*head, *sorted(lines))).encode())
     return [
         f"cuBLASLt algorithms written: {len(lines)}",
         *notes,
@@ -66,7 +64,7 @@ def _inexpressible(record: Record) -> str | None:
     if record.ranges:
         return "ranges, since TunableOp takes exact sizes"
     if not isinstance(problem, Gemm):
-        return style_of(problem.op).plural
+        return op_plural(problem.op)
     if problem.dtype not in _TYPES or problem.out_dtype:
         return "FP8 or mixed types, for which TunableOp loads no cuBLASLt algorithm"
     if problem.bf16_products:
