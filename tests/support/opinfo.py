@@ -6,6 +6,7 @@ import time
 import warnings
 from collections import Counter
 from functools import cache, partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -127,7 +128,7 @@ def _differences(source, case, ours, theirs):
         yield f"after {list(ours)[:-1]}: {errors[0]}, for PyTorch's after {list(theirs)[:-1]}: {errors[1]}"
     exact = cache(lambda absolute: _outcomes([case], "cpu", dtype=torch.float64, absolute=absolute)[0])
     for stage in (stage for stage in theirs if stage != "error" and stage in ours):
-        for place, (mine, right) in enumerate(zip(ours[stage], theirs[stage], strict=True)):
+        for place, (mine, right) in enumerate(zip_longest(ours[stage], theirs[stage])):
             if (mine and mine.form) != (right and right.form):
                 yield f"{stage}[{place}] is {mine and mine.form}, for PyTorch's {right and right.form}"
             if not (mine and right and mine.form == right.form):

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -108,6 +109,16 @@ def test_each_case_with_a_slightly_wrong_plan_is_reported_with_it(monkeypatch, d
     report = check("cpu", Source("mm"), [Case(sample, "inference", dtype) for sample in samples])
     assert len(report.mismatches) == 2 and all("is off by" in it and "NumPy" in it for it in report.mismatches)
     assert sum(note.startswith("rejected") for note in report.notes) == 2
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_pooling_refuses_the_lists_that_pytorch_does(axes):
+    x, lists = torch.randn(2, 3, *[4] * axes), [[1] * length for length in range(5)]
+    calls = [(f"avg_pool{axes}d", padding) for padding in lists]
+    calls += [(f"max_pool{axes}d_with_indices", *each) for each in product(lists, lists)]
+    samples = [Sample(op, {"inference": getattr(torch.ops.aten, op)}, (x, [2], [], *rest), {}) for op, *rest in calls]
+    report = check("cpu", Source("pool"), [Case(sample, "inference", "f32") for sample in samples])
+    assert not report.mismatches and report.served.total() == 2 + 4
 
 
 @pytest.mark.slow

@@ -21,13 +21,13 @@ def maximum(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> list[CallBinding]:
-    _require_dense(dilation)
+    _require_dense(axes, dilation)
     return _posed(axes, x, {"x": (0, x)}, mode="max", window=window, stride=stride, padding=padding, ceil=ceil_mode)
 
 
 def maximum_backward(axes: int, tf32: bool, grad: TensorMeta, x: TensorMeta, *rest: Any) -> list[CallBinding]:
     window, stride, padding, dilation, ceil_mode, indices = rest
-    _require_dense(dilation)
+    _require_dense(axes, dilation)
     fields = {"window": window, "stride": stride, "padding": padding, "ceil": ceil_mode}
     return _posed(axes, x, {"y": (0, grad), "indices": (7, indices)}, mode="max", direction="backward", **fields)
 
@@ -55,8 +55,8 @@ def _average_fields(
     }
 
 
-def _require_dense(dilation: Sequence[int]) -> None:
-    if set(dilation) != {1}:
+def _require_dense(axes: int, dilation: Sequence[int]) -> None:
+    if list(dilation) not in ([1], [1] * axes):
         raise NotServed("dilated pooling calls")
 
 
@@ -64,6 +64,8 @@ def _posed(axes: int, x: TensorMeta, read: dict[str, tuple[int, TensorMeta]], **
     dtype, unbatched = float_dtype(False, x), len(x.shape) == axes + 1
     if len(x.shape) + unbatched != axes + 2:
         raise BadInput(f"cannot pool {list(x.shape)} over {axes} axes")
+    if fields["padding"] in ([], ()):  # a problem takes that for none
+        raise BadInput("the padding is an empty list")
     # PyTorch's 3-D average is channels first whatever it is given, and its 3-D maximum has rules of its own unbatched.
     last = not unbatched and looks_channels_last(x.strided) and (axes == 2 or fields["mode"] == "max")
     given = (x, *(tensor for _, tensor in read.values()))
