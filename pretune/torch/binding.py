@@ -69,6 +69,8 @@ class BoundProblem:
                     address = tensor.data_ptr()
                 else:
                     tensor = arguments[place]
+                    if out is not None and out.untyped_storage() is tensor.untyped_storage():
+                        return None  # they may overlap, and each kernel has its own result then
                     address = _storage_address(tensor) + tensor.storage_offset() * size
                 pointers.append(address)
                 bits |= address

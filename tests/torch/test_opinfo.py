@@ -121,6 +121,19 @@ def test_pooling_refuses_the_lists_that_pytorch_does(axes):
     assert not report.mismatches and report.served.total() == 2 + 4
 
 
+def test_a_product_that_overwrites_its_own_factor_is_left_to_pytorch():
+    calls = [
+        lambda a, b: torch.mm(a, b, out=a),
+        lambda a, b: torch.mm(a, b, out=b),
+        lambda a, b: torch.addmm(b[0], a, a, out=b),
+        lambda a, b: a.addmm_(a, b),
+        lambda a, b: a.addmm_(b, b),
+    ]
+    samples = [Sample("ours", {"inference": call}, (torch.randn(4, 4), torch.randn(4, 4)), {}) for call in calls]
+    report = check("cpu", Source("mm"), [Case(sample, "inference", "f32") for sample in samples])
+    assert not report.mismatches and report.served == {"addmm_": 1}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("device", "source", "part"), list(parts()))
 def test_pytorchs_own_samples(child, device, source, part):
