@@ -9,6 +9,7 @@ CELERY = "pretune:celery:"  # before each of Celery's keys
 # Runtimes may write the keys under pretune:noted:, so whoever reads those checks what it finds. All are sorted sets,
 # so that no runtime can put a key of another type in their place.
 RUNTIMES_SEEN = "pretune:noted:targets"
+LAST_USED = "pretune:noted:used"  # by a command
 
 
 def plans(target_id: str) -> str:

@@ -42,7 +42,7 @@ _MOVE_TARGET = "redis.call('HDEL', KEYS[1], ARGV[1]) redis.call('HSETNX', KEYS[2
 
 
 def migrate_cache(client: redis.Redis) -> None:
-    pipeline = client.pipeline(transaction=False)
+    pipeline: Any = client.pipeline(transaction=False)
     pipeline.hgetall(_SECOND_TARGETS).hgetall(keys.TARGETS).zrange(keys.RUNTIMES_SEEN, 0, -1)
     second, known, noted = pipeline.execute()
     for target in targets.parse_ids(second).values():

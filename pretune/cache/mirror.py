@@ -8,7 +8,6 @@ import redis
 from pretune.cache.home import edit_home, open_home
 from pretune.cache.plans import PlanStore
 from pretune.cache.signing import NO_KEYS, Keyring
-from pretune.cache.transfer import copy_records
 from pretune.cache.writing import Change, Entry
 from pretune.schema.record import Record
 
@@ -49,7 +48,7 @@ class HomeMirror(PlanStore):
         self._swap(target_id, changes)
 
     def save(self) -> int:
-        """Save what has changed, unless another writer has saved better meanwhile. Call it freely."""
+        """Save what has changed, beside or under what other writers have saved meanwhile. Call it freely."""
         now: dict[tuple[str, str], int] = {}
         for known in self.targets():
             if keys := self.keys(known.id):
@@ -61,6 +60,8 @@ class HomeMirror(PlanStore):
                 for known in self.targets():
                     plans.add_target(known.info)
                     keys = [key for target_id, key in fresh if target_id == known.id]
-                    copy_records(self, plans, known.id, keys, replace="no better")
+                    for _, found in self.by_key(known.id, keys):
+                        if isinstance(found, Record):
+                            plans.add_result(self.with_attachments(found))
         self._saved |= now
         return len(fresh)

@@ -1,6 +1,7 @@
 """The plans in Redis: a hash of records for each target."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
@@ -35,6 +36,10 @@ class PlanStore(Store):
 
     def add_target(self, info: TargetInfo) -> None:
         targets.add(self._client, info)
+
+    def note_use(self, target_id: str) -> None:
+        with suppress(redis.ResponseError):  # a full Redis, or the role `producer`
+            self._client.zadd(names.LAST_USED, {target_id: self._client.time()[0]})
 
     def keys(self, target_id: str) -> list[str]:
         return sorted({_text(key) for key, _ in self._client.hscan_iter(names.plans(target_id), count=1000)})
@@ -76,7 +81,7 @@ class PlanStore(Store):
     def _drop_target(self, target_id: str) -> None:
         pipeline = self._client.pipeline(transaction=False)
         pipeline.hdel(names.TARGETS, target_id).zrem(names.WORKERS_SEEN, target_id).zrem(names.RUNTIMES_SEEN, target_id)
-        pipeline.unlink(names.counts(target_id), names.misses(target_id)).execute()
+        pipeline.zrem(names.LAST_USED, target_id).unlink(names.counts(target_id), names.misses(target_id)).execute()
 
 
 def _slot_arguments(entry: Entry) -> tuple[bytes, bytes]:

@@ -98,6 +98,9 @@ class PlanReader(ABC):
     def read_attachment(self, digest: str) -> bytes | None:
         """An attachment as it is stored, unchecked."""
 
+    def note_use(self, target_id: str) -> None:  # noqa: B027 - only Redis has stale targets
+        """Keep the target from being stale."""
+
     def close(self) -> None:  # noqa: B027 - not every library holds something
         """Let go of the file or connection."""
 

@@ -67,14 +67,18 @@ class Keyring:
         signature = _Signature(self._private.public_key().public_bytes_raw(), digests, value)
         return Pieces(fields | {"signature": Raw(msgpack.encode(signature, order="sorted"))}, plans).pack()
 
+    def would_unsign(self, data: bytes) -> bool:
+        return self._private is None and is_signed(data)
+
     def objection(self, data: bytes) -> str | None:
         """Why a readable record is not to be used. With no trusted keys there is never a reason."""
         return self._objection(data, self._trusted) if self._trusted else None
 
     def vouches(self, data: bytes) -> bool:
-        """Whether signing a record's contents anew would say no more than has been said of them."""
+        """Whether a record's contents may be stored anew with this key: that says no more than has been said of them,
+        and with no key it takes no signature away."""
         if self._private is None:
-            return True
+            return not is_signed(data)
         own = self._private.public_key()
         return self._objection(data, self._trusted or {own.public_bytes_raw(): own}) is None
 
@@ -96,6 +100,10 @@ class Keyring:
 
 
 NO_KEYS = Keyring()
+
+
+def is_signed(data: bytes) -> bool:
+    return "signature" in Pieces.of(data).fields
 
 
 def _digests(plans: Iterable[Raw]) -> list[bytes]:

@@ -80,7 +80,7 @@ class Snapshot(PlanReader):
         self._intact: bool | None = None
         # Through a weak reference, or the file would stay open until a collection of cycles.
         this = weakref.proxy(self)
-        index = partial(SnapshotIndex, lambda *span: this._bytes(*span), lambda: this._note_damage(), self.size)
+        index = partial(SnapshotIndex, lambda *location: this._bytes(*location), lambda: this._note_damage(), self.size)
         self._attachments = index(manifest.attachments, wire.attachment_digest, wire.MAX_ATTACHMENT_BYTES)
         self._indexes = {
             name: [index(extent, partial(key_of, target_id=name), wire.MAX_BYTES) for extent in section.extents]
@@ -119,13 +119,13 @@ class Snapshot(PlanReader):
         return [KnownTarget(section.info, count, None, count - section.with_baseline) for section, count in counts]
 
     def keys(self, target_id: str) -> list[str]:
-        return sorted({key for index in self._indexes.get(target_id, ()) for key in index.spans(self.is_intact())})
+        return sorted({key for index in self._indexes.get(target_id, ()) for key in index.locations(self.is_intact())})
 
     def contents(self, target_id: str) -> Iterator[tuple[str, bytes]]:
         """Each key with its bytes, which is much quicker than looking each up."""
         for index in self._indexes.get(target_id, ()):
-            for key, span in index.spans(self.is_intact()).items():
-                yield key, index.data(span)
+            for key, location in index.locations(self.is_intact()).items():
+                yield key, index.data(location)
 
     def bans(self, target_id: str) -> dict[str, Bans]:
         return dict(self._sections[target_id].bans) if target_id in self._sections else {}

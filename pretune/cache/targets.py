@@ -47,7 +47,8 @@ def known_targets(client: redis.Redis) -> list[KnownTarget]:
     infos, seen = pipeline.execute()
     targets, last_seen = parse_ids(sorted(infos)), dict(seen)
     for target in targets.values():
-        pipeline.hlen(keys.plans(target.id)).hget(keys.ATTACHMENT_USES, keys.baseline_mark(target.id))
+        pipeline.hlen(keys.plans(target.id))
+        pipeline.hget(keys.ATTACHMENT_USES, keys.baseline_mark(target.id))
     return [
         KnownTarget(_info(target, infos[name]), records, last_seen.get(name), max(records - int(timed or 0), 0))
         for (name, target), (records, timed) in zip(targets.items(), batches(pipeline.execute(), 2), strict=True)

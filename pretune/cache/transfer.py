@@ -49,6 +49,7 @@ def copy_plans(source: PlanReader, store: Store, *, replace: Replace = False) ->
     outcomes: Counter[str] = Counter()
     for known in source.targets():
         store.add_target(known.info)
+        store.note_use(known.id)
         for key, plan_ids in source.bans(known.id).items():
             store.ban(known.id, key, plan_ids)
         outcomes += copy_records(source, store, known.id, None, replace=replace)

@@ -12,10 +12,11 @@ from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
 from pretune.cache.reading import ABSENT, Bans, Miss, PlanReader, Stored, batches, checked_attachment, decode_record
-from pretune.cache.signing import Keyring
+from pretune.cache.signing import Keyring, is_signed
 from pretune.cache.stored import LaterRecord, pack_record, without_plans
 from pretune.schema import wire
 from pretune.schema.errors import DamagedData, PretuneError
+from pretune.schema.merging import merge_ranges
 from pretune.schema.problem import Problem, problem_key
 from pretune.schema.ranges import covered_sizes
 from pretune.schema.record import EFFORTS, Record, Tuned
@@ -68,6 +69,38 @@ class Store(PlanReader):
     def publish_many(self, results: Iterable[Tuned], *, replace: Replace = False) -> Counter[Outcome]:
         return self.put_many(((self._seal(tuned.record), tuned.attachments) for tuned in results), replace=replace)
 
+    def add_result(self, tuned: Tuned) -> Outcome:
+        """Store what a search found, unless the record that is there is better. A family's ranges join those that it
+        has at this moment. A signed record never gives way to an unsigned one."""
+        if not tuned.record.ranges:
+            return self.publish(tuned, replace="no better")
+
+        def extend(entry: Entry, found: Record | Miss) -> tuple[Outcome, Change | None]:
+            result = tuned
+            if isinstance(found, Record) and entry.data:
+                if self.keyring.would_unsign(entry.data):
+                    return "kept", None
+                if self.keyring.vouches(entry.data):
+                    result = merge_ranges(tuned, self.with_attachments(found))
+            return _put(self._seal(result.record), result.attachments, True, self.keyring, entry, found)
+
+        self.add_target(TargetInfo(Target.parse(tuned.record.target)))
+        [outcome] = self._edit(tuned.record.target, [(problem_key(tuned.record.problem), extend)])
+        return outcome
+
+    def restore(self, target_id: str, records: Iterable[tuple[str, bytes]], attachments: PlanReader) -> list[str]:
+        """Store bytes under their keys, readable or not, less banned plans. Returns the keys that were taken."""
+
+        def put(key: str, data: bytes | None, entry: Entry, _: Record | Miss) -> tuple[str | None, Change | None]:
+            if entry.data is not None:
+                return key, None
+            with suppress(DamagedData):
+                data = without_plans(data, entry.bans) if data and entry.bans else data
+            return None, Change(entry, Entry(data, entry.bans), attachments.attachments_of(data or b""))
+
+        edits = ([(key, partial(put, key, data)) for key, data in batch] for batch in batches(records))
+        return [key for batch in edits for key in self._edit(target_id, batch) if key]
+
     def _seal(self, record: Record) -> Stored:
         data = pack_record(record)
         readable = decode_record(data, record.target, problem_key(record.problem))
@@ -93,15 +126,6 @@ class Store(PlanReader):
         """Sign a record, unless it is no longer the one that was checked."""
         [signed] = self._edit(target_id, [(key, partial(_rewrite, checked, self.keyring.sign(checked)))])
         return signed
-
-    def to_extend(self, target_id: str, key: str) -> Tuned | None:
-        """A family's record with its code, unless signing it as part of a new one would vouch for a stranger's."""
-        [(_, found)] = self.stored(target_id, [key])
-        return (
-            self.with_attachments(found.record)
-            if isinstance(found, Stored) and self.keyring.vouches(found.data)
-            else None
-        )
 
     def barred(self, target_id: str, problem: Problem) -> dict[str, str]:
         """The problem's banned plans, in the form of `SearchOptions.barred`."""
@@ -163,11 +187,12 @@ def _put(
 
 
 def _gives_way(old: Stored, new: Stored, replace: Replace, keyring: Keyring) -> bool:
-    def worth(stored: Stored) -> tuple[bool, int, int, tuple[int, ...], bool]:
+    def worth(stored: Stored) -> tuple[bool, bool, int, int, tuple[int, ...], bool]:
         record, trusted = stored.record, keyring.objection(stored.data) is None
         baseline = (1, *record.baseline.pytorch_release) if record.baseline else ()
         checked = not any(ranked.is_unchecked for ranked in record.plans)
-        return trusted, covered_sizes(record), EFFORTS.index(record.evidence.effort), baseline, checked
+        effort = EFFORTS.index(record.evidence.effort)
+        return trusted, is_signed(stored.data), covered_sizes(record), effort, baseline, checked
 
     if isinstance(replace, bool):
         return replace or worth(old)[0] < worth(new)[0]

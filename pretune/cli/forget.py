@@ -26,6 +26,7 @@ from pretune.cli.upkeep import KeysOption, named_keys, writable
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.record import Record
+from pretune.schema.text import printable
 from pretune.settings import Settings
 from pretune.workloads import Workload
 
@@ -37,6 +38,9 @@ class Removal(NamedTuple):
     records: int
     keys: list[str] | None  # None for the whole target
     before: float | None = None  # only records that were tuned before this Unix time
+    jobs: int = 0
+    misses: int = 0
+    workers: Sequence[str] = ()  # of a whole target, which they will make known again
 
     def covers(self, found: Record | Miss) -> bool:
         if self.before is None:
@@ -44,9 +48,9 @@ class Removal(NamedTuple):
         return isinstance(found, Record) and found.evidence.tuned_at < self.before
 
     def __str__(self) -> str:
-        if self.keys is None:
-            return f"the target {self.target_id} with its {self.records} record(s), misses and waiting jobs"
-        return f"{self.records} record(s) of {self.target_id}"
+        counts = {"record(s)": self.records, "job(s)": self.jobs, "miss(es)": self.misses}
+        parts = ", ".join(f"{count} {what}" for what, count in counts.items() if count or what == "record(s)")
+        return f"{parts} of {self.target_id}" + (", and the target itself" if self.keys is None else "")
 
 
 @takes_optional_workload
@@ -59,7 +63,8 @@ def forget(
         str | None, typer.Option(metavar="AGE", help="Only records tuned longer ago than this: 12h, 90d or 8w.")
     ] = None,
     stale: Annotated[
-        bool, typer.Option("--stale", help="Only targets that have had no worker and no runtime for 7 days.")
+        bool,
+        typer.Option("--stale", help="Only targets that nothing has used for 7 days."),
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be removed, and remove nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
@@ -73,18 +78,28 @@ def forget(
     if keys is None and given is None and before is None and not stale:
         raise BadInput("say what to forget: a workload, --key KEY, --older-than AGE, --stale or a whole --target ID")
     removals = choose_removals(config, given, keys, before, stale=stale)
+    if config.url:
+        removals = [_in_fleet(config, removal, remove=False) for removal in removals]
+    for each in removals:
+        if each.workers:
+            names = printable(", ".join(each.workers))
+            note(f"{each.target_id} has live workers, which will make it known again: {names}")
     if removals and not dry_run:
         if not yes:
             _confirm(f"Remove {', and '.join(map(str, removals))} from {describe_store(config)}?")
         removals = [remove(config, removal) for removal in removals]
     if json:
-        rows = [{"target": each.target_id, "records": each.records, "whole": each.keys is None} for each in removals]
+        rows = [
+            {"target": each.target_id, "whole": each.keys is None}
+            | {name: getattr(each, name) for name in ("records", "jobs", "misses", "workers")}
+            for each in removals
+        ]
         only = removals[0].target_id if len(removals) == 1 else None
         removed = 0 if dry_run else sum(each.records for each in removals)
         print_json({"target": only, "removed": removed, "dry_run": dry_run, "targets": rows})
         return
     for each in removals:
-        print(f"Would remove {each}" if dry_run else f"Removed {each.records} record(s) of {each.target_id}")
+        print("Would remove" if dry_run else "Removed", each)
     if not removals:
         print("There is nothing to forget")
 
@@ -116,24 +131,23 @@ def _some_records(library: PlanReader, removal: Removal) -> Removal:
 
 def _stale(config: Settings, target_ids: Sequence[str]) -> list[str]:
     """A pool that has scaled to zero has no worker, and its plans are still in use."""
-    from pretune.cache.targets import runtime_targets
     from pretune.jobs.fleet import open_fleet
 
     if not config.url:
-        raise BadInput("--stale needs the fleet's Redis, which knows when workers were seen; else use --older-than")
+        raise BadInput("--stale needs the fleet's Redis, which knows when targets were used; else use --older-than")
     with open_fleet(config) as fleet:
-        live, used = fleet.live_targets(), {target.id for target in runtime_targets(fleet.cache)}
+        live, used = fleet.live_targets(), fleet.used_targets()
     for target_id in target_ids:
         if target_id in used and target_id not in live:
-            note(f"{target_id} stays: it has no worker, but runtimes have used it in the last 7 days.")
+            note(f"{target_id} stays: it has no worker, but it has been used in the last 7 days.")
     return [target_id for target_id in target_ids if target_id not in live and target_id not in used]
 
 
 def remove(config: Settings, removal: Removal) -> Removal:
-    """Returns it with the number of records that went. One that has been retuned meanwhile is no longer old."""
+    """Returns it with the numbers that went. A record that has been retuned meanwhile is no longer old."""
     target_id, keys = removal.target_id, removal.keys
-    if config.url and config.broker_url:
-        _forget_jobs(config.broker_url, target_id, keys)
+    if config.url:
+        removal = _in_fleet(config, removal, remove=True)
     with open_store(config) as store:
         removed = store.forget_target(target_id) if keys is None else store.forget(target_id, keys, removal.covers)
     return removal._replace(records=removed)
@@ -146,20 +160,23 @@ def _parse_age(text: str) -> float:
     return float(match[1]) * _UNIT_S[match[2][0]]
 
 
-def _forget_jobs(url: str, target_id: str, keys: Sequence[str] | None) -> None:
-    """A failed job would keep its problem from being submitted again, and a forgotten target's queue would linger."""
-    from pretune.cache.connection import connect
-    from pretune.jobs.job import Failure
-    from pretune.jobs.store import JobStore
+def _in_fleet(config: Settings, removal: Removal, *, remove: bool) -> Removal:
+    """Count or remove its jobs. A failed one would keep its problem from being submitted again."""
+    from pretune.cache.misses import count_misses
+    from pretune.jobs.fleet import open_fleet
+    from pretune.jobs.pools import drop_pools
 
-    with connect(url) as client:
-        jobs = JobStore(client, target_id)
-        if keys is not None:
-            jobs.cancel([key for key, state in zip(keys, jobs.states(keys), strict=True) if isinstance(state, Failure)])
-            return
-        jobs.cancel(jobs.keys("queued") + jobs.keys("failed"))
-        if workers := jobs.counts().workers:
-            note(f"{target_id} still has {workers} worker(s), which will make it known again.")
+    with open_fleet(config) as fleet:
+        jobs = fleet.jobs(removal.target_id)
+        if removal.keys is not None:
+            failed = sorted(set(jobs.keys("failed")).intersection(removal.keys))
+            return removal._replace(jobs=jobs.cancel(failed) if remove else len(failed))
+        workers, counts = jobs.workers(), jobs.counts()
+        if remove and not workers:
+            drop_pools(fleet.queue, removal.target_id)
+        abandoned = 0 if workers else counts.running
+        total = jobs.clear() if remove else counts.queued + sum(counts.failed.values()) + abandoned
+        return removal._replace(jobs=total, misses=count_misses(fleet.cache, removal.target_id), workers=workers)
 
 
 def _confirm(question: str) -> None:

@@ -67,6 +67,8 @@ def _target(library: PlanReader, given: str | None) -> str | None:
     if target_id not in known:
         others = near_misses(Target.parse(target_id), known.values()) or list(known)
         note(f"The cache has no plans for {target_id}." + (f" It knows {', '.join(others)}." if others else ""))
+    else:
+        library.note_use(target_id)
     return target_id
 
 

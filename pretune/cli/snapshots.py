@@ -71,6 +71,8 @@ def export(
         if workload is not None and least is not None:
             for target_id in target_ids or known:
                 require_coverage(coverage(workload, library.answers(target_id, workload.problems)), least, target_id)
+        for target_id in target_ids:  # a backup of everything says nothing of a target's use
+            library.note_use(target_id)
         keys = {each: library.keys_of(each, workload.problems) for each in target_ids or known} if workload else None
         if format == "snapshot":
             summary, line = _write_snapshot(library, output, target_ids or known, keys)

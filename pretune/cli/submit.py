@@ -185,7 +185,7 @@ def _ending(progress: Progress) -> dict[str, Any]:
         {"key": key, "problem": describe_problem(problems[key]) if key in problems else f"job {key}", **why._asdict()}
         for key, why in islice(progress.failures.items(), FAILURES_SHOWN)
     ]
-    return {"tuned": progress.total - failed - pending, "failed": failed, "pending": pending, "failures": failures}
+    return {"tuned": progress.tuned, "failed": failed, "pending": pending, "failures": failures}
 
 
 def _line(submission: Submission) -> str:

@@ -71,7 +71,7 @@ def tune(
     try:
         with local_fleet(config, devices) as local:
             batch = _submit(local, config, workload, options)
-            _see_through(local, batch)
+            _wait(local, batch)
             by_target = _results(local.fleet, batch, workload)
     except KeyboardInterrupt:
         note("Interrupted. The finished plans are kept: run the command again to resume.")
@@ -108,11 +108,12 @@ def _submit(local: LocalFleet, config: settings.Settings, workload: Workload | N
         return producer.complete(plans, **options)
 
 
-def _see_through(local: LocalFleet, batch: Batch) -> None:
+def _wait(local: LocalFleet, batch: Batch) -> None:
     def tend(done: int) -> None:
         local.tend(done)
         for progress in batch.progresses:
-            if progress.pending and progress.out_of_time:
+            # The first search may outlast the budget, or a run could end with nothing, time after time.
+            if progress.pending and progress.out_of_time and progress.tuned:
                 local.stop_workers(progress.submission.target_id)
 
     for progress in batch.progresses:

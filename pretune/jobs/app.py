@@ -8,17 +8,13 @@ from redis import RedisError
 
 from pretune.cache.connection import broker_settings
 from pretune.cache.keys import CELERY
-from pretune.jobs.job import Wake
+from pretune.jobs.job import Wake, queue_name
 from pretune.schema.wire import pack
 
 TASK = "pretune.tune"
 TIMEOUT_S = 5
 
 log = logging.getLogger(__name__)
-
-
-def queue_name(target_id: str) -> str:
-    return f"wake:{target_id}"
 
 
 def make_app(url: str) -> Celery:

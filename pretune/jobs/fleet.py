@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from redis import OutOfMemoryError, RedisError, ResponseError
 
 from pretune.cache.connection import connect, redact
+from pretune.cache.keys import LAST_USED
 from pretune.cache.migration import migrate_cache, migrate_jobs
 from pretune.cache.plans import PlanStore
 from pretune.cache.signing import NO_KEYS, Keyring
+from pretune.cache.targets import runtime_targets
 from pretune.jobs.inbox import Inbox
 from pretune.jobs.store import JobStore
 from pretune.schema.errors import BadInput, PretuneError
@@ -66,8 +68,22 @@ class Fleet:
         return {known.id: now - (known.last_seen or -math.inf) for known in self.plans.targets()}
 
     def live_targets(self) -> list[str]:
-        """The others are stale: so long without a worker that they get only jobs that name them."""
+        """Those that have had a worker lately. The others get only jobs that name them."""
         return [target_id for target_id, seconds in self.absences().items() if seconds <= STALE_AFTER_S]
+
+    def used_targets(self) -> set[str]:
+        """Those that a runtime or a command has used lately. An earlier release noted no command's use, so a target
+        that it left with waiting jobs, or that never had a worker, counts as used when this first sees it."""
+        now = self.cache.time()[0]
+        used = {target.id for target in runtime_targets(self.cache)}
+        for known in self.plans.targets():
+            last: Any = self.cache.zscore(LAST_USED, known.id)
+            if last is None and (known.last_seen is None or self.jobs(known.id).counts().queued):
+                self.plans.note_use(known.id)
+                last = now
+            if last is not None and now - last <= STALE_AFTER_S:
+                used.add(known.id)
+        return used
 
     def migrate(self) -> None:
         migrate_cache(self.cache)

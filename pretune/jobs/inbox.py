@@ -13,12 +13,12 @@ from pretune.jobs.pools import POOLS
 KEY = "pretune:inbox"
 MAX_MESSAGE_BYTES = 4096
 
-Letter = bytes | int  # a message, or the length of one that is too long to fetch
+RawMessage = bytes | int  # a message, or the length of one that is too long to fetch
 
 _SCRIPT = files("pretune.jobs").joinpath("inbox.lua").read_text()
 
 
-class Reception(NamedTuple):
+class Verdict(NamedTuple):
     word: Literal["queued", "refused", "parked"]
     detail: str = ""  # why it is refused, or the pool that it waits for
 
@@ -48,16 +48,16 @@ class Inbox:
         length, taken = self._client.pipeline().llen(KEY).hget(f"{KEY}:state", "taken").execute()
         return not length or int(taken or 0) >= ticket
 
-    def peek(self) -> list[Letter]:
+    def peek(self) -> list[RawMessage]:
         return list(self._do("peek", MAX_MESSAGE_BYTES))
 
-    def take(self, deal_with: Callable[[list[Letter]], list[Reception]]) -> int:
+    def take(self, deal_with: Callable[[list[RawMessage]], list[Verdict]]) -> int:
         """Deal with the first messages, unless another reader is at it, and say how many. It may happen twice."""
         reader = secrets.token_hex(8)
-        letters = self._do("open", reader, MAX_MESSAGE_BYTES, POOLS)
-        if letters:
-            self._do("close", reader, *(part for verdict in deal_with(letters) for part in verdict))
-        return len(letters)
+        messages = self._do("open", reader, MAX_MESSAGE_BYTES, POOLS)
+        if messages:
+            self._do("close", reader, *(part for verdict in deal_with(messages) for part in verdict))
+        return len(messages)
 
     def parked(self) -> dict[str, int]:
         pools = sorted(pool.decode() for pool in self._client.smembers(f"{KEY}:parked"))

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from pretune.schema.box import Box
 from pretune.schema.family import Span
@@ -32,11 +33,18 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     def limit(self) -> int | None:
         return None if self.limit_is_default else self.workspace_limit
 
-    @property
-    def sizes(self) -> str:
-        """A span's corners, as jobs.lua keeps them."""
-        low, high = self.problem.box if isinstance(self.problem, Span) else ((), ())
-        return " ".join(map(str, (*(-size for size in low), *high)))
+    def over(self, sizes: bytes | None) -> "Spec":
+        """With the first of the ranges that a family's job lists."""
+        if not (isinstance(self.problem, Span) and sizes):
+            return self
+        ends = tuple(abs(int(size)) for size in sizes.partition(b";")[0].split())
+        return replace(self, problem=self.problem.family.over(Box(ends[: len(ends) // 2], ends[len(ends) // 2 :])))
+
+
+def sizes_text(problem: Problem | None) -> bytes:
+    """A range as a job lists it: its least sizes, negated, then its greatest. It is empty for any other problem."""
+    low, high = problem.box if isinstance(problem, Span) else ((), ())
+    return b" ".join(b"%d" % size for size in (*(-size for size in low), *high))
 
 
 class Wake(msgspec.Struct, frozen=True):
@@ -53,13 +61,7 @@ class Claim(NamedTuple):
     effort: Effort
     barred: dict[str, str]
     waiting: int  # jobs that are still queued
-    sizes: bytes = b""  # all that has been asked of a family
-
-    def widened(self, spec: Spec) -> Problem:
-        if not (isinstance(spec.problem, Span) and self.sizes):
-            return spec.problem
-        sizes = tuple(abs(int(size)) for size in self.sizes.split())
-        return spec.problem.family.over(Box(sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]))
+    sizes: bytes = b""  # for a family, the range that is next
 
 
 class Failure(NamedTuple):
@@ -76,3 +78,8 @@ class DailyBudget(NamedTuple):
 
     daily_s: float
     estimate_s: float
+
+
+def queue_name(target_id: str) -> str:
+    """Of the Celery queue that wakes its workers."""
+    return f"wake:{target_id}"

@@ -39,7 +39,24 @@ local function settle(key, seconds)
   redis.call('HDEL', job(key), 'ledger', 'estimate')
 end
 
+-- A family has one job, which lists the ranges asked of it with ';' between them. A worker tunes one at a time.
+local function ranges(key) return redis.call('HGET', job(key), 'sizes') or '' end
+
+local function lists(key, sizes) return string.find(';' .. ranges(key) .. ';', ';' .. sizes .. ';', 1, true) end
+
+local function set_ranges(key, list)
+  redis.call('HSET', job(key), 'sizes', list)
+  redis.call('HDEL', job(key), 'passed')
+end
+
 local function fail(key, reason, detail)
+  -- A range that fails goes behind the job's others, until each has had its turn.
+  local first, rest = string.match(ranges(key), '^(.-);(.*)$')
+  if first and redis.call('HINCRBY', job(key), 'passed', 1) <= select(2, string.gsub(ranges(key), ';', '')) then
+    redis.call('HSET', job(key), 'sizes', rest .. ';' .. first)
+    redis.call('HDEL', job(key), 'attempts')
+    return back_in_line(key)
+  end
   redis.call('HSET', job(key), 'state', 'failed', 'reason', reason, 'detail', detail)
   redis.call('ZADD', failed, now, key)
   count('failed:' .. reason, 1)
@@ -49,7 +66,7 @@ end
 local function clear_failure(key)
   if redis.call('ZREM', failed, key) == 0 then return end
   count('failed:' .. (redis.call('HGET', job(key), 'reason') or 'damaged'), -1)
-  redis.call('HDEL', job(key), 'attempts', 'reason', 'detail', 'barred', 'setback')
+  redis.call('HDEL', job(key), 'attempts', 'reason', 'detail', 'barred', 'setback', 'passed')
 end
 
 -- The worker lets go of its job. Returns the job's key, if it had one (and only `expected`, if that is given).
@@ -80,14 +97,6 @@ local function remove_worker(worker, alive)
   end
 end
 
--- A family has one job, whose sizes grow to hold all that is asked for. They are kept as the least ones negated, then
--- the greatest, so that each only rises.
-local function widen(key, sizes)
-  local wider, before = {}, string.gmatch(redis.call('HGET', job(key), 'sizes') or sizes, '%S+')
-  for size in string.gmatch(sizes, '%S+') do wider[#wider + 1] = math.max(size, before() or size) end
-  redis.call('HSET', job(key), 'sizes', table.concat(wider, ' '))
-end
-
 local actions = {}
 
 -- Then a key, a spec and a span's sizes or '' for each job. Returns a word for each.
@@ -97,10 +106,11 @@ function actions.enqueue(effort, priority, retry_failed, keep_spec, daily, estim
   for i = 1, #jobs, 3 do
     local key, spec, sizes, outcome = jobs[i], jobs[i + 1], jobs[i + 2], 'queued'
     local state, old_effort, place = unpack(redis.call('HMGET', job(key), 'state', 'effort', 'place'))
-    if state == 'failed' and retry_failed == '0' then
+    if state == 'failed' and retry_failed == '0' and lists(key, sizes) then
       outcome = 'failed'
     elseif state == 'queued' or state == 'running' then
       outcome = 'waiting'
+      if not lists(key, sizes) then set_ranges(key, ranges(key) .. ';' .. sizes) end
       if effort > (tonumber(old_effort) or -1) then
         redis.call('HSET', job(key), 'effort', effort)
         if keep_spec == '0' then redis.call('HSET', job(key), 'spec', spec) end
@@ -113,7 +123,7 @@ function actions.enqueue(effort, priority, retry_failed, keep_spec, daily, estim
       outcome = 'over_budget'
     else
       redis.call('HSET', job(key), 'effort', effort, 'spec', spec)
-      redis.call('HDEL', job(key), 'sizes')
+      if sizes ~= '' then set_ranges(key, sizes) end
       clear_failure(key)
       line_up(key, last_place(priority))
       if daily then
@@ -121,7 +131,6 @@ function actions.enqueue(effort, priority, retry_failed, keep_spec, daily, estim
         charge(today, estimate)
       end
     end
-    if sizes ~= '' and (outcome == 'queued' or outcome == 'waiting') then widen(key, sizes) end
     outcomes[#outcomes + 1] = outcome
   end
   return outcomes
@@ -180,8 +189,10 @@ function actions.finish(worker, key, effort, sizes, seconds, ...)
   local amounts = { ... }
   for i = 1, #amounts, 2 do count(amounts[i], amounts[i + 1]) end
   if (tonumber(redis.call('HGET', job(key), 'effort')) or 0) > tonumber(effort) then return back_in_line(key) end
-  if (redis.call('HGET', job(key), 'sizes') or '') ~= sizes then return back_in_line(key) end
-  redis.call('DEL', job(key))
+  local first, rest = string.match(ranges(key), '^([^;]*);?(.*)$')
+  if first == sizes and rest == '' then return redis.call('DEL', job(key)) end
+  if first == sizes then set_ranges(key, rest) end
+  back_in_line(key)
 end
 
 function actions.fail(worker, key, reason, detail, seconds, final)
@@ -200,17 +211,27 @@ function actions.release(worker, key, why)
   line_up(key, last_place(math.floor((redis.call('HGET', job(key), 'place') or 0) / CLASS)))
 end
 
--- Renews the worker's lease, and takes back the jobs of workers whose leases ran out.
+-- Takes back the jobs of workers whose leases ran out.
+function actions.reap()
+  for _, worker in ipairs(redis.call('ZRANGEBYSCORE', workers, '-inf', '(' .. now)) do remove_worker(worker, false) end
+end
+
 function actions.beat(worker, lease, ready, version)
   redis.call('HDEL', pytorch, '') -- as a first write, this lets the others through on a full Redis
   redis.call('HSET', pytorch, worker, version)
   redis.call('ZADD', workers, now + lease, worker)
   redis.call(ready == '1' and 'SREM' or 'SADD', unready, worker)
-  local silent = redis.call('ZRANGEBYSCORE', workers, '-inf', '(' .. now, 'LIMIT', 0, 100)
-  for _, each in ipairs(silent) do remove_worker(each, false) end
+  actions.reap()
   return redis.call('ZCARD', queued)
 end
 
 function actions.leave(worker, alive) remove_worker(worker, alive == '1') end
+
+-- The arguments are further keys to remove.
+function actions.drop_if_unused(...)
+  if redis.call('EXISTS', workers, queued, held, failed) > 0 then return end
+  local yesterday = prefix .. 'spent:' .. math.floor(now / 86400) - 1
+  redis.call('DEL', unready, counts, pytorch, prefix .. 'setback', today, yesterday, ...)
+end
 
 return actions[ARGV[2]](unpack(ARGV, 3))

@@ -24,3 +24,8 @@ def join_pool(client: Redis, name: str, target_id: str, *, replace: bool) -> Non
 def pool_targets(client: Redis) -> dict[str, str]:
     stored: Any = client.hgetall(POOLS)
     return {name.decode(): target.decode() for name, target in stored.items()}
+
+
+def drop_pools(client: Redis, target_id: str) -> None:
+    if names := [name for name, served in pool_targets(client).items() if served == target_id]:
+        client.hdel(POOLS, *names)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 from redis import Redis
 
+from pretune.cache.keys import celery_queue
 from pretune.cache.reading import batches
 from pretune.jobs.job import (
     MAX_DETAIL_CHARACTERS,
@@ -19,15 +21,18 @@ from pretune.jobs.job import (
     Failure,
     Priority,
     Spec,
+    queue_name,
+    sizes_text,
 )
 from pretune.jobs.needs import ANY_PYTORCH
 from pretune.schema.errors import DamagedData
+from pretune.schema.problem import Problem, problem_key
 from pretune.schema.ranges import served_speedup
 from pretune.schema.record import EFFORTS, Effort, Record, release_of
 from pretune.schema.wire import pack, unpack
 
-T = TypeVar("T")
 Enqueued = Literal["queued", "waiting", "failed", "over_budget"]
+State = Literal["queued", "running"] | Failure | None  # None once it is tuned, cancelled, or lost with Redis's data
 
 _SCRIPT = files("pretune.jobs").joinpath("jobs.lua").read_text()
 _EFFORT_BY_RANK = {str(rank).encode(): effort for rank, effort in enumerate(EFFORTS)}
@@ -55,7 +60,7 @@ class JobStore:
 
     def enqueue(
         self,
-        specs: Mapping[str, Spec],
+        specs: Sequence[Spec],
         effort: Effort,
         priority: Priority,
         *,
@@ -63,11 +68,13 @@ class JobStore:
         keep_spec: bool = False,
         budget: DailyBudget | None = None,
     ) -> list[Enqueued]:
-        """Queue a batch of jobs, given by problem key. One that already waits can gain in effort and priority.
+        """Queue a batch of jobs. One that already waits can gain in effort and priority, and a family's in ranges.
 
         With a higher effort it also takes the new workspace limit, unless `keep_spec`.
         """
-        jobs: list[Any] = [part for key, spec in specs.items() for part in (key, pack(spec), spec.sizes)]
+        jobs: list[Any] = [
+            part for spec in specs for part in (problem_key(spec.problem), pack(spec), sizes_text(spec.problem))
+        ]
         options = EFFORTS.index(effort), PRIORITIES.index(priority), int(retry_failed), int(keep_spec)
         return [word.decode() for word in self._do("enqueue", *options, *(budget or ("", 0)), *jobs)]
 
@@ -82,16 +89,27 @@ class JobStore:
         """Remove those of these jobs that are queued or failed."""
         return sum(self._do("cancel", *batch) for batch in batches(keys))
 
-    def states(self, keys: Sequence[str]) -> list[Literal["queued", "running"] | Failure | None]:
-        """None is for a job that is over: tuned, cancelled, or lost with Redis's data."""
-        rows = self._fields(keys, "state", "reason", "detail")
-        return [
-            Failure(reason.decode(), detail.decode()) if state == b"failed" else state and state.decode()
-            for state, reason, detail in rows
-        ]
+    def states(self, keys: Sequence[str], problems: Mapping[str, Problem] = {}) -> list[State]:
+        """A family's failure is left out if `problems` has a range for its key that is not among those that failed."""
+        states: list[State] = []
+        for key, row in zip(keys, self._fields(keys, "state", "reason", "detail", "sizes"), strict=True):
+            state, reason, detail, sizes = row
+            if state != b"failed":
+                states.append(state and state.decode())
+            elif key in problems and sizes_text(problems[key]) not in (sizes or b"").split(b";"):
+                states.append(None)
+            else:
+                states.append(Failure(reason.decode(), detail.decode()))
+        return states
 
     def specs(self, keys: Sequence[str]) -> list[Spec | None]:
-        return [_unpack_or(None, packed, Spec) for (packed,) in self._fields(keys, "spec")]
+        specs: list[Spec | None] = []
+        for packed, sizes in self._fields(keys, "spec", "sizes"):
+            try:
+                specs.append(unpack(packed or b"", Spec, "job").over(sizes))
+            except ValueError:
+                specs.append(None)
+        return specs
 
     def _fields(self, keys: Sequence[str], *names: str) -> Any:
         pipeline = self._client.pipeline(transaction=False)
@@ -115,8 +133,10 @@ class JobStore:
             return None
         key, waiting, spec, effort, barred, sizes = reply
         effort = _EFFORT_BY_RANK.get(effort, EFFORTS[-1] if effort else EFFORTS[0])
-        bars = _unpack_or({}, barred, dict[str, str]) or {}
-        return Claim(key.decode(), spec or b"", effort, bars, waiting, sizes or b"")
+        bars: dict[str, str] = {}
+        with suppress(DamagedData):
+            bars = unpack(barred or b"", dict[str, str], "job")
+        return Claim(key.decode(), spec or b"", effort, bars, waiting, (sizes or b"").partition(b";")[0])
 
     def bar(self, worker: str, key: str, barred: Mapping[str, str]) -> None:
         self._do("bar", worker, key, pack(barred))
@@ -163,9 +183,14 @@ class JobStore:
         """Remove the worker and requeue its job, which loses a try if the worker died."""
         self._do("leave", worker, int(alive))
 
+    def workers(self) -> list[str]:
+        """The names of those with a live lease."""
+        now, leases = self._client.time()[0], self._client.zrange(self._prefix + "workers", 0, -1, withscores=True)
+        return sorted(name.decode(errors="replace") for name, until in leases if until >= now)
 
-def _unpack_or(default: T | None, packed: bytes | None, kind: type[T]) -> T | None:
-    try:
-        return default if packed is None else unpack(packed, kind, "job")
-    except DamagedData:
-        return default
+    def clear(self) -> int:
+        """Remove the jobs that no live worker holds, and say how many. With no worker left, every key goes."""
+        self._do("reap")
+        removed = self.cancel(self.keys("queued") + self.keys("failed"))
+        self._do("drop_if_unused", *celery_queue(queue_name(self.target_id)))
+        return removed

@@ -14,7 +14,7 @@ from pretune.jobs.pools import pool_targets
 from pretune.monitoring.exposition import FleetMetrics
 from pretune.monitoring.http import Page
 from pretune.monitoring.overview import overview
-from pretune.producer.inbox import has_mail
+from pretune.producer.inbox import has_messages_for
 
 log = logging.getLogger(__name__)
 
@@ -54,5 +54,5 @@ def pool_demand(fleet: Fleet, pool: str) -> dict[str, Any]:
         return {"target": None, "queued": 0, "running": 0, "demand": 1}
     jobs = fleet.jobs(target_id).counts()
     fading = fleet.absences().get(target_id, math.inf) > STALE_AFTER_S / 2
-    demand = jobs.queued + jobs.running or int(fading or has_mail(fleet, pool))
+    demand = jobs.queued + jobs.running or int(fading or has_messages_for(fleet, pool))
     return {"target": target_id, "queued": jobs.queued, "running": jobs.running, "demand": demand}

@@ -2,14 +2,12 @@
 
 import math
 import os
-import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Real
 from typing import Any, Self, TypedDict, Unpack, cast
 
 from pretune import settings
-from pretune.cache.misses import count_newer
+from pretune.cache.misses import MAX_CALLS, count_newer
 from pretune.cache.reading import PlanReader
 from pretune.jobs.fleet import Fleet, open_fleet, plain_errors
 from pretune.jobs.job import MAX_WORKSPACE_LIMIT, PRIORITIES, Priority
@@ -18,10 +16,12 @@ from pretune.producer import misses
 from pretune.producer.batch import Batch
 from pretune.producer.budget import Calls, submit_best_first
 from pretune.producer.destinations import Destinations
+from pretune.producer.options import amount, switch
 from pretune.producer.submit import Order, Submission, retry_failed
 from pretune.schema.errors import BadInput
 from pretune.schema.fields import choice, whole
 from pretune.schema.problem import Problem, as_problem, parse_problems
+from pretune.schema.ranges import problems_of
 from pretune.schema.record import EFFORTS, Effort
 from pretune.schema.target import Target
 from pretune.workloads import Workload, read_workloads
@@ -44,19 +44,22 @@ class SubmitOptions(TypedDict, total=False):
     dry_run: bool | None
 
 
+class UnknownOption(BadInput, TypeError):
+    """A misspelt keyword, which Python itself would call a TypeError."""
+
+
 def make_order(options: SubmitOptions, effort: Effort = "standard", priority: Priority = "normal") -> Order:
     if unknown := options.keys() - SubmitOptions.__optional_keys__:
-        raise TypeError(f"unknown option {min(unknown)!r}; they are {', '.join(SubmitOptions.__annotations__)}")
-    limit, budget = options.get("workspace_limit"), options.get("budget")
-    if budget is not None and not (isinstance(budget, int | float) and 0 <= budget < math.inf):
-        raise BadInput(f"budget: expected a number of seconds, got {reprlib.repr(budget)}")
+        raise UnknownOption(f"unknown option {min(unknown)!r}; they are {', '.join(SubmitOptions.__annotations__)}")
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    limit, budget = given.get("workspace_limit"), given.get("budget")
     return Order(
-        cast(Effort, choice("effort", options.get("effort") or effort, EFFORTS)),
+        cast(Effort, choice("effort", given.get("effort", effort), EFFORTS)),
         None if limit is None else whole("workspace_limit", limit, 0, MAX_WORKSPACE_LIMIT),
-        cast(Priority, choice("priority", options.get("priority") or priority, PRIORITIES)),
-        bool(options.get("retry_failed")),
-        budget_s=budget,
-        dry_run=bool(options.get("dry_run")),
+        cast(Priority, choice("priority", given.get("priority", priority), PRIORITIES)),
+        switch("retry_failed", given.get("retry_failed", False)),
+        budget_s=None if budget is None else amount("budget", budget, "seconds"),
+        dry_run=switch("dry_run", given.get("dry_run", False)),
     )
 
 
@@ -64,6 +67,8 @@ class Producer:
     """Queues work on the fleet at `url`, by default PRETUNE_URL. Its methods raise PretuneError, or BadInput."""
 
     def __init__(self, url: str | Fleet | None = None) -> None:
+        if not isinstance(url, str | Fleet | None):
+            raise BadInput(f"url: expected text, got {type(url).__name__}")
         self.fleet = url if isinstance(url, Fleet) else open_fleet(settings.load(url))
 
     def __enter__(self) -> Self:
@@ -85,20 +90,20 @@ class Producer:
     ) -> Batch:
         """Queue what runtimes missed, within each target's daily `gpu_hours`."""
         order = make_order(options) if gpu_hours is None else misses.with_budget(make_order(options), gpu_hours)
-        notes: list[str] = []
+        notes, least = list[str](), math.ceil(amount("min_calls", min_calls, "calls", most=MAX_CALLS))
 
         def queue(target_id: str) -> Submission:
             if newer := count_newer(self.fleet.cache, target_id):
                 notes.append(f"{target_id}: {newer} misses are newer than this release, and are kept for a later one")
-            return misses.submit_misses(self.fleet, target_id, order, min_calls)
+            return misses.submit_misses(self.fleet, target_id, order, least)
 
         return self._to_each(options, queue, notes=notes)
 
     def submit_from(self, old_target: str, **options: Unpack[SubmitOptions]) -> Batch:
         """Queue every problem that a target has a record for, by default for its GPU under other library versions."""
-        old, order = Target.parse(old_target), make_order(options, priority="bulk")
+        old, order = Target.parse(str(old_target)), make_order(options, priority="bulk")
         with plain_errors():
-            calls = {record.problem: 1 for record in self.fleet.plans.records(old.id)}
+            calls = {problem: 1 for record in self.fleet.plans.records(old.id) for problem in problems_of(record)}
         if not calls:
             raise BadInput(f"{old.id} has no records to submit; `pretune status` lists the targets")
         return self._to_each(options, lambda each: submit_best_first(self.fleet, each, calls, order), successors_of=old)
@@ -129,14 +134,16 @@ class Producer:
         notes: Sequence[str] = (),
     ) -> Batch:
         destinations = Destinations.named(options.get("target"), options.get("pool"), successors_of)
+        wait_s = amount("wait_for_target", options.get("wait_for_target") or 0, "seconds", most=math.inf)
         with plain_errors():
-            target_ids = destinations.wait_for(self.fleet, options.get("wait_for_target") or 0)
+            target_ids = destinations.wait_for(self.fleet, wait_s)
             submissions = [queue(target_id) for target_id in target_ids]
             return Batch(self.fleet, submissions, [*notes, *destinations.remarks(self.fleet, target_ids)])
 
 
 def incomplete(plans: PlanReader, target_id: str, pytorch: str) -> Calls:
-    return {record.problem: 1 for record in plans.records(target_id) if is_incomplete(record.problem, record, pytorch)}
+    pairs = ((problem, record) for record in plans.records(target_id) for problem in problems_of(record))
+    return {problem: 1 for problem, record in pairs if is_incomplete(problem, record, pytorch)}
 
 
 def gather(given: Submittable | Iterable[Submittable]) -> tuple[Calls, list[str]]:
@@ -146,7 +153,7 @@ def gather(given: Submittable | Iterable[Submittable]) -> tuple[Calls, list[str]
     # A mapping is a problem's fields, or goes from problem to calls, as that of pretune.torch.problems() does.
     if isinstance(given, Mapping) and any(isinstance(key, Problem) for key in given):
         pairs: Any = given.items()
-        return {as_problem(problem): _calls(count) for problem, count in pairs}, notes
+        return {as_problem(problem): amount("count", count, "calls") for problem, count in pairs}, notes
     listed: Any = given if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else [given]
     for each in listed:
         if isinstance(each, str | os.PathLike):
@@ -157,13 +164,7 @@ def gather(given: Submittable | Iterable[Submittable]) -> tuple[Calls, list[str]
                 calls[problem] += count
         elif isinstance(each, Mapping):
             for problem in parse_problems(each):
-                calls[problem] += _calls(each.get("count", 1))
+                calls[problem] += amount("count", each.get("count", 1), "calls")
         else:
             calls[as_problem(each)] += 1
     return calls, notes
-
-
-def _calls(count: Any) -> float:
-    if not (isinstance(count, Real) and 0 <= float(count) < math.inf):
-        raise BadInput(f"count: expected a number of calls, got {reprlib.repr(count)}")
-    return float(count)

@@ -1,5 +1,6 @@
 """The handle on what one call of a producer submitted."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
@@ -8,8 +9,9 @@ from redis.exceptions import NoPermissionError
 from pretune.jobs.fleet import Fleet, plain_errors
 from pretune.jobs.job import Failure
 from pretune.producer.follow import Progress, follow
+from pretune.producer.options import amount
 from pretune.producer.submit import Submission
-from pretune.schema.errors import BadInput, PretuneError
+from pretune.schema.errors import PretuneError
 from pretune.schema.problem import Problem
 from pretune.schema.record import Record
 
@@ -44,8 +46,7 @@ class Batch:
 
     def wait(self, timeout: float | None = None, on_poll: Callable[[], None] = lambda: None) -> Self:
         """Return when each problem has its record or has failed. After `timeout` seconds, raise WaitTimeout."""
-        if timeout is not None and not timeout >= 0:
-            raise BadInput(f"timeout: expected a number of seconds, got {timeout}")
+        timeout = None if timeout is None else amount("timeout", timeout, "seconds", most=math.inf)
         with plain_errors():
             if not follow(self.progresses, on_poll, timeout):
                 pending = sum(len(progress.pending) for progress in self.progresses)

@@ -14,6 +14,7 @@ from pretune.jobs.store import JobStore
 from pretune.producer.estimate import Estimate, Estimator
 from pretune.producer.inbox import post
 from pretune.producer.submit import Order, Submission, submit
+from pretune.schema.family import Span
 from pretune.schema.problem import Problem, problem_key
 from pretune.workloads import Item
 from pretune.workloads.ranges import one_span_each
@@ -43,24 +44,29 @@ def schedule(
     """What a submit would do. It writes nothing. With `jobs`, those that stand failed are left out."""
     items = one_span_each(Item(problem, per_step=count) for problem, count in calls.items())
     calls = {item.problem: item.per_step or 0 for item in items}
-    keyed = {problem_key(problem): problem for problem in calls}
-    submission = Submission(target_id, order.effort, dict.fromkeys(keyed, "tuned"), keyed, order=order)
-    estimator = Estimator.of(plans, target_id)
-    estimates = {
-        key: estimator.estimate(
-            keyed[key], calls[keyed[key]], search_effort(keyed[key], stored, order.effort, pytorch), stored
-        )
-        for key, stored in plans.by_key(target_id, keyed)
-        if needs_job(keyed[key], stored, order.effort, pytorch)
-    }
+    submission, estimator = Submission(target_id, order.effort, order=order), Estimator.of(plans, target_id)
+    estimates: dict[str, Estimate] = {}
+    for problem, (key, stored) in zip(calls, plans.by_key(target_id, map(problem_key, calls)), strict=True):
+        wanted = needs_job(problem, stored, order.effort, pytorch)
+        if key in estimates:
+            submission.more_ranges += [problem] * wanted
+            continue
+        submission.problems[key], submission.outcomes[key] = problem, "tuned"
+        if wanted:
+            effort = search_effort(problem, stored, order.effort, pytorch)
+            estimates[key] = estimator.estimate(problem, calls[problem], effort, stored)
     if jobs and not order.retry_failed:
         for keys in batches(list(estimates)):
-            for key, state in zip(keys, jobs.states(keys), strict=True):
+            for key, state in zip(keys, jobs.states(keys, submission.problems), strict=True):
                 if isinstance(state, Failure):
                     submission.outcomes[key] = "failed"
                     del estimates[key]
     submission.estimates = best_first(estimates)
     chosen = fitting(submission.estimates.items(), math.inf if order.budget_s is None else order.budget_s)
+    if order.budget_s is not None:  # a range's time is the hardest to foresee, so it must not keep the others out
+        submission.estimates = dict(
+            sorted(submission.estimates.items(), key=lambda it: isinstance(it[1].problem, Span))
+        )
     submission.outcomes |= dict.fromkeys(estimates, "over_budget")
     submission.outcomes |= dict.fromkeys(chosen, "planned")
     return submission
@@ -72,6 +78,9 @@ def submit_best_first(fleet: Fleet, target_id: str, calls: Calls, order: Order) 
     submission = schedule(fleet.plans, jobs, target_id, calls, order, jobs.pytorch())
     if not order.dry_run:
         chosen = [each.problem for key, each in submission.estimates.items() if submission.outcomes[key] == "planned"]
+        chosen += [each for each in submission.more_ranges if submission.outcomes[problem_key(each)] == "planned"]
+        if calls and not chosen:
+            fleet.plans.note_use(target_id)
         try:
             made = submit(fleet, target_id, chosen, order)
         except NoPermissionError:  # the role `producer`

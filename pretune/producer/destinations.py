@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.pools import check_pool_name, pool_targets
+from pretune.producer.options import names
 from pretune.schema.errors import PretuneError
 from pretune.schema.target import Target
 
@@ -22,8 +23,8 @@ class Destinations(NamedTuple):
         cls, targets: str | Sequence[str] | None, pools: str | Sequence[str] | None, successors_of: Target | None = None
     ) -> "Destinations":
         """From names as users give them."""
-        targets, pools = ([given] if isinstance(given, str) else given or () for given in (targets, pools))
-        return cls([Target.parse(each).id for each in targets], [*map(check_pool_name, pools)], successors_of)
+        target_ids = [Target.parse(each).id for each in names("target", targets)]
+        return cls(target_ids, [*map(check_pool_name, names("pool", pools))], successors_of)
 
     def find(self, fleet: Fleet) -> tuple[list[str], str | None]:
         """The targets as things stand, and what is still missing, if anything is."""

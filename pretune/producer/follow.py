@@ -15,6 +15,7 @@ from pretune.jobs.job import Failure
 from pretune.jobs.needs import needs_job, needs_tuning
 from pretune.producer.budget import submit_best_first
 from pretune.producer.submit import Submission
+from pretune.schema.problem import problem_key
 
 OUTAGE_S = 120.0
 _NO_JOB = ("planned", "over_budget")
@@ -39,6 +40,10 @@ class Progress:
         return len(self._followed)
 
     @property
+    def tuned(self) -> int:
+        return self.total - len(self.pending) - len(self.failures)
+
+    @property
     def spent_s(self) -> float:
         """The GPU time of its jobs, by how many were seen running at each poll."""
         return self._spent_s + self._running * (time.monotonic() - self._polled_at)
@@ -53,7 +58,7 @@ class Progress:
             return
         self._ticket, pending, running, pytorch = None, [], 0, self._jobs.pytorch()
         for keys in batches(self.pending):
-            states = dict(zip(keys, self._jobs.states(keys), strict=True))
+            states = dict(zip(keys, self._jobs.states(keys, self.submission.problems), strict=True))
             pending += [key for key, state in states.items() if isinstance(state, str)]
             running += sum(state == "running" for state in states.values())
             self.failures |= {key: state for key, state in states.items() if isinstance(state, Failure)}
@@ -73,6 +78,8 @@ class Progress:
         submission = self.submission
         if submission.order.budget_s is None or submission.order.dry_run:
             return
+        if self.failures and not (self.pending or self.tuned):  # or a slow failure would take every run's time
+            self._spent_s = 0.0
         if self.out_of_time:
             with suppress(NoPermissionError):  # the role `producer` has only its estimates to go by
                 self._jobs.cancel([key for key in self.pending if submission.outcomes[key] == "queued"])
@@ -82,6 +89,7 @@ class Progress:
         elif not self.pending:
             left = (each for key, each in submission.estimates.items() if submission.outcomes[key] == "over_budget")
             if calls := {each.problem: each.calls for each in left}:
+                calls |= {each: 0 for each in submission.more_ranges if submission.problems[problem_key(each)] in calls}
                 order = replace(submission.order, budget_s=submission.order.budget_s - self.spent_s)
                 more = submit_best_first(self._fleet, submission.target_id, calls, order)
                 submission.outcomes |= more.outcomes

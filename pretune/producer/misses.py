@@ -1,6 +1,5 @@
 """Queueing the problems that runtimes missed."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +10,7 @@ from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import DailyBudget, Failure
 from pretune.jobs.needs import needs_completing
 from pretune.producer.budget import submit_best_first
+from pretune.producer.options import amount
 from pretune.producer.submit import Order, Submission
 from pretune.schema.errors import BadInput
 from pretune.schema.family import Span, families
@@ -24,8 +24,7 @@ ESTIMATE_S: dict[Effort, float] = {"quick": 2, "standard": 5, "exhaustive": 60}
 
 
 def with_budget(order: Order, gpu_hours: float) -> Order:
-    if not 0 <= gpu_hours < math.inf:
-        raise BadInput(f"--gpu-hours: expected a number of hours, got {gpu_hours}")
+    gpu_hours = amount("gpu_hours", gpu_hours, "hours", most=1e12)
     if order.dry_run:
         raise BadInput("--dry-run does not go with --gpu-hours; --budget limits one submit")
     return replace(order, budget=DailyBudget(gpu_hours * 3600, ESTIMATE_S[order.effort]))

@@ -14,8 +14,6 @@ from pretune.producer.estimate import Estimate
 from pretune.schema.problem import Problem, problem_key
 from pretune.schema.record import Effort, Record
 from pretune.schema.target import Target, TargetInfo
-from pretune.workloads import Item
-from pretune.workloads.ranges import one_span_each
 
 Outcome = Literal["tuned", "planned"] | Enqueued  # only a dry run leaves a job planned
 
@@ -48,6 +46,7 @@ class Submission:
     effort: Effort
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # by problem key
     problems: dict[str, Problem] = field(default_factory=dict)
+    more_ranges: list[Problem] = field(default_factory=list)  # of families that `problems` has another range of
     ticket: int | None = None  # the inbox's, if it went that way
     order: Order = Order()
     estimates: dict[str, Estimate] = field(default_factory=dict)  # of the jobs, best first
@@ -62,14 +61,13 @@ def submit(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Ord
     submission, jobs = Submission(target_id, order.effort), fleet.jobs(target_id)
     woken, pytorch = False, jobs.pytorch()
     fleet.plans.add_target(TargetInfo(Target.parse(target_id)))
-    for batch in batches(item.problem for item in one_span_each(map(Item, problems))):
-        keyed = {problem_key(problem): problem for problem in batch}
-        stored = fleet.plans.by_key(target_id, keyed)
-        specs = {
-            key: order.spec(keyed[key], it) for key, it in stored if needs_job(keyed[key], it, order.effort, pytorch)
-        }
-        submission.problems |= keyed
-        submission.outcomes |= dict.fromkeys(keyed, "tuned")
+    for batch in batches(problems):
+        fleet.plans.note_use(target_id)
+        keys = list(map(problem_key, batch))
+        found = zip(batch, fleet.plans.by_key(target_id, keys), strict=True)
+        specs = [order.spec(problem, it) for problem, (_, it) in found if needs_job(problem, it, order.effort, pytorch)]
+        submission.problems.update(zip(keys, batch, strict=True))
+        submission.outcomes |= dict.fromkeys(keys, "tuned")
         if specs:
             made = jobs.enqueue(
                 specs,
@@ -79,7 +77,7 @@ def submit(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Ord
                 keep_spec=not order.trusted,
                 budget=order.budget,
             )
-            submission.outcomes.update(zip(specs, made, strict=True))
+            submission.outcomes.update(zip((problem_key(spec.problem) for spec in specs), made, strict=True))
             if not woken and {"queued", "waiting"}.intersection(made):
                 woken = fleet.wake(target_id)
     return submission
@@ -90,6 +88,7 @@ def retry_failed(fleet: Fleet, target_id: str, priority: Priority) -> Submission
     jobs = fleet.jobs(target_id)
     keys = jobs.keys("failed")[::-1]
     if jobs.retry(keys, priority):
+        fleet.plans.note_use(target_id)
         fleet.wake(target_id)
     problems = {key: spec.problem for key, spec in zip(keys, jobs.specs(keys), strict=True) if spec}
     return Submission(target_id, "quick", dict.fromkeys(keys, "queued"), problems)

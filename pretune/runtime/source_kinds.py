@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pretune.cache import keys as names
-from pretune.cache.home import open_home, settled_state
+from pretune.cache.home import Checked, open_home, settled_state
 from pretune.cache.link import Command, Link, Unreachable, describe
 from pretune.cache.reading import PlanReader
 from pretune.cache.snapshot import Snapshot
@@ -89,6 +89,7 @@ class HomeOrigin(_FileOrigin):
     def __init__(self, home: Path) -> None:
         self.name = str(home)
         self._home, self._misses = home, 0
+        self._checked: Checked = {}
         self._listing: tuple[Any, set[str] | None] = (None, None)
 
     def read(self, target_id: str, keys: Sequence[str], timeout_s: float) -> dict[str, bytes | None]:
@@ -104,7 +105,7 @@ class HomeOrigin(_FileOrigin):
 
     @contextmanager
     def _library(self) -> Iterator[PlanReader]:
-        with _reading_home, open_home(self._home, wait_s=_COMMIT_WAIT_S) as plans:
+        with _reading_home, open_home(self._home, wait_s=_COMMIT_WAIT_S, checked=self._checked) as plans:
             yield plans
 
 

@@ -13,10 +13,12 @@ from pretune.schema import fields
 from pretune.schema.between import is_between, spans
 from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.family import MOST_FAMILIES, Exact, Family, Span
+from pretune.schema.gemm import Gemm
 
 Problem = Exact | Span
 
 OPS: dict[str, type[Exact]] = {kind.op: kind for kind in get_args(Exact)}
+SMALL_PROBLEM = Gemm(dtype="f32", m=64, n=48, k=32)  # every healthy device can tune it
 ANNOTATIONS = ("name", "count", "steps", "processes", "per_step")  # what a workload says about a problem
 _DEFAULTS = {op: {field.name: field.default for field in msgspec.structs.fields(kind)} for op, kind in OPS.items()}
 

@@ -127,7 +127,15 @@ def served_speedup(record: Record) -> float:
 def covered_sizes(record: Record) -> int:
     if not isinstance(record.problem, Span):
         return 1
-    return record.problem.box.volume - sum(gap.volume for gap in FamilyRanges(record).gaps(record.problem.box))
+    box = Box.around(corner for held in record.ranges for corner in held.box)
+    return box.volume - sum(gap.volume for gap in FamilyRanges(record).gaps(box))
+
+
+def problems_of(record: Record) -> list[Problem]:
+    """What to submit to have it tuned again. A family's span leaves ranges out where it would pass the size limits."""
+    if not isinstance(span := record.problem, Span):
+        return [span]
+    return [span, *(span.family.over(held.box) for held in record.ranges if held.box.without([span.box]))]
 
 
 def distance(sizes: Shape, others: Shape) -> float:

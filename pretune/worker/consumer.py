@@ -9,8 +9,8 @@ from celery.app.trace import setup_worker_optimizations
 from celery.worker.consumer import Consumer
 from celery.worker.loops import synloop
 
-from pretune.jobs.app import TASK, queue_name
-from pretune.jobs.job import Wake
+from pretune.jobs.app import TASK
+from pretune.jobs.job import Wake, queue_name
 from pretune.schema.errors import DamagedData
 from pretune.schema.wire import unpack
 

@@ -46,7 +46,7 @@ class WorkerProcess:
 
     def poll(self) -> None:
         now = time.monotonic()
-        if now - self._polled_at > self.options.patience_s:  # it was this process that stood still
+        if now - self._polled_at > self.options.stuck_after_s:  # it was this process that stood still
             self._well_at = now
         self._polled_at = now
         self._read_reports(now)
@@ -58,10 +58,10 @@ class WorkerProcess:
             log.error("device %s: %s; starting another", self.options.device, detail)
             self.process, self._start_at = None, now + RESTART_PAUSE_S
             self.report = Report("failing", detail)
-        elif now - self._well_at > 2 * self.options.patience_s:
+        elif now - self._well_at > 2 * self.options.stuck_after_s:
             log.error("device %s: the worker is stuck; killing it", self.options.device)
             children.kill(self.process)
-        elif now - self._well_at > self.options.patience_s and self.report.state != "stuck":
+        elif now - self._well_at > self.options.stuck_after_s and self.report.state != "stuck":
             self.report = Report("stuck", "the worker does not answer", self.report.target)
 
     def _start(self, now: float) -> None:

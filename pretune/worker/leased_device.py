@@ -31,7 +31,7 @@ class LeasedDevice:
     def held(self) -> Iterator[None]:
         before = self._vitals.report
         try:
-            while not self._vitals.patiently(self.lease.take):
+            while not self._vitals.retrying(self.lease.take):
                 self._vitals.set("waiting", "another pretune worker is timing on this GPU")
                 self._vitals.sleep(0.1)
             self._vitals.set(before.state, before.detail)
@@ -53,7 +53,7 @@ class LeasedDevice:
 
     def target_info(self, fleet: Fleet) -> TargetInfo:
         """What the fleet knows of this target; measured here if this is its first worker."""
-        for known in self._vitals.patiently(fleet.plans.targets):
+        for known in self._vitals.retrying(fleet.plans.targets):
             if known.info.target == self.facts.target and known.info.ceilings is not None:
                 return known.info
         try:

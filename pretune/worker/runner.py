@@ -6,15 +6,16 @@ import traceback
 
 from msgspec.structs import replace
 
-from pretune.cache.reading import ABSENT
+from pretune.cache.reading import Stored
+from pretune.cache.signing import SIGNING
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Claim, Failure, Spec
 from pretune.jobs.needs import is_incomplete, needs_job, needs_tuning, search_effort, sizes_to_tune
-from pretune.schema.errors import DamagedData, NewerVersion
+from pretune.schema.errors import DamagedData, NewerVersion, PretuneError
 from pretune.schema.family import Span
 from pretune.schema.problem import describe_problem, problem_key
 from pretune.schema.ranges import served_speedup
-from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, Record, Tuned
+from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, EFFORTS, Record, Tuned
 from pretune.schema.serving import serving
 from pretune.schema.wire import unpack
 from pretune.search.contract import DeviceBusy, SearchOptions, Untunable
@@ -29,13 +30,17 @@ JOBS_PER_PROCESS = 500  # compiled engines stay loaded for as long as a device p
 log = logging.getLogger(__name__)
 
 
+class NoSigningKey(PretuneError):
+    """Tuning would replace a signed record with one that runtimes with trusted keys refuse."""
+
+
 class Runner:
     def __init__(self, fleet: Fleet, leased: LeasedDevice, vitals: Vitals, options: WorkerOptions) -> None:
         self.idle_since: float | None = time.monotonic()
         self._fleet = fleet
         self._leased = leased
         self._vitals = vitals
-        self._patiently = vitals.patiently
+        self._retrying = vitals.retrying
         self._name = options.name
         self._lease_s = options.lease_s
         self._target = leased.facts.target.id
@@ -73,23 +78,23 @@ class Runner:
                 failing = still
 
     def _take_one(self) -> None:
-        claim = self._patiently(lambda: self._jobs.claim(self._name, self._lease_s))
+        claim = self._retrying(lambda: self._jobs.claim(self._name, self._lease_s))
         if claim is None:
             return
         if claim.waiting:
             self._fleet.wake(self._target)
         try:
-            self._see_through(claim)
+            self._run_job(claim)
         except (DeviceBusy, DeviceFailing) as setback:
             self._save_bars(claim, claim.barred)  # what crashed on a sick device is not to blame
             why = f"{self._name}: {without_traceback(str(setback))}"
-            self._patiently(lambda: self._jobs.release(self._name, claim.key, why))
+            self._retrying(lambda: self._jobs.release(self._name, claim.key, why))
             raise
         finally:
             if not claim.waiting:  # it may be back in line
                 self._fleet.wake(self._target)
 
-    def _see_through(self, claim: Claim) -> None:
+    def _run_job(self, claim: Claim) -> None:
         started = time.monotonic()
         try:
             record = self._tune(claim)
@@ -99,12 +104,12 @@ class Runner:
             seconds = time.monotonic() - started
             failure = self._blame(error)
             final = failure.reason != "crashed"
-            self._patiently(lambda: self._jobs.fail(self._name, claim.key, failure, seconds, final=final))
+            self._retrying(lambda: self._jobs.fail(self._name, claim.key, failure, seconds, final=final))
             fields = {"job": claim.key, "target": self._target, "reason": failure.reason}
             log.error("job %s failed, %s: %s", claim.key, *failure, extra={"fields": fields})
             return
         seconds = time.monotonic() - started
-        self._patiently(lambda: self._jobs.finish(self._name, claim, record, seconds))
+        self._retrying(lambda: self._jobs.finish(self._name, claim, record, seconds))
         if record is not None:
             served, speedup = serving(record), served_speedup(record)
             is_served = speedup > 1 if record.ranges else served.plan is not None
@@ -116,16 +121,15 @@ class Runner:
 
     def _tune(self, claim: Claim) -> Record | None:
         """Search and publish. None means that a good enough record is there already."""
-        spec = unpack(claim.spec, Spec, "job")
-        spec = replace(spec, problem=claim.widened(spec))
+        spec = unpack(claim.spec, Spec, "job").over(claim.sizes)
         problem, plans = spec.problem, self._fleet.plans
         if problem_key(problem) != claim.key:
             raise DamagedData("the job is damaged: it is filed under another problem's key")
-        options = self._patiently(lambda: self._search_options(spec, claim))
+        options = self._retrying(lambda: self._search_options(spec, claim))
         if options is None:
             return None
         log.info("job %s: %s, %s effort", claim.key, describe_problem(problem), options.effort)
-        banned = self._patiently(lambda: plans.barred(self._target, problem))
+        banned = self._retrying(lambda: plans.barred(self._target, problem))
         self._searches += 1
         if self._searches % JOBS_PER_PROCESS == 0:
             self._leased.device.close()
@@ -138,32 +142,38 @@ class Runner:
         )
         if self._leased.lease.lost:
             raise DeviceBusy("another worker took this GPU's lease during the search")
-        outcome = self._patiently(lambda: plans.publish(tuned, replace=bool(tuned.record.ranges) or "no better"))
+        outcome = self._retrying(lambda: plans.add_result(tuned))
         if outcome == "banned":
             raise Untunable("every plan that was found has been banned")
         return tuned.record if outcome == "stored" else None
 
     def _search_options(self, spec: Spec, claim: Claim) -> SearchOptions | None:
         problem, pytorch, limit = spec.problem, self._leased.facts.pytorch, spec.limit
-        [stored] = self._fleet.plans.get_many(self._target, [problem])
+        [(_, found)] = self._fleet.plans.stored(self._target, [claim.key])
+        stored, keyring = found.record if isinstance(found, Stored) else found, self._fleet.plans.keyring
         if not needs_job(problem, stored, claim.effort, pytorch):
             if is_incomplete(problem, stored, latest := self._jobs.pytorch()):
                 raise DeviceBusy(f"the job is for a worker with PyTorch {latest}")
             return None
+        if isinstance(found, Stored) and keyring.would_unsign(found.data):
+            raise NoSigningKey(f"its record is signed, and this worker has no key: set {SIGNING}, or forget the record")
         if isinstance(stored, Record) and not needs_tuning(problem, stored, claim.effort) and limit is None:
             made_with = stored.evidence.workspace_limit  # which completing keeps, if it was asked for
             limit = None if made_with == DEFAULT_SEARCH_WORKSPACE_LIMIT else made_with
         effort = search_effort(problem, stored, claim.effort, pytorch)
         if isinstance(problem, Span):
-            earlier = self._fleet.plans.to_extend(self._target, claim.key)
-            gaps = sizes_to_tune(problem, stored if earlier else ABSENT, effort, pytorch)
-            return SearchOptions(effort, limit, earlier=earlier, gaps=tuple(gaps))
+            gaps = sizes_to_tune(problem, stored, effort, pytorch)
+            if isinstance(found, Stored) and not keyring.vouches(found.data):  # its ranges cannot be signed as they are
+                effort, gaps = max(effort, found.record.evidence.effort, key=EFFORTS.index), [problem.box]
+                for held in found.record.ranges:
+                    gaps += held.box.without(gaps)
+            return SearchOptions(effort, limit, gaps=tuple(gaps))
         # Its code is built anew: whoever can write to Redis may have put it there, and this worker may sign it.
         earlier = Tuned(stored) if isinstance(stored, Record) and is_incomplete(problem, stored, pytorch) else None
         return SearchOptions(effort, limit, earlier=earlier)
 
     def _save_bars(self, claim: Claim, barred: dict[str, str]) -> None:
-        self._patiently(lambda: self._jobs.bar(self._name, claim.key, barred))
+        self._retrying(lambda: self._jobs.bar(self._name, claim.key, barred))
 
     def _blame(self, error: Exception) -> Failure:
         """The job's failure, once the device is cleared. Raises DeviceFailing if it is not."""
@@ -172,7 +182,7 @@ class Runner:
         match error:
             case DeviceFault():
                 return Failure("crashed", str(error))
-            case SearchError():
+            case SearchError() | NoSigningKey():
                 return Failure("error", str(error))
             case Untunable():
                 return Failure("untunable", str(error))

@@ -50,9 +50,9 @@ class Worker:
         leased, info = self._set_up()
         options, target_id, pytorch = self._options, info.target.id, leased.facts.pytorch
         jobs = self._fleet.jobs(target_id)
-        self._vitals.patiently(lambda: jobs.leave(options.name, alive=False))
-        self._vitals.patiently(lambda: jobs.beat(options.name, options.lease_s, ready=True, pytorch=pytorch))
-        self._vitals.patiently(lambda: self._announce(info, first=True))
+        self._vitals.retrying(lambda: jobs.leave(options.name, alive=False))
+        self._vitals.retrying(lambda: jobs.beat(options.name, options.lease_s, ready=True, pytorch=pytorch))
+        self._vitals.retrying(lambda: self._announce(info, first=True))
         runner = Runner(self._fleet, leased, self._vitals, options)
         baseline = f"PyTorch {pytorch}" if pytorch else "the library's first heuristic, without PyTorch"
         log.info("serving %s; the baseline is %s", target_id, baseline, extra={"fields": {"pytorch": pytorch or None}})
@@ -82,12 +82,12 @@ class Worker:
         options, jobs = self._options, self._fleet.jobs(info.target.id)
         while not self._stopping:
             try:
-                if self._vitals.silent_s < options.patience_s:  # a stuck worker lets its leases run out
+                if self._vitals.silent_s < options.stuck_after_s:  # a stuck worker lets its leases run out
                     queued = jobs.beat(
                         options.name, options.lease_s, ready=self._vitals.report.ready, pytorch=leased.facts.pytorch
                     )
                     leased.lease.renew()
-                    self._mind_idleness(runner, info.target.id, queued)
+                    self._wake_if_idle(runner, info.target.id, queued)
                     self._announce(info)
                 self._outage = ""
             except RedisError as error:
@@ -98,7 +98,7 @@ class Worker:
                     self._vitals.tick()
             time.sleep(options.beat_s)
 
-    def _mind_idleness(self, runner: Runner, target_id: str, queued: int) -> None:
+    def _wake_if_idle(self, runner: Runner, target_id: str, queued: int) -> None:
         """A message can be lost, so an idle worker sends one for waiting jobs. If that brings none, it is stuck."""
         if runner.idle_since is not None and (not queued or not self._fleet.wake(target_id)):
             self._vitals.tick()
@@ -128,7 +128,7 @@ class Worker:
         self._send(report)
 
     def _send(self, report: Report) -> None:
-        if self._vitals.silent_s > self._options.patience_s:
+        if self._vitals.silent_s > self._options.stuck_after_s:
             report = Report("stuck", f"no progress for {self._vitals.silent_s:.0f} s", report.target)
         elif self._outage and report.ready:
             report = Report("offline", self._outage, report.target)

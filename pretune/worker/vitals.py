@@ -29,7 +29,7 @@ class WorkerOptions(msgspec.Struct, frozen=True):
         return self.lease_s / 9
 
     @property
-    def patience_s(self) -> float:
+    def stuck_after_s(self) -> float:
         """The longest that a worker may show no progress. One call to a silent Redis can take 10 s."""
         return max(self.lease_s, 15)
 
@@ -70,7 +70,7 @@ class Vitals:
             self.tick()
             time.sleep(min(left_s, 1))
 
-    def patiently(self, action: Callable[[], T]) -> T:
+    def retrying(self, action: Callable[[], T]) -> T:
         """Do it as soon as Redis allows, however long that takes. The action must be safe to repeat."""
         before, pause_s = self.report, 0.1
         while True:

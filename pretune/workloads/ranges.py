@@ -20,18 +20,21 @@ _MOST_CALLS, _MANY_CALLS, _TIMES_THE_MEDIAN = 0.5, 0.05, 4
 
 
 def one_span_each(items: Iterable[Item]) -> list[Item]:
-    """A family has one job and one record, so its spans become the least one that holds them all."""
+    """A family has one job and one record, so its spans become the least one that holds them all. They stay apart
+    if that would pass the limits of size."""
     alike: defaultdict[Family | Problem, list[Item]] = defaultdict(list)
     for item in items:
         alike[item.problem.family if isinstance(item.problem, Span) else item.problem].append(item)
 
-    def as_one(family: Family | Problem, same: list[Item]) -> Item:
+    def as_one(family: Family | Problem, same: list[Item]) -> list[Item]:
         if len(same) == 1 or not isinstance(family, Family):
-            return same[0]
+            return same[:1]
         corners = (corner for item in same if isinstance(item.problem, Span) for corner in item.problem.box)
-        return summed(family.over(Box.around(corners)), same)
+        with suppress(ProblemError):
+            return [summed(family.over(Box.around(corners)), same)]
+        return same
 
-    return [as_one(*each) for each in alike.items()]
+    return [item for each in alike.items() for item in as_one(*each)]
 
 
 def summed(problem: Problem, items: Sequence[Item]) -> Item:

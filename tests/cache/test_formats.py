@@ -6,6 +6,7 @@ import struct
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from pretune.cache import misses
 from pretune.cache.snapshot import Snapshot
@@ -43,6 +44,7 @@ PLANS = (
     NumpyPlan("im2col"),
 )
 RESULT = tuned(parse_problem(STEM), H200, PLANS, attachment=b"compiled", baseline=None)
+AS_STORED = replace(RESULT.record, plans=tuple(replace(ranked, contained=None) for ranked in RESULT.record.plans))
 
 
 @pytest.fixture(scope="module")
@@ -71,13 +73,13 @@ def test_golden_plan_ids():
 
 def test_golden_record():
     data = bytes.fromhex((GOLDEN / "record-1.hex").read_text())
-    assert wire.unpack_record(data) == RESULT.record
+    assert wire.unpack_record(data) == AS_STORED
 
 
 def test_golden_snapshot():
     with Snapshot(GOLDEN / "snapshot-1.bin") as snapshot:
         check_snapshot(snapshot)
-        assert list(map(snapshot.with_attachments, snapshot.records(H200))) == [RESULT]
+        assert list(map(snapshot.with_attachments, snapshot.records(H200))) == [replace(RESULT, record=AS_STORED)]
 
 
 def test_the_page_names_every_key_in_redis(store, redis_client):

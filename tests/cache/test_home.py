@@ -1,3 +1,4 @@
+import random
 import signal
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -7,15 +8,18 @@ import pytest
 
 from pretune.cache.home import DATABASE_NAME, SNAPSHOT_NAME, edit_home, open_home
 from pretune.cache.mirror import HomeMirror
-from pretune.cache.reading import Miss, Stored
+from pretune.cache.reading import ABSENT, Stored
 from pretune.cache.snapshot import Part, Snapshot, write_snapshot
 from pretune.schema import wire
 from pretune.schema.errors import BadInput, DamagedData, NewerVersion
+from pretune.schema.merging import code_of, with_code
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import problem_key
 from pretune.schema.target import CPU, TargetInfo
 from pretune.schema.wire import attachment_digest
+from tests.support.ranges import made_up, span
 from tests.support.records import LATER_ENVELOPE, gemm, tuned, with_later_plan
+from tests.support.redis_server import RedisServer
 
 WRITER = """
 import os, sys
@@ -27,7 +31,7 @@ for m in range(int(sys.argv[1]), 41, 2):
     with edit_home(settings.load().home) as plans:
         plans.publish(tuned(gemm(m)))
         if "die" in sys.argv:
-            plans._run("PRAGMA cache_spill = 1")
+            plans.run("PRAGMA cache_spill = 1")
             plans.publish_many(tuned(gemm(m), attachment=os.urandom(1 << 20)) for m in range(50, 55))
             os.kill(os.getpid(), 9)
 """
@@ -112,6 +116,22 @@ def test_of_two_commands_the_better_result_stays(pretune_home, redis_client, fir
     assert best_plans(pretune_home) == {1: winner}
 
 
+def test_two_commands_that_tune_ranges_of_one_family_keep_both(pretune_home, redis_client, tmp_path):
+    with edit_home(pretune_home) as plans:
+        plans.publish(made_up((70, 80, "base"), effort="quick"))
+    with RedisServer(tmp_path) as server, server.client() as other_client:
+        first, second = (HomeMirror(pretune_home, client) for client in (redis_client, other_client))
+        for mirror in (first, second):
+            mirror.get_many("cpu", [span(gemm(), 1, 2)])
+        first.add_result(with_code(made_up((2, 64, "first"), (70, 80, "first")), {"a": b"1"}))
+        second.add_result(with_code(made_up((200, 400, "second"), effort="quick"), {"b": b"2"}))
+        assert (first.save(), second.save()) == (1, 1)
+    with open_home(pretune_home) as plans:
+        found = plans.answers("cpu", [gemm(m) for m in (64, 75, 200, 100)])
+        assert [each.best.plan.algorithm for each in found[:3]] == ["first", "first", "second"] and found[3] == ABSENT
+        assert code_of(plans.with_attachments(found[0].family)) == {"a": b"1", "b": b"2"}
+
+
 def test_an_earlier_home_is_read_then_taken_in_whole_and_left_as_it_is(pretune_home):
     later = {gemm(3): LATER_ENVELOPE, gemm(4): with_later_plan(tuned(gemm(4)).record)}
     results = [tuned(gemm(1), attachment=b"code", baseline=None), tuned(gemm(2), baseline=None)]
@@ -127,19 +147,6 @@ def test_an_earlier_home_is_read_then_taken_in_whole_and_left_as_it_is(pretune_h
         assert plans.read("cpu", list(map(problem_key, later))) == list(later.values())
         assert plans.bans("cpu") == {problem_key(gemm(99)): ("0" * 12,)}
         assert [(known.records, known.without_baseline) for known in plans.targets()] == [(5, 3)]
-
-
-def test_what_an_earlier_release_adds_later_is_taken_in_and_nothing_comes_back(pretune_home):
-    earlier = [tuned(gemm(m), baseline=None) for m in (1, 2, 3)]
-    earlier_home(pretune_home, *earlier)
-    with edit_home(pretune_home) as plans:
-        plans.forget("cpu", [problem_key(gemm(1))])
-        plans.publish(tuned(gemm(2), plans=["ours"]), replace=True)
-    retuned = [tuned(gemm(2), plans=["theirs"], baseline=None), tuned(gemm(3), plans=["theirs"], effort="exhaustive")]
-    earlier_home(pretune_home, earlier[0], *retuned, tuned(gemm(4)))
-    with edit_home(pretune_home):
-        pass
-    assert best_plans(pretune_home) == {2: "ours", 3: "theirs", 4: "fast"}
 
 
 def test_an_earlier_home_with_a_damaged_index_loses_nothing(pretune_home, cli):
@@ -168,29 +175,54 @@ def test_an_earlier_home_that_cannot_be_opened_gives_up_its_records(pretune_home
         assert list(map(plans.with_attachments, plans.get_many("cpu", map(gemm, range(1, 6))))) == results
 
 
-@pytest.mark.parametrize("copy", [0, 1], ids=["one copy", "the other"])
-def test_a_damaged_key_in_the_database_is_named_and_mended(pretune_home, copy):
-    problems = [gemm(m) for m in range(1, 21)]
+def test_one_damaged_byte_anywhere_hides_no_whole_record_and_a_writer_mends_the_file(pretune_home):
+    results = [tuned(gemm(m), attachment=wire.pack({"code": b"%d" % m})) for m in range(1, 21)]
+    problems, ban = [each.record.problem for each in results], {problem_key(gemm(99)): ("0" * 12,)}
     with edit_home(pretune_home) as plans:
-        plans.publish_many(map(tuned, problems))
-        key = plans.keys("cpu")[10].encode()
+        plans.publish_many(results)
+        plans.ban("cpu", *ban, *ban.values())
+        stored = plans.read("cpu", list(map(problem_key, problems)))
+    path, rng = pretune_home / DATABASE_NAME, random.Random(0)
+    sound = path.read_bytes()
+    used = [
+        at for at, byte in enumerate(sound) if byte and not any(sound[max(at - 4, 0) : at + 4] in it for it in stored)
+    ]
+    page_headers = [page + at for page in range(4096, len(sound), 4096) for at in (0, 4)]
+    for at in (0, 16, 63, 100, 104, *page_headers, *rng.sample(used, 40)):
+        data = (
+            sound[:at] + bytes([rng.choice([0, sound[at] ^ 1, sound[at] ^ 128]) if at != 63 else 0]) + sound[at + 1 :]
+        )
+        path.write_bytes(data)
+        whole = {
+            problem: each.record for problem, each, it in zip(problems, results, stored, strict=True) if it in data
+        }
+        with open_home(pretune_home) as plans:
+            assert plans.get_many("cpu", whole) == list(whole.values()), at
+            assert plans.damage or (len(plans.keys("cpu")), len(plans.bans("cpu"))) == (20, 1), at
+            assert [known.id for known in plans.targets()] == ["cpu"], at
+        with edit_home(pretune_home) as plans:
+            plans.publish(tuned(gemm(50)))
+        assert not plans.damage or path.with_suffix(".sqlite.damaged").read_bytes() == data
+        with open_home(pretune_home) as plans:
+            assert (plans.get_many("cpu", whole), plans.damage) == (list(whole.values()), None), at
+
+
+def test_a_rebuilt_home_keeps_code_bans_and_later_records_and_nothing_forgotten_comes_back(pretune_home, cli):
+    result = tuned(gemm(1), attachment=wire.pack({"code": bytes(20_000)}))
+    with edit_home(pretune_home) as plans:
+        plans.run("PRAGMA secure_delete = OFF")
+        plans.publish_many([result, tuned(gemm(2))])
+        plans.restore("cpu", [(problem_key(gemm(3)), LATER_ENVELOPE)], plans)
+        plans.ban("cpu", problem_key(gemm(4)), ["0" * 12])
+        plans.forget("cpu", [problem_key(gemm(2))])
     path = pretune_home / DATABASE_NAME
-    data = bytearray(path.read_bytes())
-    assert data.count(key) == 2  # in its row, and in the index
-    data[data.rindex(key) if copy else data.index(key)] = 0
-    path.write_bytes(data)
-    absent = [gemm(m) for m in range(21, 200)]
+    path.write_bytes(path.read_bytes().replace(b"CREATE TABLE records", b"CREATE TABL\xff records"))
+    assert f"{path} is damaged" in cli("status").err
+    assert "has been rebuilt" in cli("forget", "--key", "0" * 32, "--yes").err
     with open_home(pretune_home) as plans:
-        assert plans.get_many("cpu", problems + absent) == [tuned(each).record for each in problems] + [
-            Miss("absent")
-        ] * len(absent)
-        assert "damaged" in plans.damage
-    assert sorted(best_plans(pretune_home)) == list(range(1, 21))
-    with edit_home(pretune_home) as plans:
-        assert plans.publish_many(map(tuned, problems + absent)) == {"kept": 20, "stored": len(absent)}
-    with closing(sqlite3.connect(path)) as database:
-        assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
-    assert sorted(best_plans(pretune_home)) == list(range(1, 200))
+        kept, forgotten, later = plans.get_many("cpu", map(gemm, (1, 2, 3)))
+        assert (plans.with_attachments(kept), forgotten, later.reason, plans.damage) == (result, ABSENT, "newer", None)
+        assert plans.bans("cpu") == {problem_key(gemm(4)): ("0" * 12,)}
 
 
 def test_one_damaged_record_costs_only_itself(pretune_home):
@@ -216,6 +248,6 @@ def test_an_unreadable_home_is_never_overwritten(pretune_home, name):
 
 def test_a_later_database_says_to_upgrade(pretune_home):
     with closing(sqlite3.connect(pretune_home / DATABASE_NAME)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     with pytest.raises(NewerVersion, match="upgrade"), edit_home(pretune_home):
         pass

@@ -4,18 +4,21 @@ import json
 import time
 
 import pytest
+from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from pretune import settings
 from pretune.cache import keys, misses, targets
 from pretune.cache.library import open_library, open_store
-from pretune.jobs.job import Failure
+from pretune.jobs.job import DailyBudget, Failure
 from pretune.jobs.pools import join_pool
 from pretune.jobs.store import JobStore
+from pretune.producer.inbox import take_in
 from pretune.schema.plan import CublasLtPlan, NumpyPlan, plan_id
 from pretune.schema.problem import problem_fields, problem_key
 from pretune.schema.record import Tuned
 from pretune.schema.target import CPU, TargetInfo
+from tests.support.fleet import queue
 from tests.support.records import H200, H200_UPGRADED, gemm, tuned
 
 FAST, SLOW = (plan_id(NumpyPlan(name)) for name in ("fast", "slow"))
@@ -222,9 +225,52 @@ def test_forget_stale_targets_spares_those_in_use(cli, fleet, monkeypatch):
     targets.register(fleet.cache, TargetInfo(CPU))
     fleet.cache.zadd(keys.WORKERS_SEEN, dict.fromkeys((H200, H200_UPGRADED), time.time() - 8 * 86400))
     misses.note(fleet.cache, H200_UPGRADED, {}, {"hits": 1})
-    assert cli("forget", "--stale", "--dry-run").out.startswith(f"Would remove the target {H200} with its 1 record")
+    assert cli("forget", "--stale", "--dry-run").out.startswith(f"Would remove 1 record(s) of {H200}, and the target")
     assert len(fleet.plans.targets()) == 3
     assert f"{H200_UPGRADED} stays" in cli("forget", "--stale", "--yes").err
     assert [known.id for known in fleet.plans.targets()] == ["cpu", H200_UPGRADED]
     monkeypatch.delenv("PRETUNE_URL")
     assert cli("forget", "--stale", "--yes").status == 2
+
+
+@pytest.mark.parametrize("use", ["submit", "submit what is tuned", "import", "lookup", "export", "inbox"])
+def test_any_use_keeps_a_target_from_being_stale_for_7_days(cli, fleet, workload, tmp_path, use):
+    publish(tuned(gemm(1), H200))
+    cli("export", "-o", tmp_path / "backup")
+    fleet.cache.zadd(keys.LAST_USED, {H200: time.time() - 8 * 86400})
+    assert "Would remove" in cli("forget", "--stale", "--dry-run").out
+    (tmp_path / "tuned").write_text(lines(1))
+    commands = {
+        "submit what is tuned": ("submit", tmp_path / "tuned", "--target", H200),
+        "import": ("import", tmp_path / "backup"),
+        "export": ("export", "-o", tmp_path / "plans", "--target", H200),
+    }
+    if use == "inbox":
+        fleet.inbox.push([encode({"problem": json.loads(lines(3)), "target": H200})])
+        take_in(fleet)
+    else:
+        assert cli(*commands.get(use, (use, workload, "--target", H200))).status == 0
+    assert cli("forget", "--stale", "--yes").out == "There is nothing to forget\n"
+
+
+def test_a_target_whose_use_was_never_noted_gets_7_days(cli, fleet):
+    publish(tuned(gemm(1), H200))
+    assert cli("forget", "--stale", "--yes").out == "There is nothing to forget\n"
+    assert fleet.cache.zscore(keys.LAST_USED, H200)
+
+
+def test_forgetting_a_target_counts_all_that_goes_names_live_workers_and_leaves_no_key(cli, fleet, jobs):
+    publish(tuned(gemm(9), attachment=b"code"))
+    queue(fleet, 1, 2, 3, 4, budget=DailyBudget(100, 1))
+    join_pool(fleet.queue, "small", "cpu", replace=True)
+    misses.note(fleet.cache, "cpu", {gemm(5): 1}, {"hits": 1})
+    jobs.beat("busy", 60, ready=False, pytorch="2.11.0")
+    jobs.fail("busy", jobs.claim("busy", 60).key, Failure("error", "a bug"), 1)
+    jobs.claim("busy", 60)
+    dry = cli("forget", "--target", "cpu", "--dry-run")
+    assert dry.out == "Would remove 1 record(s), 3 job(s), 1 miss(es) of cpu, and the target itself\n"
+    assert "live workers" in dry.err and "busy" in dry.err
+    fleet.queue.zadd("pretune:jobs:cpu:workers", {"busy": 0})
+    row = cli("forget", "--target", "cpu", "--yes", "--json").targets["cpu"]
+    assert row == {"target": "cpu", "whole": True, "records": 1, "jobs": 4, "misses": 1, "workers": []}
+    assert fleet.cache.keys() == []

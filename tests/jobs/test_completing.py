@@ -9,6 +9,7 @@ from pretune.cache import misses
 from pretune.cache.home import open_home
 from pretune.jobs.needs import needs_completing, needs_job, search_effort, sizes_to_tune
 from pretune.schema import record as records
+from pretune.schema.merging import merge_ranges
 from pretune.schema.plan import CudnnPlan, NumpyPlan
 from pretune.schema.problem import problem_key
 from pretune.schema.record import Baseline, Tuned
@@ -22,6 +23,11 @@ from tests.support.tuning import keep
 LIBRARY = Baseline("library", "", 20.0, 21.0)
 NO_CALL = replace(gemm(), epilogue="relu")  # PyTorch has an activation only after a bias
 WITH_PYTORCH = {"PRETUNE_BASELINE": "auto"}
+
+
+def never_checked(made):
+    plans = tuple(replace(ranked, contained=None) for ranked in made.record.plans)
+    return replace(made, record=replace(made.record, plans=plans))
 
 
 def against(baseline, family):
@@ -125,7 +131,7 @@ def test_completing_keeps_a_records_effort_and_workspace_limit(fleet, lab, cli):
 
 
 def test_a_record_with_unchecked_plans_is_queued(fleet, jobs):
-    unchecked = tuned(gemm(1), plans=["matmul", CudnnPlan(1)])
+    unchecked = never_checked(tuned(gemm(1), plans=["matmul", CudnnPlan(1)]))
     checked = tuple(replace(ranked, contained=False) for ranked in unchecked.record.plans)
     fleet.plans.publish_many([unchecked, Tuned(replace(unchecked.record, problem=gemm(2), plans=checked))])
     assert list(queue(fleet, 1, 2).outcomes.values()) == ["queued", "tuned"]
@@ -133,9 +139,13 @@ def test_a_record_with_unchecked_plans_is_queued(fleet, jobs):
 
 def test_one_job_checks_every_range_that_shares_an_unchecked_plan(monkeypatch):
     monkeypatch.setattr(records, "may_spread", lambda plan: True)
-    earlier, wanted = made_up((10, 12, "matmul"), (20, 22, "matmul"), effort="quick"), span(gemm(), 11, 11)
+    earlier, wanted = (
+        never_checked(made_up((10, 12, "matmul"), (20, 22, "matmul"), effort="quick")),
+        span(gemm(), 11, 11),
+    )
     assert needs_job(wanted, earlier.record, "quick", "")
     gaps = tuple(sizes_to_tune(wanted, earlier.record, "quick", ""))
-    redone = tune_favouring("cpu", wanted, lambda plan, sizes: True, effort="quick", earlier=earlier, gaps=gaps).record
+    redone = tune_favouring("cpu", wanted, lambda plan, sizes: True, effort="quick", gaps=gaps)
+    redone = merge_ranges(redone, earlier).record
     assert redone.plans and all(ranked.is_faithful for ranked in redone.plans)
     assert not any(needs_job(span(gemm(), low, low + 2), redone, "quick", "") for low in (10, 20))

@@ -7,6 +7,7 @@ import pytest
 
 import pretune
 from pretune.jobs.job import Failure
+from pretune.producer.api import SubmitOptions
 from pretune.schema.problem import problem_fields, problem_key
 from pretune.workloads import read_workloads
 from tests.support.fleet import queue, write_workload
@@ -49,9 +50,23 @@ def test_bad_input_queues_nothing(producer, jobs, problems, options, words):
     assert jobs.counts().queued == 0
 
 
-def test_a_misspelt_option_is_not_ignored(producer):
-    with pytest.raises(TypeError, match="'efort'"):
-        producer.submit(gemm(), target="cpu", efort="quick")
+ODD_VALUES = ["soon", -1, float("nan"), 10**400, [None], b"x", object(), 1j]
+
+
+@pytest.mark.parametrize("option", [*SubmitOptions.__annotations__, "efort", "min_calls", "gpu_hours"])
+def test_any_odd_value_of_any_option_is_bad_input(producer, jobs, option):
+    for value in ODD_VALUES[option == "pool" :]:
+        with pytest.raises(pretune.BadInput):
+            producer.submit_misses(**{"target": "cpu", option: value})
+
+
+def test_any_odd_argument_is_bad_input(producer):
+    batch = producer.submit([], target="cpu")
+    counted = (lambda n: producer.submit({gemm(): n}), lambda n: producer.submit(problem_fields(gemm()) | {"count": n}))
+    for call in (pretune.Producer, producer.submit, producer.submit_from, batch.wait, *counted):
+        for value in ODD_VALUES:
+            with pytest.raises(pretune.BadInput):
+                call(value)
 
 
 def test_a_batch_times_out_gives_results_and_cancels_only_its_own(producer, fleet, jobs):

@@ -9,11 +9,14 @@ import pretune
 from pretune.cache import misses
 from pretune.cache.home import edit_home
 from pretune.cli.fleet_options import parse_budget
-from pretune.jobs.job import Failure
+from pretune.jobs.job import Failure, Spec
 from pretune.schema.problem import problem_key, workload_line
+from pretune.schema.wire import unpack
 from tests.support.faults.sitecustomize import HELD
 from tests.support.fleet import in_line, queue
+from tests.support.ranges import span
 from tests.support.records import gemm, tuned
+from tests.support.redis_server import eventually
 
 CALLS = {1: 5, 2: 500, 3: 1, 4: 50}  # by m
 
@@ -162,6 +165,35 @@ def test_tune_stops_a_running_search_on_time_and_leaves_no_job(fleet, jobs, lab,
     assert "cpu: 3 jobs, about " in command.output and "cpu: the budget leaves 2 jobs" in command.output
     assert [m for m, _ in lab.searches()] == [2, HELD]
     assert jobs.states([problem_key(gemm(m)) for m in (1, HELD)]) == [None, None]
+
+
+def test_under_a_budget_ranges_go_last(producer, jobs):
+    producer.submit({span(gemm(), 10, 20): 10**6, gemm(1): 1}, target="cpu", budget=1000)
+    assert [spec.problem for spec in jobs.specs(jobs.keys("queued")[::-1])] == [gemm(1), span(gemm(), 10, 20)]
+
+
+def test_a_first_search_may_outlast_the_budget_so_that_every_run_stores_something(fleet, jobs, lab, tmp_path):
+    lab.switch("hold")
+    workload = write(tmp_path / "w", {HELD: 100, 1: 1})
+    command = lab.start("tune", workload, "--device", "cpu", "--effort", "quick", "--budget", "1s", "--json")
+    eventually(lambda: lab.searches(HELD) and not jobs.counts().queued, 120)  # the other job has been taken back
+    lab.switch("hold", on=False)
+    assert command.wait(120) == 0 and [row["state"] for row in lines(command.output)] == ["tuned", "left"]
+
+
+def test_a_slow_failure_does_not_use_up_a_run(fleet, jobs, workload):
+    fleet.plans.publish(took(9, 0.01))
+
+    def work():
+        if (claim := jobs.claim("worker", 60)) and claim.key != problem_key(gemm(2)):
+            fleet.plans.publish(made := took(unpack(claim.spec, Spec, "job").problem.m, 0.01))
+            jobs.finish("worker", claim, made.record, 0.01)
+        elif claim and not in_line(jobs):
+            jobs.fail("worker", claim.key, Failure("untunable", "no"), 1)
+
+    with pretune.Producer() as producer:
+        results = producer.submit(workload, target="cpu", budget=0.2).wait(60, work).results()
+    assert results[1].failure and results[3].record
 
 
 def test_tune_estimates_from_the_homes_records_and_a_dry_run_leaves_it_alone(lab, cli, workload, pretune_home):

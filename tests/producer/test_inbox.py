@@ -13,7 +13,7 @@ from redis.exceptions import NoPermissionError
 import pretune
 from pretune.cache import targets
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.inbox import KEY, Reception
+from pretune.jobs.inbox import KEY, Verdict
 from pretune.jobs.job import Failure
 from pretune.jobs.pools import join_pool
 from pretune.monitoring.pages import answer, pool_demand
@@ -93,14 +93,14 @@ def test_no_damage_to_a_message_stops_the_inbox(fleet):
 
 
 def test_a_reader_that_dies_or_dawdles_loses_nothing(fleet, jobs):
-    def die(letters):
+    def die(messages):
         raise SystemExit
 
-    def dawdle(letters):
+    def dawdle(messages):
         fleet.queue.delete(f"{KEY}:turn")
         drain(fleet)
         fleet.inbox.push([message(2, target="cpu")])
-        return [Reception("queued")] * len(letters)
+        return [Verdict("queued")] * len(messages)
 
     fleet.inbox.push([message(1, target="cpu")])
     with pytest.raises(SystemExit):
@@ -196,3 +196,11 @@ def test_the_role_can_write_no_plan_and_spoil_no_job_or_message(roles):
             with pytest.raises(NoPermissionError):
                 theirs.cache.execute_command(*command)
         assert {key: fleet.cache.dump(key) for key in fleet.cache.scan_iter()} == before
+
+
+def test_a_message_that_cannot_be_queued_is_refused_alone(fleet, jobs):
+    fleet.queue.set(f"pretune:jobs:cpu:job:{problem_key(gemm(2))}", "of the wrong type")
+    fleet.inbox.push([msgspec.msgpack.encode({"problem": problem_fields(gemm(m)), "target": "cpu"}) for m in (1, 2, 3)])
+    assert take_in(fleet) == 3 and in_line(jobs) == [1, 3]
+    [reason] = fleet.inbox.state(5).reasons
+    assert "WRONGTYPE" in reason and "m=2" in reason

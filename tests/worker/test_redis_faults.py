@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from pretune.jobs.app import TASK, queue_name
+from pretune.jobs.app import TASK
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import Wake
+from pretune.jobs.job import Wake, queue_name
 from pretune.schema.problem import problem_key
 from pretune.schema.record import Record
 from pretune.schema.wire import pack

@@ -10,18 +10,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pretune import __version__
-from pretune.backends.interface import Code
 from pretune.backends.profiler import Profiler
 from pretune.ops import planner, rewrites
 from pretune.ops.moving import moved
-from pretune.schema import wire
 from pretune.schema.box import Box
 from pretune.schema.errors import PlanError
 from pretune.schema.family import Span
+from pretune.schema.merging import code_of, span_around, with_code
 from pretune.schema.plan import Plan, plan_id
 from pretune.schema.problem import Problem, describe_problem
 from pretune.schema.ranges import FamilyRanges, distance
-from pretune.schema.record import EFFORTS, Effort, Evidence, Range, Record, Tuned
+from pretune.schema.record import Effort, Evidence, Range, Record, Tuned
 from pretune.schema.tensor import Shape
 from pretune.search.contract import SearchOptions, Step, Untunable, Watch
 from pretune.search.ranges.parting import part
@@ -48,8 +47,8 @@ _COMPILING_S = 300.0
 
 
 def tune_span(span: Span, profiler: Profiler, options: SearchOptions, watch: Watch) -> Tuned:
-    """The ranges of `options.earlier` stay, under the new ones. Raises Untunable, DeviceBusy or DeviceLost."""
-    started, earlier = time.monotonic(), options.earlier
+    """The record has only the new ranges. Raises Untunable, DeviceBusy or DeviceLost."""
+    started = time.monotonic()
     profiler.require_quiet()
     sampler, (widest, most, seconds) = Sampler(span, profiler, options, watch), RANGE_EFFORTS[options.effort]
     gaps = list(options.gaps) or [span.box]
@@ -63,29 +62,16 @@ def tune_span(span: Span, profiler: Profiler, options: SearchOptions, watch: Wat
     watch(Step(None, _COMPILING_S))
     code = {**planner.machine_code(sampler.profiler.backend, _uses(sampler, regions)), **sampler.code}
     plans = {name: sampler.plans[name] for held in ranges for name in held.plans}
-    if earlier:
-        kept = [held for held in earlier.record.ranges if held.box.without(boxes)]
-        ranges += kept
-        code = {**_code(earlier), **code}
-        for name, old in {plan_id(ranked.plan): ranked for ranked in earlier.record.plans}.items():
-            if any(name in held.plans for held in kept):
-                new = plans.get(name, old)
-                traits = {
-                    trait: getattr(old, trait) and getattr(new, trait) for trait in ("deterministic", "capturable")
-                }
-                plans[name] = replace(new, **traits, contained=old.contained if old.is_unchecked else new.contained)
-    attachment = wire.pack(code) if code else b""
-    digest = wire.attachment_digest(attachment) if 0 < len(attachment) <= wire.MAX_ATTACHMENT_BYTES else None
     middle = min(timed, key=lambda sample: distance(sample.sizes, span.box.middle)).baseline
     record = Record(
-        problem=span.family.over(Box.around(corner for held in ranges for corner in held.box)),
+        problem=span_around(ranges, span),
         target=profiler.backend.target.id,
         heuristic=sampler.heuristics[len(sampler.heuristics) // 2],
         heuristic_us=middle.time_us,
         heuristic_flushed_us=middle.flushed_us,
         plans=tuple(replace(ranked, attachment=None) for ranked in plans.values()),
         evidence=Evidence(
-            effort=min((held.effort for held in ranges), key=EFFORTS.index),
+            effort=options.effort,
             tried=sampler.tried,
             rejected=dict(sampler.rejected),
             seconds=round(time.monotonic() - started, 3),
@@ -97,9 +83,8 @@ def tune_span(span: Span, profiler: Profiler, options: SearchOptions, watch: Wat
         ),
         baseline=middle,
         ranges=tuple(ranges),
-        attachment=digest,
     )
-    return Tuned(record, {digest: attachment} if digest else {})
+    return with_code(Tuned(record), code)
 
 
 def recheck_ranges(
@@ -109,7 +94,7 @@ def recheck_ranges(
     record, failures = tuned.record, dict[str, str | None](barred or {})
     assert isinstance(record.problem, Span)
     options = SearchOptions(workspace_limit=record.evidence.workspace_limit, barred=dict(barred or {}))
-    sampler, ranges, code = Sampler(record.problem, profiler, options, watch), FamilyRanges(record), _code(tuned)
+    sampler, ranges, code = Sampler(record.problem, profiler, options, watch), FamilyRanges(record), code_of(tuned)
     for held in record.ranges:
         cell = Cell(held.box, held.multiples)
         for sizes in islice([*islice(cell.between(random.Random()), 3), *cell.ends()], 3 if held.plans else 0):
@@ -201,7 +186,3 @@ def _uses(sampler: Sampler, regions: Sequence[Region]) -> Iterator[tuple[Problem
             for plan in plans:
                 with suppress(PlanError):
                     yield problem, moved(plan, problem)
-
-
-def _code(tuned: Tuned) -> Code:
-    return planner.unpack_code(tuned.attachments.get(tuned.record.attachment or ""))

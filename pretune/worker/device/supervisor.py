@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from pretune.schema.errors import PretuneError
-from pretune.schema.gemm import Gemm
+from pretune.schema.problem import SMALL_PROBLEM
 from pretune.schema.record import Tuned
 from pretune.search.contract import DeviceBusy, SearchOptions, Untunable
 from pretune.worker.device.process import DeviceFault, DeviceProcess
@@ -40,7 +40,9 @@ def supervise(
         try:
             return device.call(request(barred), kind)
         except Untunable:
-            if barred != given and request(barred) != _canary(barred):  # a sick device crashes under every candidate
+            if barred != given and request(barred) != _test_search(
+                barred
+            ):  # a sick device crashes under every candidate
                 examine(device, thorough=True)
             raise
         except DeviceFault as fault:
@@ -52,11 +54,11 @@ def supervise(
 
 
 def examine(device: DeviceProcess, *, thorough: bool) -> None:
-    """Raise DeviceFailing unless the device runs a trivial kernel and, if `thorough`, tunes a tiny product."""
+    """Raise DeviceFailing unless the device runs a trivial kernel and, if `thorough`, tunes a small problem."""
     try:
         device.check()
         if thorough:
-            supervise(device, _canary, Tuned, {})
+            supervise(device, _test_search, Tuned, {})
     except (DeviceBusy, DeviceFailing):
         raise
     except PretuneError as error:
@@ -64,5 +66,5 @@ def examine(device: DeviceProcess, *, thorough: bool) -> None:
         raise DeviceFailing(str(error)) from None
 
 
-def _canary(barred: dict[str, str]) -> Tune:
-    return Tune(Gemm(dtype="f32", m=64, n=48, k=32), SearchOptions("quick", barred=barred))
+def _test_search(barred: dict[str, str]) -> Tune:
+    return Tune(SMALL_PROBLEM, SearchOptions("quick", barred=barred))

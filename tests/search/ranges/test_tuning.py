@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from pretune import Runtime
 from pretune.ops.gemm import cpu
 from pretune.schema.conv import Conv
+from pretune.schema.merging import merge_ranges
 from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import describe_problem
 from pretune.schema.ranges import FamilyRanges
@@ -78,9 +79,8 @@ def test_a_wider_span_tunes_only_the_new_sizes_and_a_banned_plan_holds_none():
     first = tune_favouring("cpu", span(records.gemm(), 20, 60), is_split, effort="quick")
     barred = {plan_id(NumpyPlan("split_k")): "banned"}
     gaps = (span(records.gemm(), 61, 99).box,)
-    wider = tune_favouring(
-        "cpu", span(records.gemm(), 20, 99), is_split, effort="quick", earlier=first, gaps=gaps, barred=barred
-    )
+    added = tune_favouring("cpu", span(records.gemm(), 20, 99), is_split, effort="quick", gaps=gaps, barred=barred)
+    wider = merge_ranges(added, first)
     *new, old = wider.record.ranges
     assert (old,) == first.record.ranges and wider.record.problem == span(records.gemm(), 20, 99)
     assert min(held.low[1] for held in new) == 61 and not any(barred.keys() & held.plans for held in new)
