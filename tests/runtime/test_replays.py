@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pretune.backends.interface import Executable, Recording
+from pretune.backends.interface import CapturedGraph, Executable
 from pretune.runtime import replays
 from pretune.schema.errors import PlanError
 
@@ -17,7 +17,7 @@ class Logged(Executable):
         self.launches.append((tuple(pointers), workspace, stream))
 
 
-class Deferred(Recording):
+class Deferred(CapturedGraph):
     closed = False
 
     def __init__(self, *arguments):

@@ -89,3 +89,11 @@ def assert_same(ours, theirs, tolerance):
             torch.testing.assert_close(found, wanted, rtol=tolerance, atol=4 * tolerance * scale, equal_nan=True)
             assert mine.device == right.device
             assert all(n == 1 or a == b for n, a, b in zip(right.shape, mine.stride(), right.stride(), strict=True))
+
+
+def attention_kernels(function):
+    """The back ends of PyTorch's that the function calls."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        function()
+    names = {event.name for event in profile.events()}
+    return {name for name in ("cudnn", "flash", "efficient") if f"aten::_scaled_dot_product_{name}_attention" in names}

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -98,13 +99,13 @@ def test_a_thread_that_synchronizes_the_device_is_never_disturbed(model):
     assert control.current.router.replay_counts() == (0, 0) and pretune.torch.stats()["served"] == 50
 
 
-def test_an_ordinary_program_replays_forward_and_backward(model):
+def test_a_program_that_asks_for_it_replays_forward_and_backward(model):
     """In a process of its own, because the test runner may have threads."""
     code = """
 import torch, pretune.torch
 from tests.torch.eager.test_replays import block, control, step
 model, batches = block(), iter(torch.utils.data.DataLoader(range(999), num_workers=1, pin_memory=True))
-for replay, wanted in (("auto", 6), ("never", 0)):
+for replay, wanted in (("always", 6), ("auto", 0), ("never", 0)):
     pretune.torch.enable(hand_back=False, replay=replay)
     for _, seed in zip(range(300), batches):
         before = control.current.router.replay_counts()[0]
@@ -123,3 +124,32 @@ def test_an_operator_with_only_equal_plans_is_handed_back():
     pretune.torch.enable(replay="always")
     assert all((a @ a)[0, 0] == 64 for _ in range(1000))
     assert (pretune.torch.stats()["served"], pretune.torch.stats()["handed_back"]) == (0, ["mm"])
+
+
+def test_a_plans_workspace_spoils_no_capture_on_another_thread():
+    a = torch.randn(2050, 2050, device="cuda")
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    theirs, (problem,) = recorded("cuda", lambda: a @ a)
+    chosen = options(row_bytes=128)
+    [padded] = winners("cuda", rewrites.recipe("pad", chosen, problem).inner_problems)
+    plan = Composite("pad", chosen, (Inner(padded.record.problem, padded.record.best.plan),))
+    keep(records.tuned(problem, padded.record.target, [plan]))
+    pretune.torch.enable()
+    out, counter, graph, side = (
+        torch.empty_like(a),
+        torch.zeros(1, device="cuda"),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+
+    def multiply():
+        with torch.cuda.stream(side):
+            torch.mm(a, a, out=out)
+
+    with ThreadPoolExecutor(1) as other, torch.cuda.graph(graph):  # which empties the allocator's cache
+        other.submit(multiply).result()
+        counter += 1
+    graph.replay()
+    torch.cuda.synchronize()
+    assert_same(out, theirs, 1e-2)
+    assert counter.item() == 1 and pretune.torch.stats()["served"] == 1

@@ -1,6 +1,6 @@
 """Which sizes avoid cuDNN's builds."""
 
-from pretune.torch.eager.attention.new_lengths import AttentionSize, NewLengths
+from pretune.torch.eager.attention.new_lengths import AttentionSize, NewLengths, Visits
 
 
 def size(q_len, keys=None, batch=1, heads=12, kind="plain", training=False):
@@ -43,3 +43,19 @@ def test_a_small_cache_of_keys_that_grows_is_taken_in_runs():
     assert not any(runs(*(size(1, 500, batch) for batch in (1, 2, 4))))
     assert not any(runs(*(size(1, keys, batch=64) for keys in (8000, 8001, 8002))))
     assert not any(runs(*(size(1, keys, training=True) for keys in (61, 62, 63))))
+
+
+def test_a_length_has_come_before_once_it_outlasts_a_step_or_returns():
+    def returned(*lengths, layers=3):
+        visits, calls, found = Visits(), dict.fromkeys(lengths, 0), []
+        for length in lengths:
+            for _ in range(layers):
+                calls[length] += 1
+                visits.note_call(length)
+                has_come_before = visits.has_come_before(calls[length])
+            found.append(has_come_before)
+        return found
+
+    assert returned(1, 2, 3, 4) == [False] * 4
+    assert returned(1, 2, 1, 3) == [False, False, True, True]
+    assert returned(1, 2, 2) == [False, False, True]

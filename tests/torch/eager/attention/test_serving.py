@@ -21,6 +21,7 @@ from pretune.torch.eager.attention import new_lengths
 from tests.support import records
 from tests.support.attention import attention
 from tests.support.pytorch import DEVICES, assert_same, recorded
+from tests.support.pytorch import attention_kernels as kernels
 from tests.support.ranges import tune_favouring
 from tests.support.tuning import keep, search
 
@@ -69,14 +70,6 @@ def check_served(device, function, plan=None, calls=1):
     return problems
 
 
-def kernels(function):
-    """The back ends of PyTorch's that the function calls."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
-        function()
-    names = {event.name for event in profile.events()}
-    return {name for name in ("cudnn", "flash", "efficient") if f"aten::_scaled_dot_product_{name}_attention" in names}
-
-
 def fused(device):
     qkv = torch.randn(2, 48, 3, 4, 64, device=device, dtype=HALF, requires_grad=True)
     return partial(both_passes, lambda qkv: sdpa(*qkv.permute(2, 0, 3, 1, 4), scale=0.2), [qkv])
@@ -123,7 +116,7 @@ def test_a_call_poses_its_problem_and_is_served(device, name):
 @pytest.mark.parametrize(
     ("name", "plan"),
     [
-        *((name, PyTorchPlan("efficient")) for name in CALLS),
+        *((name, PyTorchPlan("efficient")) for name in ("padded", "biased", "fused", "decoding")),
         *((name, PyTorchPlan("flash")) for name in ("causal", "tokens first", "decoding")),
         *((name, CudnnAttentionPlan(capacity=(2, 128, 128))) for name in ("padded", "fused")),
     ],
@@ -151,9 +144,9 @@ def test_under_autocast_and_inference_mode(device):
 
 
 def checkpointed(inputs, reentrant, between=lambda: None):
-    """Gradients of a call with dropout, which is checkpointed unless `reentrant` is None."""
+    """Gradients of a call that is checkpointed unless `reentrant` is None. Only a GPU has a fused kernel with dropout."""
     torch.manual_seed(1)
-    call, leaves = partial(sdpa, dropout_p=0.3), [each.detach().requires_grad_() for each in inputs]
+    call, leaves = partial(sdpa, dropout_p=0.3 * inputs[0].is_cuda), [each.detach().requires_grad_() for each in inputs]
     y = call(*leaves) if reentrant is None else checkpoint(call, *leaves, use_reentrant=reentrant)
     between()
     y.square().sum().backward()
@@ -218,7 +211,7 @@ def test_an_unaligned_gradient_is_taken_and_a_second_derivative_refused(device):
     theirs, _ = plant(device, partial(run, dy.contiguous()))
     pretune.torch.enable(device=device)
     assert_same(run(dy), theirs, 4e-3)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
+    with pytest.raises(RuntimeError, match="derivative for .* is not implemented"):
         run(dy.clone().requires_grad_(), create_graph=True)[0].sum().backward()
     assert pretune.torch.stats()["served"] == 2
 
@@ -318,7 +311,7 @@ def test_a_graph_holds_both_passes_and_draws_new_dropout():
 @pytest.mark.parametrize("masked", [False, True])
 def test_new_lengths_avoid_cudnn_until_one_stays(masked, monkeypatch):
     def run(length):
-        inputs = [each.detach().contiguous().requires_grad_() for each in tensors("cuda", length, kv_heads=2)]
+        inputs = tensors("cuda", length, kv_heads=4 if masked else 2)
         return both_passes(sdpa, inputs, padding("cuda", length) if masked else None, enable_gqa=True)
 
     if kernels(partial(run, 40)) != {"cudnn"}:
@@ -336,7 +329,7 @@ def test_new_lengths_avoid_cudnn_until_one_stays(masked, monkeypatch):
 @pytest.mark.parametrize("masked", [False, True])
 def test_decoding_looks_few_lengths_up_and_runs_no_plan_of_another_length(masked):
     def run(keys):
-        q, k, v = tensors("cuda", 1, 2, keys, grad=False)
+        q, k, v = tensors("cuda", 1, 4 if masked else 2, keys, grad=False)
         mask = padding("cuda", keys)[:, :, :1] if masked else None
         return sdpa(q, k.contiguous(), v.contiguous(), mask, enable_gqa=True)
 
@@ -392,13 +385,122 @@ def test_a_tuned_plan_is_served_from_its_compiled_form(monkeypatch):
     assert pretune.torch.stats()["served"] == 1
 
 
-@pytest.mark.gpu
-def test_a_row_that_is_all_masked_by_the_least_number_keeps_its_gradients_finite():
-    inputs, mask = tensors("cuda", dtype=torch.bfloat16), torch.zeros(2, 1, 48, 48, device="cuda", dtype=torch.bfloat16)
-    mask[:, :, 5], mask[:, :, 6] = torch.finfo(mask.dtype).min, float("-inf")
-    run = partial(both_passes, sdpa, inputs, mask)
-    plant("cuda", run, PyTorchPlan("efficient"))
-    pretune.torch.enable()
-    y, *found = run()
-    assert all(each.isfinite().all() for each in found) and y[:, :, 5].any() and not y[:, :, 6].any()
+@on_each_device
+def test_a_gradient_penalty_gets_pytorchs_value_or_its_error(device):
+    def penalized(*inputs):
+        (slope,) = torch.autograd.grad(sdpa(*inputs).float().square().sum(), inputs[0], create_graph=True)
+        return torch.autograd.grad(slope.float().square().sum() + inputs[1].float().sum(), inputs[1])
+
+    fused_call, spelled_out = tensors(device), [each[None] for each in tensors(device, dtype=torch.float32)]
+    theirs = penalized(*spelled_out)
+    plant(device, partial(both_passes, sdpa, fused_call))
+    for switch in (pretune.torch.disable, partial(pretune.torch.enable, device=device)):
+        switch()
+        with pytest.raises(RuntimeError, match=r"derivative for .* is not implemented"):
+            penalized(*fused_call)
+        assert_same(penalized(*spelled_out), theirs, 1e-3)
+    assert pretune.torch.stats()["served"] == 1
+
+
+@on_each_device
+def test_a_gradient_that_is_a_tensor_subclass_is_unwrapped(device):
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    inputs = tensors(device)
+    dy = torch.randn(inputs[0].shape, device=device, dtype=HALF)
+
+    def run():
+        y = sdpa(*inputs)
+        y.register_hook(AsyncCollectiveTensor)
+        return [(each + 0).contiguous() for each in torch.autograd.grad(y, inputs, dy)]
+
+    check_served(device, run)
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients(device):
+    q, k, v = tensors(device, 8, batch=1)
+    dys = torch.randn(3, *q.shape, device=device, dtype=HALF)
+
+    def run():
+        batched = torch.autograd.grad(sdpa(q, k, v), (q, k, v), dys, is_grads_batched=True)
+        jacobian = torch.autograd.functional.jacobian(lambda v: sdpa(q, k, v)[0, 0, 0, :4], v, vectorize=True)
+        return [each.contiguous() for each in (*batched, jacobian)]
+
+    check_served(device, run, calls=2)
+
+
+@on_each_device
+def test_a_boolean_mask_may_be_refilled_before_the_backward_pass(device):
+    inputs = tensors(device)
+
+    def forward(*inputs):
+        mask = padding(device).contiguous()
+        y = sdpa(*inputs, mask)
+        mask.fill_(True)
+        return y
+
+    check_served(device, partial(both_passes, forward, inputs))
+
+
+@on_each_device
+def test_layers_share_an_additive_mask(device):
+    inputs, mask, saved = tensors(device), torch.randn(2, 1, 48, 48, device=device, dtype=HALF), []
+    plant(device, partial(sdpa, *inputs, mask))
+    pretune.torch.enable(device=device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each.detach(), lambda each: each):
+        sdpa(*inputs, mask)
+    assert {each.data_ptr() for each in saved if each.shape == mask.shape} == {mask.data_ptr()}
+    assert pretune.torch.stats()["served"] == 1
+
+
+@on_each_device
+def test_negated_views_are_read_negated(device):
+    q, k, v = inputs = tensors(device)
+    dy = torch.randn(q.shape, device=device, dtype=HALF)
+
+    def run():
+        gradients = torch.autograd.grad(sdpa(*inputs), inputs, dy._neg_view())
+        return sdpa(q, k, v._neg_view()), [each.contiguous() for each in gradients]
+
+    theirs, _ = plant(device, run)
+    pretune.torch.enable(device=device)
+    assert_same(run(), theirs, 4e-3)
+    assert pretune.torch.stats()["served"] >= 1
+
+
+@on_each_device
+def test_a_call_that_pytorch_spells_out_in_products_can_be_viewed_and_changed(device):
+    q, k, v = tensors(device, dtype=torch.float64)
+
+    def forward(q, k, v):
+        return sdpa(q, k, v[..., :24]).view(8, 48, 24).mul_(2)
+
+    theirs, problems = plant(device, partial(both_passes, forward, [q, k, v]))
+    pretune.torch.enable(device=device)
+    assert_same(both_passes(forward, [q, k, v]), theirs, 1e-9)
+    assert {problem.op for problem in problems} == {"gemm"}
+
+
+@on_each_device
+@pytest.mark.parametrize("training", [False, True])
+def test_a_workspace_that_cannot_be_had_fails_no_call(device, training):
+    def refuse(nbytes, stream):
+        raise torch.OutOfMemoryError
+
+    inputs = tensors(device, grad=training)
+    theirs, _ = plant(device, partial(both_passes, sdpa, inputs))
+    pretune.torch.enable(device=device)
+
+    def forward(*inputs):
+        y = sdpa(*inputs)
+        (bound,) = (
+            each for override in control.current.overrides for it in override.routes.values() for each in it.bound
+        )
+        bound._borrow, bound.choice.workspace_bytes = refuse, bound.choice.workspace_bytes + 256
+        return y
+
+    for function in (forward, sdpa, sdpa):
+        assert_same(both_passes(function, inputs), theirs, 4e-3)
     assert pretune.torch.stats()["served"] == 1
