@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pretune.backends.composite import scratch_bytes
 from pretune.backends.steps import Call, Copy
-from pretune.ops import planner, rewrites
+from pretune.ops import planner, rewrites, table
 from pretune.ops.conv.rewrites import split_batch
 from pretune.ops.gemm.rewrites import split_matrix
 from pretune.ops.table import open_backend
@@ -17,7 +17,7 @@ from pretune.schema.conv import DIRECTIONS, Conv
 from pretune.schema.errors import PlanError
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import Composite, Inner, describe_plan, options
-from pretune.schema.problem import describe_problem
+from pretune.schema.problem import OPS, describe_problem
 from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, Policy
 from pretune.search.space import Space
 from tests.support import arrays, oracle
@@ -86,7 +86,7 @@ def test_a_rewrite_that_calls_itself_valid_is_right_where_it_was_never_offered(f
 def test_the_problems_above_reach_every_rewrite():
     problems = (*EVERY_KIND, *map(random_problem, SEEDS), *HEAD, LARGE)
     reached = Counter(name for problem in problems for name, _ in offered(problem))
-    assert set(reached) == {name for names in rewrites._BY_NAME.values() for name in names}
+    assert set(reached) == {name for op in OPS for name in table.rewrites(op)}
 
 
 def test_a_pointwise_convolution_becomes_a_gemm_with_no_copy():

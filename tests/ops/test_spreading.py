@@ -4,15 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.ops import planner, rewrites
-from pretune.ops.conv import cpu
 from pretune.schema.conv import Conv
-from pretune.schema.plan import Composite, CudnnPlan, Inner, KernelPlan, NumpyPlan, describe_plan
+from pretune.schema.plan import Composite, CudnnPlan, Inner, KernelPlan, NumpyPlan
 from pretune.schema.problem import describe_problem
 from pretune.schema.record import Policy
 from pretune.schema.serving import serving
 from tests.support import arrays, oracle, records
-from tests.support.algorithms import slowed
-from tests.support.tuning import profiler_on, search
+from tests.support.tuning import profiler_on
 
 STEM = Conv(dtype="bf16", input=(2, 3, 32, 32), weight=(16, 3, 7, 7), stride=2, layout="channels_last")
 GROUPED = Conv(dtype="f16", input=(2, 32, 9, 9), weight=(32, 4, 3, 3), groups=8, padding=1, layout="channels_last")
@@ -38,18 +36,6 @@ def test_rewrites_that_add_zeros_repair_what_those_spoil(device, problem):
         parts = (Inner(each, next(planner.defaults(backend, each, Policy())).plan) for each in inner)
         built = planner.build(backend, problem, Composite(name, chosen, tuple(parts)))
         oracle.check_contained(problem, inputs, lambda given, built=built: arrays.launch(device, problem, built, given))
-
-
-def test_a_search_rejects_a_plan_that_spreads(monkeypatch):
-    def through_zeros(problem, x, w):
-        return cpu.ALGORITHMS["im2col"](problem, x, w) + 0 * x.sum(axis=(1, 2, 3), keepdims=True)
-
-    monkeypatch.setitem(cpu.ALGORITHMS, "through_zeros", through_zeros)
-    monkeypatch.setitem(cpu.ALGORITHMS, "taps", slowed(cpu.ALGORITHMS["taps"]))
-    monkeypatch.delitem(cpu.ALGORITHMS, "filter_rows")
-    record = search("cpu", replace(STEM, dtype="f32", stride=1), effort="quick").record
-    assert record.evidence.rejected["spreads"] == 1
-    assert all(ranked.contained and "through_zeros" not in describe_plan(ranked.plan) for ranked in record.plans)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from pretune.schema.errors import PlanError
 from pretune.schema.plan import CudnnPlan, NumpyPlan
 from pretune.schema.problem import problem_fields
 from tests.support import records
-from tests.support.algorithms import replace_algorithms
 from tests.support.cases import PLAIN
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
@@ -102,7 +101,6 @@ def test_prefetching_200_takes_one_round_trip(store, redis_url):
     [
         ({"workspace_bytes": 101}, {"workspace_limit": 100}),
         ({"deterministic": False}, {"deterministic": True}),
-        ({"full_precision": False}, {"full_precision": True}),
     ],
 )
 def test_the_first_plan_within_the_limits_is_taken(flaw, limits):
@@ -132,7 +130,7 @@ def test_a_plan_that_does_not_launch_gives_way(monkeypatch):
     rt = runtime()
     assert chosen(rt) == ("heuristic", "matmul", "failed")
     assert rt.plan(PROBLEM).failures == ("NumPy refusing: refused",)
-    replace_algorithms(monkeypatch, cpu, {"refusing": refuse})
+    monkeypatch.setattr(cpu, "ALGORITHMS", {"refusing": refuse})
     with pytest.raises(PlanError, match="refused"):
         runtime().matmul(A, B)
 

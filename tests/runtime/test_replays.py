@@ -34,7 +34,7 @@ class Deferred(CapturedGraph):
 @pytest.fixture
 def world(monkeypatch):
     """A clock, and a back end whose recordings take 1 ms."""
-    world = SimpleNamespace(now=0.0, made=[], safe=True, plan=Logged())
+    world = SimpleNamespace(now=0.0, made=[], plan=Logged())
 
     def record(*arguments):
         world.now += 0.001
@@ -48,11 +48,7 @@ def world(monkeypatch):
                 world.replays.launch(world.plan, [address], 0, 0)
 
     monkeypatch.setattr(replays, "time", SimpleNamespace(monotonic=lambda: world.now))
-    world.record, world.loop, world.replays = (
-        record,
-        loop,
-        replays.Replays(world, lambda: None if world.safe else "a thread"),
-    )
+    world.record, world.loop, world.replays = record, loop, replays.Replays(world)
     return world
 
 
@@ -78,15 +74,6 @@ def test_recording_takes_a_small_share_of_the_time(world):
             world.now += 1e-5
             world.replays.launch(world.plan, [address], 0, 0)
     assert 40 < len(world.made) < 55
-
-
-def test_nothing_is_recorded_while_it_is_unsafe(world):
-    world.safe = False
-    world.loop([16], 10)
-    assert not world.made
-    world.safe = True
-    world.loop([16], 1)
-    assert len(world.made) == 1
 
 
 def test_a_launch_that_cannot_be_recorded_runs_and_is_not_tried_again(world):

@@ -12,7 +12,7 @@ MIB = 1 << 20
 
 
 def plan(time_us, mib=0, kind=None, **fields):
-    ranked = Ranked(kind or CudnnPlan(int(time_us)), time_us, time_us, mib * MIB, True, True, True)
+    ranked = Ranked(kind or CudnnPlan(int(time_us)), time_us, time_us, mib * MIB, True, True, True, contained=True)
     return replace(ranked, **fields)
 
 
@@ -55,9 +55,9 @@ def test_a_wrong_baseline_gives_way_to_a_slower_plan():
 
 def test_by_default_a_plan_may_take_what_the_baseline_takes_and_a_set_limit_holds():
     fast, lean = plan(50, 800), plan(80)
-    assert serving(record(fast, lean, memory_bytes=800 * MIB))[1:] == (fast, None)
-    assert serving(record(fast, lean, memory_bytes=799 * MIB))[1:] == (lean, fast)
-    assert serving(record(fast, lean, memory_bytes=800 * MIB), Policy(256 * MIB))[1:] == (lean, fast)
+    assert serving(record(fast, lean, memory_bytes=800 * MIB))[1:3] == (fast, None)
+    assert serving(record(fast, lean, memory_bytes=799 * MIB))[1:3] == (lean, fast)
+    assert serving(record(fast, lean, memory_bytes=800 * MIB), Policy(256 * MIB))[1:3] == (lean, fast)
     assert serving(record(plan(79.5, 800), lean)).held_back is None
 
 

@@ -16,7 +16,6 @@ from pretune.search.measure.arena import Arena
 from pretune.search.measure.devices import open_profiler
 from pretune.search.screen import Screen
 from pretune.search.verify import Verifier
-from tests.support.algorithms import replace_algorithms
 from tests.support.arrays import DEVICES
 from tests.support.cases import AVERAGE, CONVS, EVERY_KIND, MATRICES, PLAIN, POOLS
 from tests.support.programs import need_module
@@ -77,7 +76,7 @@ def test_the_setting_keeps_pytorch_out(monkeypatch):
 
 def test_a_plan_that_beats_only_the_heuristic_is_not_served(with_pytorch, slowed, monkeypatch):
     plain = cpu.ALGORITHMS["matmul"]
-    replace_algorithms(monkeypatch, cpu, {"matmul": slowed(plain, 0.015), "better": slowed(plain)})
+    monkeypatch.setattr(cpu, "ALGORITHMS", {"matmul": slowed(plain, 0.015), "better": slowed(plain)})
     problem = replace(MATRICES, dtype="f32")
     assert serving(search("cpu", problem, effort="quick").record).plan.plan == NumpyPlan("better")
     with_pytorch("cpu")
@@ -86,8 +85,8 @@ def test_a_plan_that_beats_only_the_heuristic_is_not_served(with_pytorch, slowed
 
 
 def test_a_wrong_heuristic_is_no_baseline(slowed, monkeypatch):
-    replace_algorithms(
-        monkeypatch, cpu, {"wrong": lambda problem, a, b: -a @ b, "right": slowed(cpu.ALGORITHMS["matmul"])}
+    monkeypatch.setattr(
+        cpu, "ALGORITHMS", {"wrong": lambda problem, a, b: -a @ b, "right": slowed(cpu.ALGORITHMS["matmul"])}
     )
     record = search("cpu", MATRICES, effort="quick").record
     assert record.baseline.wrong and serving(record).plan.plan == NumpyPlan("right")
@@ -95,9 +94,9 @@ def test_a_wrong_heuristic_is_no_baseline(slowed, monkeypatch):
 
 def test_nor_is_a_wrong_call_of_pytorchs(with_pytorch, monkeypatch):
     with_pytorch("cpu")
-    from pretune.search.measure.pytorch import CALLS
+    from pretune.ops.gemm import baseline
 
-    monkeypatch.setitem(CALLS, "gemm", lambda problem, tensors: [lambda: tensors["d"].zero_()])
+    monkeypatch.setattr(baseline, "calls", lambda problem, tensors: [lambda: tensors["d"].zero_()])
     record = search("cpu", MATRICES, effort="quick").record
     assert (record.baseline.source, record.baseline.wrong) == ("pytorch", True) and serving(record).plan
 
@@ -111,7 +110,7 @@ def test_under_a_set_limit_the_baseline_still_has_none():
 
 def test_completing_a_record_keeps_its_plans_and_its_effort(slowed, monkeypatch):
     hates_ragged_rows = slowed(cpu.ALGORITHMS["matmul"], 0.02, lambda problem: problem.n % 8)
-    replace_algorithms(monkeypatch, cpu, {"matmul": hates_ragged_rows})
+    monkeypatch.setattr(cpu, "ALGORITHMS", {"matmul": hates_ragged_rows})
     monkeypatch.setattr(profiler_on("cpu"), "time_scale", 1.0)
     ragged = replace(MATRICES, n=35)
     found = search("cpu", ragged)

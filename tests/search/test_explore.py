@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pretune.backends.interface import Traits
 from pretune.ops import planner
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import KernelPlan, NumpyPlan
@@ -31,7 +32,9 @@ OURS, OURS_TOO = map(KernelPlan, ("ours", "ours too"))
 def test_the_librarys_later_choices_are_spared_where_our_kernel_is_far_ahead(ours_us, effort, m, spared, monkeypatch):
     times_us = {FIRST: 100, LATER: 20e6, STORED: 90, OURS: ours_us, OURS_TOO: 50, REWRITE: 20}
     monkeypatch.setattr(planner, "precompile", lambda *_: [])
-    monkeypatch.setattr(planner, "build", lambda _, __, plan: SimpleNamespace(workspace_bytes=0, us=times_us[plan]))
+    monkeypatch.setattr(
+        planner, "build", lambda _, __, plan: SimpleNamespace(workspace_bytes=0, traits=Traits, us=times_us[plan])
+    )
     monkeypatch.setattr(Screen, "_median_us", lambda _, built, __: built.us)
     space = SimpleNamespace(
         everything=lambda _: (),

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 from pretune.ops import planner
 from pretune.ops.conv import cpu
 from pretune.ops.conv.rewrites import split_batch, split_space
+from pretune.schema import record
 from pretune.schema.conv import Conv
 from pretune.schema.ranges import FamilyRanges
 from pretune.schema.record import Policy
 from pretune.schema.serving import admitted
 from pretune.search import tuning
-from pretune.search.ranges import regions, sampling
+from pretune.search.ranges import regions
 from tests.support import arrays, oracle
-from tests.support.algorithms import replace_algorithms
 from tests.support.ranges import span, tune_favouring
 from tests.support.tuning import profiler_on, search
 
@@ -24,9 +24,9 @@ THIN = Conv(dtype="f32", input=(4, 3, 48, 16), weight=(8, 3, 3, 3), padding=1, l
 def padding_wins_within(slowed, monkeypatch):
     def limit_to(limit):
         picky = slowed(next(iter(cpu.ALGORITHMS.values())), 0.1, lambda problem: problem.input[1] == 3)
-        replace_algorithms(monkeypatch, cpu, {"picky": picky})
+        monkeypatch.setattr(cpu, "ALGORITHMS", {"picky": picky})
         monkeypatch.setattr(tuning.Space, "rewritten", only_padding(tuning.Space.rewritten))
-        for module in (tuning, sampling):
+        for module in (tuning, record):
             monkeypatch.setattr(module, "DEFAULT_WORKSPACE_LIMIT", limit)
         for module in (split_batch, split_space):
             monkeypatch.setattr(module, "MOST_SCRATCH", limit)

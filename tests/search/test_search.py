@@ -14,14 +14,13 @@ from pretune.search.contract import Untunable
 from pretune.search.measure.ceilings import target_info
 from pretune.search.tuning import recheck
 from tests.support import arrays, oracle
-from tests.support.algorithms import replace_algorithms
 from tests.support.cases import EVERY_KIND, MATRICES, PLAIN, STEM
 from tests.support.tuning import keep, profiler_on, search
 
 
 @pytest.fixture
 def slow_gemms(slowed, monkeypatch):
-    replace_algorithms(monkeypatch, cpu, {name: slowed(each) for name, each in cpu.ALGORITHMS.items()})
+    monkeypatch.setattr(cpu, "ALGORITHMS", {name: slowed(each) for name, each in cpu.ALGORITHMS.items()})
     return cpu.ALGORITHMS
 
 
@@ -66,7 +65,7 @@ def test_a_wrong_heuristic_is_not_stored_as_a_plan(slow_gemms):
 
 def test_a_rewrite_wins_where_it_is_faster(slowed, monkeypatch):
     hates_ragged_rows = slowed(cpu.ALGORITHMS["matmul"], 0.02, lambda problem: problem.n % 8)
-    replace_algorithms(monkeypatch, cpu, {"matmul": hates_ragged_rows})
+    monkeypatch.setattr(cpu, "ALGORITHMS", {"matmul": hates_ragged_rows})
     monkeypatch.setattr(profiler_on("cpu"), "time_scale", 1.0)
     ragged = replace(MATRICES, n=35)
     record = search("cpu", ragged).record
@@ -84,7 +83,7 @@ def test_barred_plans_never_run_and_each_candidate_is_announced():
 
 
 def test_a_problem_that_no_plan_runs_says_why(monkeypatch):
-    replace_algorithms(monkeypatch, cpu, {"zeros": lambda problem, a, b: 0 * (a @ b)})
+    monkeypatch.setattr(cpu, "ALGORITHMS", {"zeros": lambda problem, a, b: 0 * (a @ b)})
     with pytest.raises(Untunable, match=r"no plan runs it.*wrong: d is off"):
         search("cpu", MATRICES)
 
@@ -154,3 +153,13 @@ def test_a_convolution_past_two_to_the_31_elements():
     split = next(plan for plan in Space(profiler.backend, 1 << 30).rewritten(huge) if plan.rewrite == "split_batch")
     with Arena(profiler, huge) as arena:
         assert Verifier(arena, list).verify("split", planner.build(profiler.backend, huge, split)).repeatable
+
+
+def test_a_plan_that_spreads_an_infinity_is_rejected_however_fast(slowed, monkeypatch):
+    def through_zeros(problem, a, b):
+        return a @ b + 0 * a.sum()
+
+    monkeypatch.setattr(cpu, "ALGORITHMS", {"right": slowed(cpu.ALGORITHMS["matmul"]), "spreading": through_zeros})
+    record = search("cpu", MATRICES, effort="quick").record
+    assert record.evidence.rejected == {"spreads": 1}
+    assert [(ranked.plan, ranked.contained) for ranked in record.plans] == [(NumpyPlan("right"), True)]

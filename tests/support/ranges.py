@@ -51,7 +51,8 @@ def tune_favouring(device, wanted, is_favoured=None, **options):
 
     def time(sampler, sizes, names):
         sample = timed(sampler, sizes, names)
-        baseline, timings = replace(sample.baseline, time_us=100.0, flushed_us=100.0, noise_us=0.0), {}
+        baseline = replace(sample.baseline, source="pytorch", time_us=100.0, flushed_us=100.0, noise_us=0.0)
+        timings = {}
         for name, timing in sample.timings.items():
             plan = sampler.plans[name].plan
             favoured = is_favoured(plan, sizes) if is_favoured else isinstance(plan, Composite | KernelPlan)

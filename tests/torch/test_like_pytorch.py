@@ -64,6 +64,26 @@ def test_another_librarys_override_wins_in_either_order(device, theirs_first, ca
     assert (served_on(device) @ a)[0, 0] == 16 and served() == 1
 
 
+def test_pytorchs_own_override_in_python_is_not_another_librarys():
+    registry, calls = pytest.importorskip("torch._native.registry"), []
+    a = torch.ones(3, 16, 16)
+    keep(*winners("cpu", recorded("cpu", lambda: torch.bmm(a, a))[1]))
+
+    def outer_product(left, right):
+        calls.append(left.shape)
+        return left * right
+
+    registry.register_op_override("triton", "aten", "bmm", "CPU", lambda left, right: left.shape[2] == 1, outer_product)
+    registry._register_all_overrides()
+    try:
+        pretune.torch.enable(device="cpu")
+        assert torch.bmm(a, a).eq(16).all() and served() == 1
+        assert torch.bmm(a[..., :1], a[:, :1]).eq(1).all() and len(calls) == 1
+    finally:
+        registry.deregister_op_overrides(disable_dispatch_keys="CPU")
+    assert torch.bmm(a[..., :1], a[:, :1]).eq(1).all() and len(calls) == 1
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_subclass_that_redefines_its_shape_is_left_to_pytorch(device):
     class Shapeless(torch.Tensor):
@@ -113,7 +133,7 @@ def test_a_short_shortage_of_memory_bars_no_plan(monkeypatch):
     eventually(lambda: (a @ a)[0, 0] == 16 and served())
 
 
-def test_a_record_of_the_librarys_time_serves_products_and_says_nothing_of_pytorchs_pooling():
+def test_a_plan_that_was_not_timed_against_pytorch_is_a_miss():
     x = torch.ones(1, 2, 16, 16)
     step = lambda: (x[0, 0] @ x[0, 0], torch.nn.functional.avg_pool2d(x, 2))  # noqa: E731
     for baseline in (None, replace(records.BASELINE, source="library")):
@@ -125,7 +145,7 @@ def test_a_record_of_the_librarys_time_serves_products_and_says_nothing_of_pytor
         )
         pretune.torch.enable(device="cpu")
         step()
-        assert pretune.torch.stats() == {"served": 1, "passed": 1, "missed": 0, "handed_back": []}
+        assert pretune.torch.stats() == {"served": 0, "passed": 0, "missed": 2, "handed_back": []}
 
 
 def test_a_server_with_nothing_tuned_is_handed_back_early_and_a_late_plan_takes_it_again(capsys):

@@ -217,17 +217,13 @@ def test_the_switches_choose_the_problem(device):
     assert [type(problem) for problem in recorded(device, lambda: model(x))[1]] == [pretune.Gemm]
 
 
-@pytest.mark.parametrize("lacks", ["deterministic", "full_precision"])
-def test_the_switches_rule_plans_out(device, lacks):
+def test_deterministic_mode_rules_plans_out(device):
     a = normal(device, 32, 32, dtype=torch.bfloat16)
     (tuned,) = winners(device, recorded(device, lambda: a @ a)[1])
-    keep(replace(tuned, record=replace(tuned.record, plans=(replace(tuned.record.best, **{lacks: False}),))))
+    keep(replace(tuned, record=replace(tuned.record, plans=(replace(tuned.record.best, deterministic=False),))))
     pretune.torch.enable(device=device)
     a @ a
-    if lacks == "deterministic":
-        torch.use_deterministic_algorithms(True)
-    else:
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.use_deterministic_algorithms(True)
     a @ a
     assert pretune.torch.stats() == {"served": 1, "passed": 1, "missed": 0, "handed_back": []}
 

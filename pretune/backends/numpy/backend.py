@@ -69,6 +69,9 @@ def _run(problem: Problem, function: Callable[..., Any], operands: Sequence[Oper
 class NumpyBackend(Backend):
     target, driver = CPU, f"numpy {np.__version__}"
 
+    def library(self, problem: Problem, kind: type) -> Library[Any]:
+        return self.libraries_of(problem.op)[kind](self)
+
     def kernel(self, step: KernelStep, code: Code) -> Executable:
         if isinstance(step, Copy | Finish | Sum | Split):
             return _HostFunction(partial(_STEPS[type(step)], step))

@@ -98,7 +98,7 @@ def test_every_template_compiles(capability):
 def test_format_1s_machine_code_is_still_found():
     """It has no description, and is found by a digest of its source. After an edit to these templates, runtimes compile
     the kernels of such records until `tune` completes them: so change this digest knowingly."""
-    assert hashlib.sha256("".join(sorted(sources_of_plans())).encode()).hexdigest()[:16] == "78cb603b668d201e"
+    assert hashlib.sha256("".join(sorted(sources_of_plans())).encode()).hexdigest()[:16] == "621c74efb1631221"
 
 
 @pytest.mark.gpu

@@ -13,4 +13,4 @@ def timed(name, mib, deterministic=True):
 
 def test_a_plan_within_the_limit_is_kept_behind_any_number_that_are_not():
     leaders = [timed("whole", 786)] * 500 + [timed("in parts", 209, False), timed("steady", 209), timed("lean", 0)]
-    assert [each.plan for each in fastest_for_demands(leaders)] == ["in parts", "lean", "steady"]
+    assert [each.plan for each in fastest_for_demands(leaders, 256 << 20)] == ["in parts", "lean", "steady"]

@@ -1,8 +1,5 @@
 """When an override pays, and when a launch may be recorded."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -50,31 +47,6 @@ def test_idleness_is_that_of_the_current_stream():
     side.synchronize()
     with torch.cuda.stream(side):
         assert control.current.router.is_idle(0)
-
-
-@pytest.mark.slow
-def test_only_threads_known_to_leave_the_gpu_alone_allow_a_recording():
-    """In a process of its own, because the test runner may have threads."""
-    code = """
-import threading, torch, pretune.torch
-from pretune.torch.eager.threads import unknown_thread
-
-pretune.torch.enable(device="cpu", wait=False)
-torch.ones(4, 4) @ torch.ones(4, 4)
-batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
-next(batches)
-assert threading.active_count() >= 4 and unknown_thread() is None
-
-done, seen = threading.Event(), []
-thread = threading.Thread(target=lambda: (seen.append(unknown_thread() is None), done.wait()), daemon=True)
-thread.start()
-assert "of __main__" in unknown_thread()
-done.set()
-thread.join()
-assert seen == [False] and unknown_thread() is None
-"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
 
 
 def test_a_mistyped_replay_is_refused():

@@ -203,7 +203,7 @@ def test_what_is_left_out_is_named(function, reason, capsys):
     [
         (
             Calling(lambda x: x if x.sum() > 0 else -x),
-            r"reads the values of a tensor \(.*test_tracing.py, line.*--record",
+            r"reads the values of a tensor \(.*test_problems.py, line.*--record",
         ),
         (Calling(lambda x: x[x > 0]), "reads the values"),
         (Calling(lambda x: counted(x).tolist()), "tolist.*--record"),

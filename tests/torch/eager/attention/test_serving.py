@@ -144,7 +144,7 @@ def test_under_autocast_and_inference_mode(device):
 
 
 def checkpointed(inputs, reentrant, between=lambda: None):
-    """Gradients of a call that is checkpointed unless `reentrant` is None. Only a GPU has a fused kernel with dropout."""
+    """Gradients of a call, checkpointed unless `reentrant` is None. Only a GPU has a fused kernel with dropout."""
     torch.manual_seed(1)
     call, leaves = partial(sdpa, dropout_p=0.3 * inputs[0].is_cuda), [each.detach().requires_grad_() for each in inputs]
     y = call(*leaves) if reentrant is None else checkpoint(call, *leaves, use_reentrant=reentrant)
@@ -211,7 +211,7 @@ def test_an_unaligned_gradient_is_taken_and_a_second_derivative_refused(device):
     theirs, _ = plant(device, partial(run, dy.contiguous()))
     pretune.torch.enable(device=device)
     assert_same(run(dy), theirs, 4e-3)
-    with pytest.raises(RuntimeError, match="derivative for .* is not implemented"):
+    with pytest.raises(RuntimeError, match=r"derivative for .* is not implemented"):
         run(dy.clone().requires_grad_(), create_graph=True)[0].sum().backward()
     assert pretune.torch.stats()["served"] == 2
 
