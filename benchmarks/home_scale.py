@@ -2,7 +2,7 @@
 
     python -m benchmarks.home_scale [--records 100000]
 
-The large home starts as a snapshot, as the first release left it, so the first command also migrates it.
+The large home starts as a snapshot, which the first command migrates.
 """
 
 import statistics

@@ -1,4 +1,4 @@
-"""docs/shipping.md, from the keys to the serving image's command, round the chart's Redis and worker."""
+"""docs/security.md, from the keys to the serving image's command, round the chart's Redis and worker."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from tests.support.containers import Container, secret, secret_data, start, star
 from tests.support.kubernetes import DEPLOY
 from tests.support.programs import need_module, need_program
 
-MANUAL = (DEPLOY.parent / "docs/shipping.md").read_text()
+MANUAL = (DEPLOY.parent / "docs/security.md").read_text().partition("## URLs")[0]
 PROGRAM = "import torch\nfor _ in range(3):\n    print(int(torch.mm(torch.ones(8, 32), torch.ones(32, 16)).sum()))\n"
 
 
