@@ -52,7 +52,7 @@ def test_from_a_recording_to_a_signed_snapshot_in_an_image(helm, host):
     words = shlex.split(make_secret)
     files = [word.removeprefix("--from-file=") for word in words if word.startswith("--from-file=")]
     [values] = map(yaml.safe_load, blocks("yaml"))
-    objects = helm.render(values | {"worker": {"device": "cpu", "baseline": "library"}})
+    objects = helm.render(values | {"worker": {"device": "cpu"}})
     objects.append(secret(words[words.index("generic") + 1], {file: (folder / file).read_text() for file in files}))
     (folder / "key.pem").unlink()
     start_redis(host, objects)
