@@ -32,7 +32,8 @@ def find_spreading(arena: Arena, launch: Launch, clean: Mapping[str, int]) -> st
                     result, arena.profiler.suspects(*pointers, result, _CLEARLY, _CLEARLY, _MOST_CHANGED)
                 )
                 stray = int(np.count_nonzero(~reference.depends_on(factor.name, element, changed)))
-                stray = stray or _lost_by_epilogue(arena, tuple(axis[:_MOST_RECOMPUTED] for axis in changed))
+                if not stray and factor == reference.factors[0]:  # an infinite weight may meet the padding's zeros
+                    stray = _lost_by_epilogue(arena, tuple(axis[:_MOST_RECOMPUTED] for axis in changed))
             if stray:
                 return f"an infinity in {factor.name}{list(element)} reaches {stray} results that it should not"
     return None

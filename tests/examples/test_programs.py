@@ -50,8 +50,9 @@ def test_arrays_hits_the_cache_once_its_workload_is_tuned(device):
 
 
 @pytest.mark.slow
-def test_train_is_recorded_tuned_served_and_reported(device, tmp_path):
+def test_train_is_recorded_tuned_served_and_reported(device, tmp_path, monkeypatch):
     need_module("torch")
+    monkeypatch.delenv("PRETUNE_BASELINE")
     seen, report = tmp_path / "seen.jsonl", tmp_path / "report.html"
     program = ("--", sys.executable, EXAMPLES / "train.py", "--steps", "3")
     before = pretune("run", *device, "--record", seen, *program)

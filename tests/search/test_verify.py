@@ -34,7 +34,7 @@ class Spoiled(Executable):
         self.damage(pointers, workspace)
 
 
-def verify(device, problem, damage=None, *, run_as=None, witness_damage=None):
+def verify(device, problem, damage=None, *, run_as=None, witness_damage=None, may_spread=False):
     profiler = profiler_on(device)
     right = next(planner.defaults(profiler.backend, problem, Policy())).executable
     tested = next(planner.defaults(profiler.backend, run_as, Policy())).executable if run_as else right
@@ -42,7 +42,7 @@ def verify(device, problem, damage=None, *, run_as=None, witness_damage=None):
         witness = Spoiled(right, witness_damage) if witness_damage else right
         verifier = Verifier(arena, lambda: [("witness", witness)])
         verifier.witness_for("tested")
-        return verifier.verify("tested", Spoiled(tested, damage) if damage else tested)
+        return verifier.verify("tested", Spoiled(tested, damage) if damage else tested, may_spread=may_spread)
 
 
 def overwrite(device, problem, name, offset, value):
@@ -71,7 +71,7 @@ def reason(*arguments, **options):
 @pytest.mark.parametrize("first", range(2000, 2120, 20))
 def test_default_plans_of_random_problems_pass(device, first):
     for problem in map(random_problem, range(first, first + (20 if device == "cpu" else 10))):
-        verdict = verify(device, problem)
+        verdict = verify(device, problem, may_spread=device != "cpu")  # some of cuDNN's own choices do
         assert verdict.repeatable or device != "cpu", problem
 
 

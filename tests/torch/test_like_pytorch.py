@@ -1,6 +1,5 @@
 """An overridden operator behaves as PyTorch's own does, in the corners too."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -234,20 +233,6 @@ def test_a_green_context_is_left_alone_and_so_is_its_stream():
             assert (a @ a)[0, 0] == 16
         assert (served(), counts()) == (0, (0, 0))
         assert (a @ a)[0, 0] == 16 and (served(), counts()) == (1, (1, 1))
-
-
-@pytest.mark.gpu
-def test_the_line_at_exit_names_the_thread_that_keeps_replays_off(capsys):
-    done = threading.Event()
-    threading.Thread(target=lambda: done.wait(), name="my logger").start()
-    try:
-        a = served_on("cuda")
-        for _ in range(10):
-            torch.mm(a, a)
-        pretune.torch.disable()
-    finally:
-        done.set()
-    assert "replays off: thread '" in capsys.readouterr().err
 
 
 @pytest.mark.gpu

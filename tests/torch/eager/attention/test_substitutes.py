@@ -46,7 +46,7 @@ def random_call(rng, size, kernel, training):
 
 def both_passes(inputs, mask, causal, scale, dropout=0.0):
     y = sdpa(*inputs, mask, dropout, causal, scale=scale, enable_gqa=True)
-    dy = torch.linspace(-1, 1, y.numel(), device="cuda").reshape(y.shape).to(y.dtype)
+    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(y)
     return [y, *(torch.autograd.grad(y, inputs, dy) if y.requires_grad else ())]
 
 
