@@ -1,4 +1,4 @@
-"""Tune GPU convolutions, GEMMs, pooling and attention once for a whole fleet.
+"""Tune GPU operators once for a whole fleet.
 
 Exports are lazy, so that a producer loads no CUDA library and a runtime no Celery.
 """
@@ -13,10 +13,13 @@ _EXPORTS = {
     "BadInput": "pretune.schema.errors",
     "CacheWarning": "pretune.schema.errors",
     "Conv": "pretune.schema.conv",
+    "CrossEntropy": "pretune.schema.cross_entropy",
     "Gemm": "pretune.schema.gemm",
+    "Norm": "pretune.schema.norm",
     "Pool": "pretune.schema.pool",
     "PretuneError": "pretune.schema.errors",
     "Producer": "pretune.producer.api",
+    "Resize": "pretune.schema.resize",
     "Runtime": "pretune.runtime.runtime",
     "Target": "pretune.schema.target",
     "WaitTimeout": "pretune.producer.batch",

@@ -22,6 +22,7 @@ class Contraction(NamedTuple):
     kept: Shape
     summed: Shape
     factors: tuple[Access, ...]
+    exponential: bool = False  # each term is e to the power of that product
 
 
 class Profiler(ABC):

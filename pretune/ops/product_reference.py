@@ -36,7 +36,7 @@ class ProductReference(Reference[P]):
 
     def depends_on(self, name: str, element: Shape, index: tuple[Array, ...]) -> Array:
         """Padding counts as zeros that are multiplied. Each summed loop runs along one axis of a factor."""
-        kept, summed, factors = self.contraction
+        kept, summed, factors, _ = self.contraction
         counters = np.array(np.unravel_index(np.ravel_multi_index(index, self.problem.result.shape), kept))
         (factor,), depends = (each for each in factors if each.buffer == name), np.ones(counters.shape[1], bool)
         for axis, position in zip(factor.axes, element, strict=True):

@@ -82,8 +82,19 @@ class Reference(ABC, Generic[P]):
         operand = self.operands[name]
         return self.profiler.gather(pointers[name], operand.dtype, offsets_of(operand, index))
 
+    def read_whole(self, pointers: Pointers, name: str) -> Array:
+        """Of a packed operand."""
+        operand = self.operands[name]
+        return self.profiler.gather(pointers[name], operand.dtype, np.arange(operand.size))
+
     def points(self) -> Array:
         return choose_points(self.problem.result.shape, self.cost, self.profiler.reference_terms)
+
+
+def rounded_to(dtype: str, values: Array, error: Array) -> Expected:
+    """Values that may be off by `error` before they are stored as that type."""
+    underflow = 2.0**-24 if dtype == "f16" else 0
+    return Expected(values, error + 2 * ROUNDOFF[dtype] * np.abs(values) + underflow)
 
 
 def centred(rng: np.random.Generator, count: int = DISTINCT_VALUES) -> Array:

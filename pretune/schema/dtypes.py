@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 FLOATS = ("f16", "bf16", "f32", "tf32", "f64")
+COMMON_FLOATS = ("f16", "bf16", "f32")
 FP8 = ("e4m3", "e5m2")
 
 _BYTES = {"f16": 2, "bf16": 2, "f32": 4, "tf32": 4, "f64": 8, "e4m3": 1, "e5m2": 1, "u8": 1, "i64": 8}

@@ -12,13 +12,16 @@ from pretune.schema import fields
 from pretune.schema.attention import Attention
 from pretune.schema.box import Box
 from pretune.schema.conv import Conv
+from pretune.schema.cross_entropy import CrossEntropy
 from pretune.schema.errors import ProblemError
 from pretune.schema.gemm import Gemm
+from pretune.schema.norm import Norm
 from pretune.schema.operation import Difficulty, Operation, Places
 from pretune.schema.pool import Pool
+from pretune.schema.resize import Resize
 from pretune.schema.tensor import Operand, Shape
 
-Exact = Conv | Gemm | Pool | Attention  # the table of ops
+Exact = Conv | Gemm | Pool | Attention | Norm | Resize | CrossEntropy  # the table of ops
 MOST_FAMILIES = 1024  # that a process remembers
 
 

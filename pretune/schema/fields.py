@@ -5,7 +5,7 @@ from math import prod
 from numbers import Integral
 from typing import Any
 
-from pretune.schema.dtypes import itemsize
+from pretune.schema.dtypes import itemsize, storage
 from pretune.schema.errors import ProblemError, UnknownChoice
 from pretune.schema.tensor import Shape
 
@@ -36,6 +36,16 @@ def choice(field: str, value: Any, allowed: tuple[str, ...]) -> str:
     return allowed[allowed.index(value)]
 
 
+def stored_dtype(value: Any, allowed: tuple[str, ...]) -> str:
+    """For an op that multiplies no matrices, so that tf32 is f32."""
+    return choice("dtype", storage(value), allowed)
+
+
+def wider_dtype(field: str, value: Any, dtype: str) -> str | None:
+    """Either "f32" beside 16-bit data, or None for the data's own type."""
+    return None if value is None or choice(field, value, tuple(dict.fromkeys(("f32", dtype)))) == dtype else "f32"
+
+
 def alignment(value: Any, dtype: str) -> int:
     size = whole("alignment", value)
     if size not in (16, 8, 4, 2, 1):
@@ -52,9 +62,9 @@ def bounded(field: str, elements: int) -> None:
         raise ProblemError(field, f"the tensor spans {elements} elements; the limit is 2^40")
 
 
-def shape(field: str, value: Any) -> Shape:
-    if not isinstance(value, list | tuple) or not 3 <= len(value) <= 5:
-        raise ProblemError(field, f"expected a list of 3 to 5 sizes, got {reprlib.repr(value)}")
+def shape(field: str, value: Any, least_axes: int = 3) -> Shape:
+    if not isinstance(value, list | tuple) or not least_axes <= len(value) <= 5:
+        raise ProblemError(field, f"expected a list of {least_axes} to 5 sizes, got {reprlib.repr(value)}")
     sizes = tuple(whole(field, size) for size in value)
     bounded(field, prod(sizes))
     return sizes

@@ -1,6 +1,7 @@
 """What every op answers, so that general code never asks which op it has."""
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -8,6 +9,7 @@ import msgspec
 
 from pretune.schema.tensor import Operand, Shape
 
+PASSES = ("forward", "backward")
 Place = tuple[str, int | None]  # a field, and for a shape the axis
 Places = tuple[Place, ...]
 StandIns = Iterator[tuple[Places, dict[str, Any]]]
@@ -36,6 +38,9 @@ class Operation(
     plural: ClassVar[str] = ""  # what reports call its problems, if not by `op`
     rate_unit: ClassVar[Literal["GB/s", "TFLOP/s"]] = "GB/s"  # in which reports give its speed
     may_vary: ClassVar[frozenset[Place]] = frozenset()  # in one of its families
+    # Numbers that a call chooses and that decide no plan, with the values that tuning gives them. A launch takes them
+    # after its pointers, as `scalar_words` gives them.
+    scalars: ClassVar[dict[str, float]] = {}
 
     def operands(self) -> tuple[Operand, ...]:
         """The pointers in launch order: the sources, the result, then any others."""
@@ -98,6 +103,15 @@ class Operation(
     @property
     def result(self) -> Operand:
         return next(operand for operand in self.operands() if operand.role != "in")
+
+
+def scalar_words(values: Iterable[float]) -> list[int]:
+    """The bits of each as an f64."""
+    return memoryview(array("d", values)).cast("B").cast("Q").tolist()
+
+
+def scalar_values(words: Iterable[int]) -> list[float]:
+    return list(array("d", array("Q", words).tobytes()))
 
 
 def batch_and_space(rank: int) -> Places:

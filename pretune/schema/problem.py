@@ -55,7 +55,9 @@ def as_problem(problem: Problem | Mapping[str, Any]) -> Problem:
         return problem
     if isinstance(problem, Mapping):
         return parse_problem(problem)
-    raise BadInput(f"a problem is a Conv, Gemm, Pool or Attention, or a dict, not {type(problem).__name__}")
+    raise BadInput(
+        f"a problem is one of {', '.join(kind.__name__ for kind in OPS.values())}, or a dict, not {type(problem).__name__}"
+    )
 
 
 def workload_line(problem: Problem, count: int) -> bytes:

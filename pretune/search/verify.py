@@ -9,7 +9,7 @@ from pretune.backends.interface import Executable
 from pretune.backends.profiler import Array, Launch
 from pretune.ops.reference import ROUNDOFF, Expected, indices_of
 from pretune.schema.errors import PlanError
-from pretune.schema.tensor import Operand
+from pretune.schema.tensor import Operand, ceil_div
 from pretune.search.measure.arena import Arena
 from pretune.search.spreading import find_spreading
 
@@ -144,8 +144,7 @@ class Verifier:
             if len(points := np.unique(np.concatenate(disputed))):
                 self._judge_points(outputs, points, self._reference.expected(arena.pointers, points))
         for name, expected in self._reference.expected_whole(arena.pointers | outputs).items():
-            output = arena.operands[name]
-            _require(expected, profiler.gather(outputs[name], output.dtype, np.arange(output.size)), name)
+            _require(expected, self._reference.read_whole(outputs, name), name)
 
     def _judge_points(self, outputs: Outputs, points: Array, expected: dict[str, Expected]) -> None:
         index = np.unravel_index(points, self._result.shape)
@@ -156,7 +155,7 @@ class Verifier:
         """The points of the result at which this output and the witness's are too far apart for both to be right."""
         columns, is_mask = self._result.shape[-1], output.dtype == "u8"
         if is_mask:  # the bytes that pad its rows may hold anything
-            output = output._replace(shape=(*output.shape[:2], -(-columns // 8)))
+            output = output._replace(shape=(*output.shape[:2], ceil_div(columns, 8)))
         least = self._expected[self._result.name].tolerance.min()
         bounds = (least, 2 * ROUNDOFF[output.dtype]) if output.dtype in ROUNDOFF else (0.0, 0.0)
         offsets = self._profiler.suspects(outputs[output.name], witness[output.name], output, *bounds)

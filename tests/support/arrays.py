@@ -5,6 +5,7 @@ import pytest
 
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import numpy_dtype
+from pretune.schema.operation import scalar_words
 
 DEVICES = ["cpu", pytest.param(0, marks=pytest.mark.gpu, id="gpu")]
 _MARGIN = 256
@@ -47,7 +48,10 @@ class Placed:
 
 
 def place(device, problem, inputs):
-    return {each.name: Placed(device, each, problem.alignment, inputs.get(each.name)) for each in problem.operands()}
+    return {
+        each.name: Placed(device, each, problem.alignment, None if each.role == "out" else inputs.get(each.name))
+        for each in problem.operands()
+    }
 
 
 def read_outputs(placed):
@@ -60,7 +64,8 @@ def launch(device, problem, executable, inputs):
         name="workspace", dtype="u8", shape=(executable.workspace_bytes + 1,), strides=(1,)
     )
     workspace = Placed(device, scratch, 256)
-    executable.launch([tensor.pointer for tensor in placed.values()], workspace.pointer, 0)
+    pointers = [*(tensor.pointer for tensor in placed.values()), *scalar_words(problem.scalars.values())]
+    executable.launch(pointers, workspace.pointer, 0)
     workspace.read()
     return read_outputs(placed)
 

@@ -12,6 +12,7 @@ from pretune.backends.passes import Passes
 from pretune.backends.steps import Copy, Finish, KernelStep, Split, Sum
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import PlanError
+from pretune.schema.operation import scalar_values
 from pretune.schema.plan import NumpyPlan, Plan
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
@@ -38,8 +39,8 @@ class _HostFunction(Executable):
 class NumpyLibrary(Library[Problem]):
     """Plain problems only. Epilogues, scales and accumulation are left to rewrites.
 
-    An algorithm takes a problem and its sources, and gives its output or a tuple of them. For an op that has several
-    passes it is a function for each.
+    An algorithm takes a problem, the operands that it reads and, by name, its scalars. It gives its output or a tuple
+    of them. For an op that has several passes it is a function for each.
     """
 
     def __init__(self, algorithms: Mapping[str, Any]) -> None:
@@ -52,18 +53,20 @@ class NumpyLibrary(Library[Problem]):
         algorithm = self._algorithms.get(plan.algorithm)
         if algorithm is None or plan.options or not _is_plain(problem):
             raise PlanError(f"NumPy has no algorithm {plan.algorithm!r} for this problem")
-        functions = algorithm if isinstance(algorithm, tuple) else (algorithm,)
-        parts = zip(functions, problem.passes(), strict=False)
+        if not isinstance(algorithm, tuple):
+            return _HostFunction(partial(_run, problem, algorithm, problem.operands()))
+        parts = zip(algorithm, problem.passes(), strict=False)
         return Passes(problem, [_HostFunction(partial(_run, problem, *part)) for part in parts])
 
 
 def _run(problem: Problem, function: Callable[..., Any], operands: Sequence[Operand], pointers: Sequence[int]) -> None:
-    sources = [operand for operand in operands if operand.role == "in"]
-    found = function(problem, *map(numpy_steps.working_copy, pointers, sources))
-    results = found if isinstance(found, tuple) else (found,)
-    for pointer, output, values in zip(pointers[len(sources) :], operands[len(sources) :], results, strict=True):
+    placed = list(zip(pointers, operands, strict=False))
+    scalars = dict(zip(problem.scalars, scalar_values(pointers[len(operands) :]), strict=True))
+    found = function(problem, *(numpy_steps.working_copy(*each) for each in placed if each[1].role != "out"), **scalars)
+    outputs = (each for each in placed if each[1].role != "in")
+    for (pointer, output), values in zip(outputs, found if isinstance(found, tuple) else (found,), strict=True):
         if pointer:  # null for an optional output
-            numpy_steps.view(pointer, output)[...] = values
+            numpy_steps.view(pointer, output)[...] = np.reshape(values, output.shape)
 
 
 class NumpyBackend(Backend):

@@ -14,7 +14,18 @@ from pretune.schema.pool import Pool
 def calls(problem: Pool, tensors: dict[str, Tensor]) -> list[Callable[[], Any]]:
     if any(before != after for before, after in problem.padding):
         return []
-    return [_call(problem, each) for each in spellings(tensors, max(4, len(problem.input)))]
+    return [
+        (_adaptive if problem.size else _call)(problem, each) for each in spellings(tensors, max(4, len(problem.input)))
+    ]
+
+
+def _adaptive(problem: Pool, tensors: dict[str, Tensor]) -> Callable[[], Any]:
+    size = [1] * (len(problem.size) == 1) + list(problem.size)
+    name = f"adaptive_max_pool{len(size)}d" if problem.mode == "max" else f"_adaptive_avg_pool{len(size)}d"
+    if problem.direction == "forward":
+        return partial(getattr(torch.ops.aten, name).default, tensors["x"], size)
+    given = (tensors[each] for each in ("y", "x", "indices") if each in tensors)
+    return partial(getattr(torch.ops.aten, f"{name}_backward").default, *given)
 
 
 def _call(problem: Pool, tensors: dict[str, Tensor]) -> Callable[[], Any]:

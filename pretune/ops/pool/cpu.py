@@ -18,11 +18,17 @@ from pretune.schema.tensor import ceil_div
 def _windows(problem: Pool) -> tuple[Array, Array]:
     """For each tap and output, its pixel of x or -1 for none; and for each output, what its sum is divided by."""
     pixels, counts = np.zeros((1, 1), int), []
-    axes = zip(problem.input[2:], problem.output[2:], problem.window, problem.stride, problem.padding, strict=True)
-    for size, outputs, window, step, (before, after) in axes:
-        at = np.arange(window)[:, None] + np.arange(outputs) * step - before
-        inside = (at >= 0) & (at < size)
-        counts.append((at < size + after if problem.count_padding else inside).sum(axis=0))
+    for axis, (size, outputs, window) in enumerate(
+        zip(problem.input[2:], problem.output[2:], problem.taps, strict=True)
+    ):
+        taps, output = np.arange(window)[:, None], np.arange(outputs)
+        if problem.size:
+            at = taps + output * size // outputs
+            inside = at * outputs < (output + 1) * size
+        else:
+            at = taps + output * problem.stride[axis] - problem.padding[axis][0]
+            inside = (at >= 0) & (at < size)
+        counts.append((at < size + problem.padding[axis][1] if problem.count_padding else inside).sum(axis=0))
         earlier, at, inside = pixels[:, None, :, None], at[:, None], inside[:, None]
         pixels = np.where((earlier >= 0) & inside, earlier * size + at, -1).reshape(len(pixels) * window, -1)
     return pixels, reduce(np.multiply.outer, counts).ravel()

@@ -93,7 +93,7 @@ def _ints(values: Shape) -> Any:
 
 
 def _accepts(problem: Pool) -> bool:
-    if problem.mode != "average" or problem.ceil or problem.alignment < 16:
+    if problem.mode != "average" or problem.ceil or problem.size or problem.alignment < 16:
         return False
     fits = all(operand.size < 2**31 for operand in problem.operands())
     return fits and all(before == after for before, after in problem.padding)

@@ -1,5 +1,6 @@
 """The reference of pooling, computed on the host from the elements that each point depends on."""
 
+from functools import cached_property
 from math import prod, sqrt
 
 import numpy as np
@@ -18,9 +19,31 @@ _TIED_VALUES = 32  # so few that many windows hold their maximum twice
 
 
 class PoolReference(Reference[Pool]):
+    @cached_property
+    def _windows(self) -> list[tuple[Array, Array, Array]]:
+        """For each axis and output: its first pixel, the one after its last, and its factor of an average's count."""
+        problem, found = self.problem, []
+        for axis, (size, outputs) in enumerate(zip(problem.input[2:], problem.output[2:], strict=True)):
+            output, after = np.arange(outputs), 0
+            start, stop = output * size // outputs, -(-(output + 1) * size // outputs)
+            if not problem.size:
+                start, after = output * problem.stride[axis] - problem.padding[axis][0], problem.padding[axis][1]
+                stop = np.minimum(start + problem.window[axis], size + after)
+            first, end = np.maximum(start, 0), np.minimum(stop, size)
+            found.append((first, end, stop - start if problem.count_padding else end - first))
+        return found
+
+    @cached_property
+    def _reaches(self) -> Shape:
+        """For each axis, the most elements that one of the result depends on."""
+        if self.problem.direction == "forward":
+            return self.problem.taps
+        covers = (np.searchsorted(first, end) - np.arange(len(first)) for first, end, _ in self._windows)
+        return tuple(int(each.max()) for each in covers)
+
     @property
     def cost(self) -> int:
-        return prod(self.problem.window) * max(1, self.profiler.reference_terms // _GATHERED_AT_ONCE)
+        return prod(self._reaches) * max(1, self.profiler.reference_terms // _GATHERED_AT_ONCE)
 
     def random_values(self, operand: Operand, rng: np.random.Generator) -> Array | None:
         if operand.name == "indices":
@@ -41,16 +64,15 @@ class PoolReference(Reference[Pool]):
         return self.problem.sources[:1]
 
     def depends_on(self, name: str, element: Shape, index: tuple[Array, ...]) -> Array:
-        problem = self.problem
         depends: Array = (index[0] == element[0]) & (index[1] == element[1])
         for axis, (theirs, ours) in enumerate(zip(element[2:], index[2:], strict=True)):
             pixel, output = (theirs, ours) if name == "x" else (ours, theirs)
-            tap = np.asarray(pixel + problem.padding[axis][0] - output * problem.stride[axis])
-            depends &= (tap >= 0) & (tap < problem.window[axis])
+            first, end, _ = self._windows[axis]
+            depends &= (first[output] <= pixel) & (pixel < end[output])
         return depends
 
     def expected(self, pointers: Pointers, points: Array) -> dict[str, Expected]:
-        at_once = max(1, _GATHERED_AT_ONCE // prod(self.problem.window))
+        at_once = max(1, _GATHERED_AT_ONCE // prod(self._reaches))
         parts = [self._at(pointers, points[start : start + at_once]) for start in range(0, len(points), at_once)]
         return {
             name: Expected(*map(np.concatenate, zip(*(part[name] for part in parts), strict=True))) for name in parts[0]
@@ -60,19 +82,16 @@ class PoolReference(Reference[Pool]):
         """Arrays have a row for each point and a column for each tap of the window."""
         problem, forward = self.problem, self.problem.direction == "forward"
         n, c, *place = (each[:, None] for each in np.unravel_index(points, problem.result.shape))
-        taps = np.unravel_index(np.arange(prod(problem.window)), problem.window)
+        taps = np.unravel_index(np.arange(prod(self._reaches)), self._reaches)
         in_x, in_y, real, count = [], [], np.ones((len(points), len(taps[0])), bool), np.ones(1)
-        for axis, (here, tap) in enumerate(zip(place, taps, strict=True)):
-            size, outputs, step = problem.input[2 + axis], problem.output[2 + axis], problem.stride[axis]
-            before, after = problem.padding[axis]
-            output = here if forward else (here + before - tap) // step
-            start = output * step - before
-            real &= (start + tap >= 0) & (start + tap < size) & (output >= 0) & (output < outputs)
-            real &= forward | (start + tap == here)
-            low, high = (-before, size + after) if problem.count_padding else (0, size)
-            count = count * np.maximum(1, np.minimum(start + problem.window[axis], high) - np.maximum(start, low))
-            in_x.append(np.clip(start + tap, 0, size - 1))
-            in_y.append(np.clip(output, 0, outputs - 1))
+        for here, tap, (first, end, counts) in zip(place, taps, self._windows, strict=True):
+            wanted = here + 0 * tap if forward else np.searchsorted(end, here, "right") + tap
+            output = np.minimum(wanted, len(first) - 1)
+            pixel = first[output] + tap if forward else here + 0 * tap
+            real &= (output == wanted) & (first[output] <= pixel) & (pixel < end[output])
+            count = count * np.maximum(1, counts[output])
+            in_x.append(np.where(real, pixel, 0))
+            in_y.append(output)
 
         def gathered(name: str) -> Array:
             index = np.broadcast_arrays(n, c, *(in_x if name == "x" else in_y), real)[:-1]

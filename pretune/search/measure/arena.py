@@ -12,8 +12,9 @@ from pretune.backends.profiler import Array, Launch, Profiler
 from pretune.ops import table
 from pretune.ops.reference import Reference
 from pretune.schema.dtypes import itemsize, numpy_dtype
+from pretune.schema.operation import scalar_words
 from pretune.schema.problem import Problem
-from pretune.schema.tensor import Operand, round_up
+from pretune.schema.tensor import Operand, ceil_div, round_up
 from pretune.search.contract import Untunable
 
 GUARD_BYTES = 64 << 10
@@ -38,7 +39,7 @@ class Arena(ExitStack):
         self.outputs = [operand for operand in self.operands.values() if operand.role != "in"]
         need = sum(operand.nbytes for operand in (*self.operands.values(), *self.outputs * _SPARES))
         streamed = self.operands.get(problem.streamed or "")
-        copies = -(-_CACHES_STREAMED * profiler.cache_bytes // streamed.nbytes) if streamed else 0
+        copies = ceil_div(_CACHES_STREAMED * profiler.cache_bytes, streamed.nbytes) if streamed else 0
         need += copies * streamed.nbytes if streamed else 0
         profiler.require_memory(need)
         self.reference = table.reference(problem.op)(profiler, problem)
@@ -47,6 +48,7 @@ class Arena(ExitStack):
         )
         self._values = {name: values for name, values in drawn if values is not None}
         self.pointers: dict[str, int] = {}
+        self._scalars = scalar_words(problem.scalars.values())
         self._workspace = Block(0, 0)
         self.callback(self._drop_workspace)
         try:
@@ -83,13 +85,13 @@ class Arena(ExitStack):
     def launcher(self, executable: Executable) -> Launch:
         """Raises MemoryError if the workspace cannot be had."""
         self._reserve_workspace(executable.workspace_bytes)
-        pointers, stream = list(self.pointers.values()), self.profiler.stream
+        pointers, stream = [*self.pointers.values(), *self._scalars], self.profiler.stream
         return lambda: executable.launch(pointers, self._workspace.start + GUARD_BYTES, stream)
 
     def timed_launcher(self, executable: Executable) -> Launch:
         """The same, but as a program's call runs it, and each launch takes the next copy of a streamed operand."""
         self._reserve_workspace(executable.workspace_bytes)
-        turns = self._turns if self.streams else repeat(tuple(self.pointers.values()))
+        turns = self._turns if self.streams else repeat((*self.pointers.values(), *self._scalars))
         stream = self.profiler.stream
         return lambda: executable.launch_as_served(next(turns), self._workspace.start + GUARD_BYTES, stream)
 

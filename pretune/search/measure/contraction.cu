@@ -1,7 +1,7 @@
 // The float64 reference: one block for each point, straight from the problem's definition.
 
 extern "C" __global__ void __launch_bounds__(256) contraction(
-    const FIRST_TYPE* first, const SECOND_TYPE* second, const unsigned long long* points, double* results
+    FACTORS, const unsigned long long* points, double* results
 ) {
     __shared__ double sums[256], squares[256];
     position_t point = points[blockIdx.x];
@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(256) contraction(
         position_t term = next;
         SUMMED_COUNTERS
         if (INSIDE) {
-            const double product = PRODUCT;
+            const double product = TERM;
             sum += product;
             square += product * product;
         }

@@ -8,19 +8,16 @@ from pretune.backends.steps import Access
 
 
 def contraction_source(contraction: Contraction) -> str:
-    kept, summed, factors = contraction
+    kept, summed, factors, exponential = contraction
     extents = (*kept, *summed)
-    values = (
-        f"(double)widen({name}[{_offset(factor)}])" for name, factor in zip(("first", "second"), factors, strict=False)
-    )
+    product = " * ".join(f"(double)widen(factor{n}[{_offset(factor)}])" for n, factor in enumerate(factors))
     definitions = {
-        "FIRST_TYPE": factors[0].dtype,
-        "SECOND_TYPE": factors[-1].dtype,
+        "FACTORS": ", ".join(f"const {factor.dtype}* factor{n}" for n, factor in enumerate(factors)),
         "KEPT_COUNTERS": counting(kept, "point"),
         "SUMMED_COUNTERS": counting(summed, "term", len(kept)),
         "TERMS": prod(summed),
         "INSIDE": inside([(axis.at, axis.extent) for factor in factors for axis in factor.bounds(extents)]),
-        "PRODUCT": " * ".join(values),
+        "TERM": f"exp({product})" if exponential else product,
     }
     spans = (sum(axis.extent * axis.stride for axis in factor.axes) for factor in factors)
     return assemble(__package__, "contraction", definitions, largest=max(prod(kept), prod(summed), *spans))

@@ -67,6 +67,7 @@ class CpuProfiler(Profiler):
             ]
             factors = (read(pointers[factor.buffer], factor, kept + summed) for factor in contraction.factors)
             terms = np.prod([factor.astype(np.float64).reshape(len(kept[0]), -1) for factor in factors], axis=0)
+            terms = np.exp(terms) if contraction.exponential else terms
             sums[some], norms[some] = terms.sum(axis=1), np.linalg.norm(terms, axis=1)
         return sums, norms
 

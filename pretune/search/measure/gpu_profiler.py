@@ -99,7 +99,7 @@ class GpuProfiler(Profiler):
         return np.concatenate(parts)
 
     def contract(self, contraction: Contraction, pointers: Mapping[str, int], points: Array) -> tuple[Array, Array]:
-        factors = [pointers[contraction.factors[end].buffer] for end in (0, -1)]
+        factors = [pointers[factor.buffer] for factor in contraction.factors]
         parts = []
         for some in _staged(points):
             self._reference(contraction)(len(some), (*factors, self._upload(some), self._output), self.stream)
@@ -164,7 +164,9 @@ class GpuProfiler(Profiler):
 
     def _reference(self, contraction: Contraction) -> KernelFunction:
         module = self._gpu.compiler.module(contraction_source(contraction), {})
-        return KernelFunction(module, "contraction", 4, 256 if prod(contraction.summed) > 4096 else 32)
+        return KernelFunction(
+            module, "contraction", len(contraction.factors) + 2, 256 if prod(contraction.summed) > 4096 else 32
+        )
 
     def _run(self, name: str, elements: int, *arguments: int) -> None:
         try:

@@ -17,7 +17,7 @@ class Config(NamedTuple):
 
 
 def configs(problem: Pool) -> list[Config]:
-    return [Config()]
+    return [] if problem.size else [Config()]
 
 
 def source(problem: Pool, config: Config) -> ProgramSource:

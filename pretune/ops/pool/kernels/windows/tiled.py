@@ -75,6 +75,8 @@ class Config(NamedTuple):
 
 
 def configs(problem: Pool) -> list[Config]:
+    if problem.size:
+        return []
     _, (_, height, width), channels = geometry(problem)
     together = widest(problem.alignment // itemsize(problem.dtype), channels)
     costs = {}

@@ -1,0 +1,1 @@
+"""Batch, instance, group, layer and RMS norm."""
