@@ -11,6 +11,7 @@ from pretune.schema.tensor import Shape
 
 MAX_SIZE = 2**31 - 1
 MAX_ELEMENTS = 2**40
+UNSET: tuple[object, ...] = ((), [], None)  # of a field that has a value for each axis
 
 
 def whole(field: str, value: Any, least: int = 1, most: int = MAX_SIZE) -> int:

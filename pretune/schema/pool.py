@@ -13,7 +13,6 @@ from pretune.schema.tensor import LAYOUTS, Operand, Shape, by, ceil_div, layout_
 
 MODES = ("max", "average")
 
-_UNSET: tuple[object, ...] = ((), [], None)
 Padding = tuple[tuple[int, int], ...]
 
 
@@ -51,7 +50,7 @@ class Pool(Operation, frozen=True, kw_only=True, tag="pool"):
         force_setattr(self, "alignment", fields.alignment(self.alignment, self.dtype))
         force_setattr(self, "input", fields.shape("input", self.input))
         fields.flag("ceil", self.ceil)
-        if self.size in _UNSET:
+        if self.size in fields.UNSET:
             self._settle_window()
         else:
             self._settle_size()
@@ -65,7 +64,7 @@ class Pool(Operation, frozen=True, kw_only=True, tag="pool"):
 
     def _settle_size(self) -> None:
         for name in ("window", "stride", "padding", "ceil"):
-            if getattr(self, name) not in (*_UNSET, False):
+            if getattr(self, name) not in (*fields.UNSET, False):
                 raise ProblemError(name, "adaptive pooling, which has a size, takes none")
             force_setattr(self, name, False if name == "ceil" else ())
         size = [fields.whole("size", each) for each in fields.per_axis("size", self.size, len(self.input) - 2, 1)]
@@ -77,12 +76,12 @@ class Pool(Operation, frozen=True, kw_only=True, tag="pool"):
         fields.bounded("size", self.flops)
 
     def _settle_window(self) -> None:
-        if self.window in _UNSET:
+        if self.window in fields.UNSET:
             raise ProblemError("window", "missing; every pool needs it, or a size")
         force_setattr(self, "size", ())
         axes = len(self.input) - 2
         window = [fields.whole("window", size) for size in fields.per_axis("window", self.window, axes, 0)]
-        steps = window if self.stride in _UNSET else fields.per_axis("stride", self.stride, axes, 1)
+        steps = window if self.stride in fields.UNSET else fields.per_axis("stride", self.stride, axes, 1)
         stride = [fields.whole("stride", step) for step in steps]
         padding = [fields.padding(pad) for pad in fields.per_axis("padding", self.padding, axes, 0)]
         for axis, (size, taps, step, pads) in enumerate(zip(self.input[2:], window, stride, padding, strict=True), 2):

@@ -55,9 +55,8 @@ def as_problem(problem: Problem | Mapping[str, Any]) -> Problem:
         return problem
     if isinstance(problem, Mapping):
         return parse_problem(problem)
-    raise BadInput(
-        f"a problem is one of {', '.join(kind.__name__ for kind in OPS.values())}, or a dict, not {type(problem).__name__}"
-    )
+    kinds = ", ".join(kind.__name__ for kind in OPS.values())
+    raise BadInput(f"a problem is one of {kinds}, or a dict, not {type(problem).__name__}")
 
 
 def workload_line(problem: Problem, count: int) -> bytes:

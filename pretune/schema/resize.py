@@ -57,7 +57,7 @@ class Resize(Operation, frozen=True, kw_only=True, tag="resize"):
             force_setattr(self, "layout", LAYOUTS[0])  # both layouts are the same bytes
 
     def _settle_size(self) -> None:
-        space, unset = self.input[2:], ((), [], None)
+        space, unset = self.input[2:], fields.UNSET
         if (self.size in unset) == (self.scale in unset):
             raise ProblemError("size", "give either it or scale")
         scale: tuple[float, ...] = ()
@@ -115,6 +115,6 @@ class Resize(Operation, frozen=True, kw_only=True, tag="resize"):
 
 
 def _scale(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 1 / LONGEST_AXIS <= value <= LONGEST_AXIS:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 1 / LONGEST_AXIS <= float(value) <= LONGEST_AXIS:
         raise ProblemError("scale", f"expected a number from 2^-22 to 2^22, got {reprlib.repr(value)}")
     return float(value)

@@ -16,7 +16,7 @@ GEMM = {"op": "gemm", "dtype": "bf16", "m": 6, "n": 10, "k": 14}
     ("entry", "field", "words"),
     [
         ({"m": 1}, "op", "missing"),
-        (GEMM | {"op": "norm"}, "op", "conv, gemm, pool"),
+        (GEMM | {"op": "softmax"}, "op", "conv, gemm, pool"),
         ({"op": "gemm", "m": 1, "n": 1, "k": 1}, "dtype", "missing"),
         (GEMM | {"epilog": "bias"}, "epilog", "did you mean 'epilogue'"),
         (GEMM | {"m": 0}, "m", "from 1 to"),

@@ -73,7 +73,7 @@ class NormReference(Reference[Norm]):
         problem = self.problem
         if problem.by_rows or problem.kind == "batch":
             return sample if problem.by_rows else channel
-        return (sample * problem.input[1] + channel) * problem.statistics[1] // problem.input[1]
+        return np.asarray(sample * problem.statistics[1] + channel * problem.statistics[1] // problem.input[1])
 
     def _solve(self, pointers: Pointers) -> _Solution:
         problem, eps, count = (

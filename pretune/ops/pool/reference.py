@@ -87,10 +87,10 @@ class PoolReference(Reference[Pool]):
         for here, tap, (first, end, counts) in zip(place, taps, self._windows, strict=True):
             wanted = here + 0 * tap if forward else np.searchsorted(end, here, "right") + tap
             output = np.minimum(wanted, len(first) - 1)
-            pixel = first[output] + tap if forward else here + 0 * tap
-            real &= (output == wanted) & (first[output] <= pixel) & (pixel < end[output])
+            at = first[output] + tap if forward else here + 0 * tap
+            real &= (output == wanted) & (first[output] <= at) & (at < end[output])
             count = count * np.maximum(1, counts[output])
-            in_x.append(np.where(real, pixel, 0))
+            in_x.append(np.where(real, at, 0))
             in_y.append(output)
 
         def gathered(name: str) -> Array:

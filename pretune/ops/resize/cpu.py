@@ -35,7 +35,7 @@ def _resize(order: int, problem: Resize, values: Array) -> Array:
             if problem.direction == "forward":
                 values += source[..., places] * weights
             else:
-                np.add.at(values, (..., places), source * weights)
+                np.add.at(values.T, places, (source * weights).T)
         values = np.moveaxis(values, -1, 2 + axis)
     return values
 
