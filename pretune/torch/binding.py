@@ -33,9 +33,11 @@ class BoundProblem:
         self.results = [(each.shape, each.strides, TORCH_DTYPES[each.dtype]) for each in posed.returns.values()]
         self.relaid: dict[int, tuple[int, ...]] = {}  # arguments to copy first, as PyTorch would, and to what strides
         self._places: list[tuple[int | None, int]] = []  # for each operand its argument, if it is read, and itemsize
+        self._updated: list[int] = []  # arguments that are written in place
         for operand in self.problem.operands():
             place, strides = posed.reads.get(operand.name, (None, ()))
             self._places.append((place, itemsize(operand.dtype)))
+            self._updated += [place] if place is not None and operand.role == "inout" else []
             if place is not None and max((given := arguments[place]).shape, default=1) > 1:
                 strides = strides[len(strides) - len(given.shape) :]
                 if not operand._replace(shape=given.shape, strides=strides).laid_out_as(given.strides):
@@ -53,14 +55,17 @@ class BoundProblem:
         self.empty, (self._borrow, self._return) = allocator(device), scratch_allocator(device)
         self._choose()
 
-    def run(self, arguments: Sequence[Any], out: Tensor | None = None) -> Any:
-        """The result, a tuple if there are several, or None, with `out` untouched, if PyTorch has to make the call."""
+    def run(self, arguments: Sequence[Any], out: Tensor | None = None, scalars: Sequence[int] = ()) -> Any:
+        """The result, a tuple if there are several, or None, with nothing written, if PyTorch has to make the call.
+        `scalars` are the problem's, as words."""
         choice = self.choice
         if choice is None or self.is_short_of_memory:
             return None
         try:
             if self.relaid:
                 arguments = [self.laid_out(place, each) for place, each in enumerate(arguments)]
+            for updated in self._updated:
+                arguments[updated].data_ptr()  # a copy-on-write tensor gets memory of its own
             made: list[Tensor] = []
             pointers, bits = [], 0
             for place, size in self._places:
@@ -74,6 +79,7 @@ class BoundProblem:
                     address = _storage_address(tensor) + tensor.storage_offset() * size
                 pointers.append(address)
                 bits |= address
+            pointers += scalars
             if not bits & 15 and self.launch(choice, pointers):
                 return made[0] if len(made) == 1 else tuple(made)
         except OUT_OF_MEMORY:

@@ -27,10 +27,11 @@ _WHOLE_NUMBERS = re.compile(r"\[(-?[0-9]{1,15}(, ?|(?=\])))*\]|-?[0-9]{1,15}")
 _OTHER_FORM = "calls of an overload that the runtime does not serve"
 OTHER_OPS = "other ops"
 _REASONS = {  # the first pattern that is found gives the reason; None is for what lies around or inside a call
-    r"^aten::(conv(_transpose)?\dd|linear|matmul|einsum|\w*_conv\w*|(max|avg)_pool\dd(_with_indices)?)$": None,
+    r"^aten::(conv(_transpose)?\dd|linear|matmul|einsum|\w*_conv\w*)$": None,
+    r"^aten::((adaptive_)?(max|avg)_pool\dd(_with_indices)?|(batch|instance|group|layer|rms)_norm|\w+_impl_index)$": None,
     r"autograd::|^\w+Backward\d*$|^aten::_\w*(cudnn|flash|efficient)_attention": None,
     r"(?i)attention|mm(_|$)|addmv|::mv$|rnn|lstm|gru": "other products and layers that pretune does not tune",
-    r"pool": "adaptive and other pooling that pretune does not tune",
+    r"pool": "other pooling that pretune does not tune",
     r"": OTHER_OPS,
 }
 
@@ -59,7 +60,7 @@ def problems_of(
         elif operator == attention.NAME:
             problems = _attention(arguments, tally)
         else:
-            problems = _conv_or_pool(operator, arguments, tally)
+            problems = _plain(operator, arguments, tally)
     except NotServed as call:
         raise Unsupported(str(call), arguments.types[0] if "dtype" in str(call) else name) from call
     except (BadInput, msgspec.DecodeError) as error:
@@ -82,11 +83,11 @@ def why_left_out(name: str) -> str | None:
     return next(reason for pattern, reason in _REASONS.items() if re.search(pattern, name))
 
 
-def _conv_or_pool(operator: str, arguments: Arguments, tally: Tally) -> list[Problem]:
+def _plain(operator: str, arguments: Arguments, tally: Tally) -> list[Problem]:
     if not any(arguments.scalars or ()):
-        raise Unsupported("calls whose stride and padding are not recorded (PyTorch 2.1 and later do)", operator)
-    values = _values(arguments)
-    if arguments.strides is None:
+        raise Unsupported("calls whose options are not recorded (PyTorch 2.1 and later do)", operator)
+    values = _real_values(arguments)
+    if arguments.strides is None and not re.search("(layer|rms|group)_norm", operator):
         layout = tally.layout("the trace has no strides: assumed channels_first")
         for place, value in enumerate(values):
             if isinstance(value, TensorMeta) and len(value.shape) > 2:
@@ -99,7 +100,7 @@ def _attention(arguments: Arguments, tally: Tally) -> list[Problem]:
         return []
     if not any(arguments.scalars or ()):
         raise Unsupported("attention whose options are not recorded (PyTorch 2.1 and later do)")
-    values: list[Any] = [float(value.real) if isinstance(value, complex) else value for value in _values(arguments)]
+    values = _real_values(arguments)
     if arguments.strides is None:
         tally.note("the trace has no strides: assumed that attention's tensors lie as [batch, length, heads, size]")
         for place, tensor in enumerate(values[:3]):
@@ -139,6 +140,10 @@ def _values(arguments: Arguments) -> list[Any]:
         _scalar(place, scalars.get(place, "")) if kind in _NO_TENSOR else _tensor(place, arguments)
         for place, kind in enumerate(arguments.types)
     ]
+
+
+def _real_values(arguments: Arguments) -> list[Any]:
+    return [value.real if isinstance(value, complex) else value for value in _values(arguments)]
 
 
 def _tensor(place: int, arguments: Arguments) -> TensorMeta:

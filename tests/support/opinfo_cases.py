@@ -29,6 +29,7 @@ class Source(NamedTuple):
     plain: int = 4  # samples that also run as they are given
     alike: int = 1  # samples in a row that get one dtype and layout, and so share problems that are dear to compile
     call: Callable | None = None  # takes the samples in place of the OpInfo's function
+    variants: tuple[str, ...] = ("", "decomposed")  # most others are for PyTorch's overrides of its own kernels
     gpu_only: bool = False
     aligned: bool = False  # PyTorch's own kernel may fault on an unaligned tensor
     compound: bool = False  # it chains operators, so one result may be mere rounding of the others' size
@@ -72,7 +73,6 @@ LAYOUTS = {
 }
 _LAYOUT_WEIGHTS = (5, 5, 2, 2, 2, 1)
 _UNALIGNED_WEIGHT = 0.3  # one such tensor leaves a call to PyTorch
-_VARIANTS = ("", "decomposed")  # the others are for PyTorch's overrides of its own kernels
 _GRADIENTS = ("gradients", "one gradient", "second gradients")
 
 
@@ -185,7 +185,8 @@ def _samples(source):
 
     torch.manual_seed(0)
     random.seed(0)
-    drawn = [_of_operator(source, op) for op in op_db if op.name == source.name and op.variant_test_name in _VARIANTS]
+    named = (op for op in op_db if op.name == source.name)
+    drawn = [_of_operator(source, op) for op in named if op.variant_test_name in source.variants]
     drawn += [_of_module(info) for info in module_db if info.name == source.name]
     assert drawn, f"PyTorch has no samples of {source.name}"
     return [sample for valid, _ in drawn for sample in valid], [sample for _, refused in drawn for sample in refused]

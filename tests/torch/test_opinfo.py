@@ -18,6 +18,13 @@ F = "nn.functional."
 QUICK_CASES = 32  # of a source's varied ones, on the cpu target
 FP8 = {"dtypes": ("f32",), "gpu_only": True, "aligned": True}  # the dtype is the scales'
 WIDE = ("f32", "f64")  # in a narrow type, rounding flips a ReLU and with it a gradient
+AXES = (1, 2, 3)
+NARROW = {"dtypes": ("f32", "bf16", "f16")}
+NORM = NARROW | {"compound": True}
+
+
+def both(*operators):
+    return " ".join(f"{name} {name}_backward" for name in operators)
 
 
 def addmm_relu(c, a, b, beta=1, alpha=1, **out):
@@ -52,6 +59,13 @@ SOURCES = [
     Source(F + "avg_pool1d", "avg_pool2d avg_pool2d_backward"),
     Source(F + "avg_pool2d", "avg_pool2d avg_pool2d_backward", plain=8),
     Source(F + "avg_pool3d", "avg_pool3d avg_pool3d_backward", plain=8),
+    *(Source(F + f"adaptive_max_pool{axes}d", both(f"adaptive_max_pool{max(axes, 2)}d"), **NARROW) for axes in AXES),
+    *(Source(F + f"adaptive_avg_pool{axes}d", both(f"_adaptive_avg_pool{max(axes, 2)}d"), **NARROW) for axes in AXES),
+    Source(F + "batch_norm", both("native_batch_norm"), **NORM),
+    Source(F + "instance_norm", both("native_batch_norm"), **NORM),
+    Source(F + "group_norm", both("native_group_norm"), **NORM),
+    Source(F + "layer_norm", both("native_layer_norm"), **NORM),
+    Source(F + "interpolate", variants=("nearest", "nearest-exact", "linear", "bilinear", "trilinear")),
     Source("mm", "mm mm.out"),
     Source("bmm", "bmm bmm.out"),
     Source("addmm", "addmm addmm.out addmm_", 3, plain=12),

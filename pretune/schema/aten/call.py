@@ -1,12 +1,15 @@
 """An ATen call without its data, and a problem as such a call poses it."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from pretune.schema.calls import Strided
 from pretune.schema.dtypes import FLOATS
-from pretune.schema.errors import BadInput
+from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.problem import Problem
-from pretune.schema.tensor import Shape
+from pretune.schema.tensor import Operand, Shape, packed_strides
+
+P = TypeVar("P")
 
 
 class NotServed(BadInput):
@@ -21,6 +24,9 @@ class TensorMeta(NamedTuple):
     @property
     def strided(self) -> Strided:
         return Strided(self.shape, self.strides)
+
+    def lies_as(self, strides: Shape) -> bool:
+        return all(size == 1 or own == other for size, own, other in zip(*self.strided, strides, strict=True))
 
 
 class CallBinding(NamedTuple):
@@ -39,3 +45,36 @@ def float_dtype(tf32: bool, *tensors: TensorMeta) -> str:
     if dtype not in FLOATS or any(tensor.dtype != dtype for tensor in tensors):
         raise NotServed("calls with an unsupported dtype")
     return "tf32" if tf32 and dtype == "f32" else dtype
+
+
+def packed(shape: Shape, dtype: str) -> TensorMeta:
+    return TensorMeta(tuple(shape), packed_strides(shape), dtype)
+
+
+def within_limits(op: Callable[..., P], **fields: Any) -> P:
+    """The problem, for an op that takes less than PyTorch does, such as no f64."""
+    try:
+        return op(**fields)
+    except ProblemError as error:
+        raise NotServed(f"calls with an unsupported {error.field}") from None
+
+
+def bind(
+    problem: Problem, given: Mapping[str, tuple[int, TensorMeta | None]], held: Callable[[Operand], TensorMeta]
+) -> list[CallBinding]:
+    """`given` has the place and the argument of each operand that is read. `held` gives an operand in the caller's
+    shape, with the strides that the problem needs."""
+    reads, returns = {}, {}
+    for operand in problem.operands():
+        needed = held(operand)
+        if operand.role == "out":
+            returns[operand.name] = needed
+            continue
+        place, tensor = given[operand.name]
+        if tensor is None or (tuple(tensor.shape), tensor.dtype) != (needed.shape, needed.dtype):
+            found = f"{tensor.dtype} {list(tensor.shape)}" if tensor else "missing"
+            raise BadInput(f"argument {place} is {found}, not {needed.dtype} {list(needed.shape)}")
+        if operand.role == "inout" and not tensor.lies_as(needed.strides):
+            raise NotServed("calls that update a strided tensor")
+        reads[operand.name] = (place, needed.strides)
+    return [CallBinding(problem, reads, returns)]

@@ -57,7 +57,8 @@ class Installation:
     ) -> None:
         self.router, self.recorder, self.hands_back, self._list_plans = router, recorder, hands_back, list_plans
         self.counts, self.samples = CallCounts(), SharedSamples(router.replay_counts)
-        self.overrides = [_OVERRIDES.get(name, Override)(name, device, self) for name in ADAPTERS]
+        names = [name for name, adapter in ADAPTERS.items() if device == "cuda" or not adapter.gpu_only]
+        self.overrides = [_OVERRIDES.get(name, Override)(name, device, self) for name in names]
         router.on_late_plan = self._take_back_for
         self._retired: deque[Route] = deque(maxlen=MOST_ROUTES)
         self._resting: dict[Override, tuple[float, str]] = {}  # handed back: until when, and why

@@ -5,10 +5,12 @@ from typing import Any
 
 from pretune.schema.aten import ATEN, CallBinding, NotServed
 from pretune.torch.internals import Switches, described
-from pretune.torch.operators import attention, conv, gemm, pool
+from pretune.torch.operators import attention, conv, gemm, norm, pool, resize
 from pretune.torch.operators.adapter import Adapter
 
-ADAPTERS: dict[str, Adapter] = conv.ADAPTERS | gemm.ADAPTERS | pool.ADAPTERS | attention.ADAPTERS
+ADAPTERS: dict[str, Adapter] = {
+    name: adapter for op in (conv, gemm, pool, attention, norm, resize) for name, adapter in op.ADAPTERS.items()
+}
 
 
 class AtenCall:

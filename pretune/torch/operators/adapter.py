@@ -3,11 +3,14 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from pretune.torch.binding import BoundProblem
+from pretune.torch.internals import C
 
 PyTorchKernel = Callable[..., Any]  # takes the operator's arguments
+_TENSORS = {Tensor, torch.nn.Parameter}
 
 
 def serve_plainly(
@@ -19,6 +22,25 @@ def serve_plainly(
 def facts(tensor: Tensor | None) -> Any:
     """A tensor's part of a signature."""
     return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())
+
+
+def whole_signature(*arguments: Any) -> Any:
+    """Of an operator whose every argument counts."""
+    parts = [
+        (each.shape, each.stride(), each.dtype, each.get_device()) if type(each) in _TENSORS
+        else tuple(each) if type(each) is list else each
+        for each in arguments
+    ]  # fmt: skip
+    return *parts, C._get_deterministic_algorithms()
+
+
+def plain_switches(dtype: torch.dtype) -> tuple[bool, ...]:
+    return True, C._get_deterministic_algorithms()
+
+
+def scattering_switches(dtype: torch.dtype) -> tuple[bool, ...]:
+    """In deterministic mode PyTorch refuses a gradient that it scatters, or warns, and the program should hear so."""
+    return not C._get_deterministic_algorithms(), False
 
 
 def by_channels(x: Tensor, *_: Any, **named: Any) -> tuple[Hashable, int]:
@@ -35,3 +57,4 @@ class Adapter(NamedTuple):
     as_permitted: Callable[[Any], Any] = lambda problem: problem  # with what pretune's own settings allow
     # A quick guess at what the calls of a family share, and the elements that grow with its size. It picks no plan.
     family: Callable[..., tuple[Hashable, int]] = by_channels
+    gpu_only: bool = False  # PyTorch has no kernel of it for the CPU

@@ -1,0 +1,40 @@
+"""ATen's nearest and linear interpolation, and its backward."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from pretune.schema.aten.resize import operator_name
+from pretune.schema.resize import MODES
+from pretune.torch.operators.adapter import Adapter, plain_switches, scattering_switches, whole_signature
+
+
+def _transposes_its_forward(
+    centre: float, grad: Tensor, size: Sequence[int], shape: Sequence[int], *scales: float | None
+) -> bool:
+    """On a GPU, PyTorch's gradient of the nearest mode finds each element's readers by a formula of its own. Rounding,
+    with or without a fused multiply-add, can make those other elements than the forward pass's, which ours takes."""
+    for old, new, scale in zip(shape[2:], size, (*scales, None, None, None), strict=False):
+        step, factor = np.float32(1 / scale if scale else old / new), np.float32(scale or new / old)
+        sources = np.minimum(np.floor((np.arange(new, dtype=np.float32) + centre) * step), old - 1)
+        first_readers, exact = np.searchsorted(sources, np.arange(old + 1)), np.arange(old + 1.0) * factor
+        for theirs in (exact.astype(np.float32) - centre, (exact - centre).astype(np.float32)):
+            if not np.array_equal(np.minimum(np.ceil(theirs), new), first_readers):
+                return False
+    return True
+
+
+_FORWARD = Adapter(whole_signature, plain_switches)
+_BACKWARD = {
+    "nearest": _FORWARD._replace(matches_pytorch=partial(_transposes_its_forward, 0.0)),
+    "nearest_exact": _FORWARD._replace(matches_pytorch=partial(_transposes_its_forward, 0.5)),
+    "linear": _FORWARD._replace(switches=scattering_switches),
+}
+ADAPTERS = {
+    operator_name(mode, axes) + suffix: adapter
+    for mode in MODES
+    for axes in (1, 2, 3)
+    for suffix, adapter in (("", _FORWARD), ("_backward", _BACKWARD[mode]))
+}
