@@ -27,8 +27,8 @@ _WHOLE_NUMBERS = re.compile(r"\[(-?[0-9]{1,15}(, ?|(?=\])))*\]|-?[0-9]{1,15}")
 _OTHER_FORM = "calls of an overload that the runtime does not serve"
 OTHER_OPS = "other ops"
 _REASONS = {  # the first pattern that is found gives the reason; None is for what lies around or inside a call
-    r"^aten::(conv(_transpose)?\dd|linear|matmul|einsum|\w*_conv\w*)$": None,
-    r"^aten::((adaptive_)?(max|avg)_pool\dd(_with_indices)?|(batch|instance|group|layer|rms)_norm|\w+_impl_index)$": None,
+    r"^aten::(conv(_transpose)?\dd|linear|matmul|einsum|\w*_conv\w*|_batch_norm_impl_index)$": None,
+    r"^aten::((adaptive_)?(max|avg)_pool\dd(_with_indices)?|(batch|instance|group|layer|rms)_norm)$": None,
     r"autograd::|^\w+Backward\d*$|^aten::_\w*(cudnn|flash|efficient)_attention": None,
     r"(?i)attention|mm(_|$)|addmv|::mv$|rnn|lstm|gru": "other products and layers that pretune does not tune",
     r"pool": "other pooling that pretune does not tune",

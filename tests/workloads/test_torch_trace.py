@@ -171,7 +171,7 @@ def test_the_oldest_traces_have_no_scalars_either():
     events = op("addmm", BIAS, A, B, "1", "1"), op("convolution", X, W, None, *WINDOW), op("avg_pool2d", X, "[2]")
     workload = read(trace(*events, without=["Input Strides", "Concrete Inputs"]))
     assert workload.problems == [Gemm(dtype="f16", epilogue="bias", **LINEAR)]
-    assert "stride and padding are not recorded (PyTorch 2.1 and later do): 2" in noted(workload)
+    assert "options are not recorded (PyTorch 2.1 and later do): 2" in noted(workload)
     assert read(trace(scaled(), without=["Input Strides"])).problems == [FP8_LINEAR]
 
 
@@ -186,7 +186,7 @@ def test_the_oldest_traces_have_no_scalars_either():
         (op("_convolution", X, W, None, *WINDOW, "False", "False", "True", "True"), "bypass"),
         (op("max_pool2d_with_indices", X, "[3, 3]", "[]", "[0, 0]", "[2, 2]", "False"), "dilated pooling"),
         (op("avg_pool2d", X, "[3, 3]", "[]", "[0, 0]", "False", "True", "4"), "divisor"),
-        (op("adaptive_avg_pool2d", X, "[1, 1]"), "adaptive and other pooling"),
+        (op("fractional_max_pool2d", X, "[1, 1]"), "other pooling"),
     ],
 )
 def test_what_the_runtime_leaves_to_pytorch_is_named(event, reason):

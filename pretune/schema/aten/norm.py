@@ -136,7 +136,7 @@ def _posed(
     if wanted is not None:
         if not wanted[0] or (any(wanted[1:]) and not fields["weight"]):
             raise NotServed("norms' gradients that leave out the input or the weight")
-        fields |= {"direction": "backward", "bias": wanted[2], "frozen": not any(wanted[1:])}
+        fields |= {"direction": "backward", "bias": bool(wanted[2]), "frozen": not any(wanted[1:])}
 
     def held(operand: Operand) -> TensorMeta:
         if operand.name in ("x", "y", "dx", "dy"):

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from pretune.schema.aten import NotServed, attention
+from pretune.torch.internals import TORCH_DTYPES, described
 from pretune.torch.operators import ADAPTERS, AtenCall
 from pretune.torch.trace.as_on_gpu import AsOnGpu
 from pretune.torch.trace.known_values import KnownValues
@@ -113,14 +114,14 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             return result
         for each in posed:
             self._found.add(each.problem)
-        # The CPU chooses other layouts than the GPU, and the layers after it would follow.
+        # The CPU chooses other layouts and types than the GPU, and the calls after it would follow.
         returned = iter([meta for each in posed for meta in each.returns.values()])
 
         def relaid(tensor: Tensor) -> Tensor:
             meta = next(returned, None)
-            if meta is None or meta.shape != tensor.shape or meta.strides == tensor.stride():
+            if meta is None or meta.shape != tensor.shape or meta == described(tensor):
                 return tensor
-            return tensor.new_empty_strided(meta.shape, meta.strides)
+            return tensor.new_empty_strided(meta.shape, meta.strides, dtype=TORCH_DTYPES[meta.dtype])
 
         return pytree.tree_map_only(Tensor, relaid, result)
 

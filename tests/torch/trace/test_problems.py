@@ -72,8 +72,9 @@ def test_autocast_and_tf32_are_a_gpus():
         "f16",
         "f16",
         "f32",
+        "f32",
     ]
-    assert [each.dtype for each in pretune.torch.problems(volumes(), x)] == ["tf32", "f32", "f32"]
+    assert [each.dtype for each in pretune.torch.problems(volumes(), x)] == ["tf32", "f32", "f32", "f32"]
     assert [each.dtype for each in pretune.torch.problems(nn.Linear(10, 4), x)] == ["f32"]
 
 
@@ -237,7 +238,7 @@ def test_a_compiled_model_gets_no_eager_keys(how):
 def test_a_real_run_gives_its_calls_and_leaves_the_model_alone():
     model, x = nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4), nn.Linear(4, 6)).eval(), torch.randn(3, 8)
     found = profiled(torch.compile(model, backend="eager"), (x,), {}, True, BF16)
-    assert found == pretune.torch.problems(model, x, training=True, autocast=BF16) and len(found) == 5
+    assert found == pretune.torch.problems(model, x, training=True, autocast=BF16) and len(found) == 7
     assert not model.training and model[0].weight.grad is None and not model[1].running_mean.any()
 
 
