@@ -2,7 +2,6 @@
 
 from pretune.workloads import (
     cublaslt_log,
-    hipblaslt,
     miopen,
     model_config,
     onnx_model,
@@ -14,17 +13,8 @@ from pretune.workloads import (
 from pretune.workloads.source import Source
 from pretune.workloads.tally import Tally, Unreadable
 
-FORMATS = (  # the first that recognises a source reads it
-    onnx_model,
-    torch_trace,
-    model_config,
-    cublaslt_log,
-    miopen,
-    hipblaslt,
-    tunableop,
-    own_json,
-    spreadsheet,
-)
+# The first that recognises a source reads it.
+FORMATS = (onnx_model, torch_trace, model_config, cublaslt_log, miopen, tunableop, own_json, spreadsheet)
 _HINTS = {
     b"PK\x03\x04": "it is a zip archive or a workbook: unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "it is a workbook: save the sheet as CSV",
@@ -38,6 +28,8 @@ def read_source(source: Source, tally: Tally) -> None:
         if known.recognises(source):
             known.read(source, tally)
             return
+    if any(sign in source.preview for sign in ("hipblaslt-bench", "grouped_gemm")):
+        raise Unreadable(f"{tally.label}: {spreadsheet.HIPBLASLT}")
     if first := next(source.content(tally), None):
         titles = "; ".join(known.TITLE for known in reversed(FORMATS))
         raise Unreadable(f"{tally.label}, line {first[0]}: {first[1][:40]!r} begins no known format ({titles})")

@@ -9,9 +9,13 @@ from pretune.schema.errors import BadInput
 from pretune.workloads.entries import add_entry
 from pretune.workloads.source import Source, is_blank_or_comment
 from pretune.workloads.spellings import KNOWN, field_name
-from pretune.workloads.tally import Tally
+from pretune.workloads.tally import Tally, Unreadable
 
 TITLE = "CSV with a header of field names"
+HIPBLASLT = (
+    "hipblaslt-bench's commands and results are not read. Their sizes are column-major: "
+    "write them as a CSV of pretune's fields, with m and n swapped, and transA and transB too"
+)
 
 _FAILED_FORMULA = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 
@@ -31,7 +35,9 @@ def read(source: Source, tally: Tally) -> None:
         return
     header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     columns = [header[0] or "the unnamed first", *header[1:]]  # pandas writes its row numbers there
-    if {"transa", "transb"} <= {name.lower() for name in header}:  # BLAS's spelling
+    if {"transb", "compute_type"} <= (names := {name.lower() for name in header}):
+        raise Unreadable(f"{tally.label}: {HIPBLASLT}")
+    if {"transa", "transb"} <= names:  # BLAS's spelling
         tally.note(
             "took m, n and k as row-major; in hipblaslt-bench's and other BLAS tables they are column-major: "
             "swap the headings of m and n, and of transA and transB"
