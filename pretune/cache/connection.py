@@ -13,9 +13,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError
 
-from pretune.cache.address import Address, host_and_port, parse_url, redact
-
-__all__ = ["broker_settings", "client_for", "connect", "redact", "tls_context"]
+from pretune.cache.address import Address, host_and_port, parse_url
 
 
 def connect(url: str, timeout_s: float = 5.0) -> redis.Redis:
@@ -36,7 +34,7 @@ def client_for(address: Address, timeout_s: float) -> redis.Redis:
     return _with_tls_context(sentinels.master_for(address.master), address)
 
 
-def broker_settings(url: str, timeout_s: float = 5.0) -> dict[str, Any]:
+def broker_settings(url: str) -> dict[str, Any]:
     """Celery's broker_url, broker_use_ssl and broker_transport_options. They hold passwords: do not log them."""
     address = parse_url(url)
     username, password = (quote(part or "", safe="") for part in (address.username, address.password))
@@ -48,7 +46,7 @@ def broker_settings(url: str, timeout_s: float = 5.0) -> dict[str, Any]:
         scheme = "sentinel" if address.master else "redis" + "s" * address.tls
         broker_url = ";".join(f"{scheme}://{login}{host_and_port(host)}/{address.db}" for host in address.hosts)
     if address.master:  # Celery asks them in turn, so it passes over a silent one quickly
-        options = {"master_name": address.master, "sentinel_kwargs": _sentinel_login(address, min(timeout_s, 1.0))}
+        options = {"master_name": address.master, "sentinel_kwargs": _sentinel_login(address, timeout_s=1.0)}
     return {"broker_url": broker_url, "broker_use_ssl": _tls(address) or False, "broker_transport_options": options}
 
 

@@ -140,12 +140,12 @@ class PlanReader(ABC):
         return list(dict.fromkeys(map(problem_key, held)))
 
     def by_key(self, target_id: str, keys: Iterable[str]) -> Iterator[tuple[str, Record | Miss]]:
-        for batch in batches(keys):
-            for key, data in zip(batch, self.read(target_id, batch), strict=True):
-                yield key, decode_record(data, target_id, key, self.keyring)
+        return (
+            (key, found if isinstance(found, Miss) else found.record) for key, found in self.stored(target_id, keys)
+        )
 
     def stored(self, target_id: str, keys: Iterable[str]) -> Iterator[tuple[str, Stored | Miss]]:
-        """The same for copying, which must not lose a signature or a later release's fields."""
+        """With their bytes, since a copy must not lose a signature or a later release's fields."""
         for batch in batches(keys):
             for key, data in zip(batch, self.read(target_id, batch), strict=True):
                 found = decode_record(data, target_id, key, self.keyring)
@@ -172,5 +172,6 @@ class PlanReader(ABC):
         return checked_attachment(self.read_attachment(digest), digest)
 
     def with_attachments(self, record: Record) -> Tuned:
-        digests = record.attachments
-        return Tuned(record, {digest: data for digest in sorted(digests) if (data := self.attachment(digest))})
+        return Tuned(
+            record, {digest: data for digest in sorted(record.attachments) if (data := self.attachment(digest))}
+        )

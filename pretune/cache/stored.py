@@ -75,7 +75,7 @@ def pack_record(record: Record) -> bytes:
 def open_record(data: bytes) -> Record:
     """Raises NewerVersion if no plan of it is of use to this release, or DamagedData."""
     try:
-        return wire.unpack_record(data)
+        return wire.unpack(data, Record, "record")
     except NewerVersion:
         fields, plans = Pieces.of(data)
         known = [entry for entry in plans if _is_known(wire.decode(entry, _Entry, "record").plan)]

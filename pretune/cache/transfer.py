@@ -15,17 +15,17 @@ def export_snapshot(
     library: PlanReader,
     path: Path,
     target_ids: Collection[str] | None = None,
-    keys: Collection[str] | Mapping[str, Collection[str]] | None = None,
+    keys: Mapping[str, Collection[str]] | None = None,
 ) -> tuple[Written, Counter[str]]:
-    """Write some or all of a library: `keys` may differ by target.
+    """Write a library, or only some targets and each one's `keys`.
 
     Also returns how many records were left out, by the reason of their Miss.
     """
     left_out: Counter[str] = Counter()
     chosen = [known for known in library.targets() if target_ids is None or known.id in target_ids]
-    wanted = keys if isinstance(keys, Mapping) else dict.fromkeys((known.id for known in chosen), keys)
     parts = [
-        Part(each.info, _usable(library, each.id, wanted[each.id], left_out), library.bans(each.id)) for each in chosen
+        Part(each.info, _usable(library, each.id, keys[each.id] if keys else None, left_out), library.bans(each.id))
+        for each in chosen
     ]
     return write_snapshot(path, parts, library), left_out
 

@@ -23,7 +23,8 @@ from pretune.cli.common import (
 from pretune.cli.coverage import MinCoverageOption, coverage, parse_coverage, percent, require_coverage
 from pretune.cli.workload_options import takes_workload
 from pretune.report.results import result_of
-from pretune.schema.problem import describe_problem, problem_fields, problem_key
+from pretune.report.rows import figures_json, item_json
+from pretune.schema.problem import describe_problem
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Record
 from pretune.schema.target import Target
@@ -73,26 +74,12 @@ def _target(library: PlanReader, given: str | None) -> str | None:
 
 
 def _row(item: Item, target_id: str | None, found: Record | Miss) -> dict[str, Any]:
-    record = found if isinstance(found, Record) else None
     result = result_of(item.problem, found, None)
-    best = next(iter(result.plans), None)
     return {
-        "problem": problem_fields(item.problem),
-        "name": item.name,
-        "key": problem_key(item.problem),
-        "target": target_id,
-        "hit": record is not None,
-        "best_us": result.best_us,
-        "heuristic_us": result.heuristic_us,
-        "speedup": result.speedup,
-        "plan": best and best.plan,
-        "plan_id": best and best.id,
-        "baseline": result.baseline,
-        "baseline_us": result.baseline_us,
-        "served_us": result.served_us,
-        "served_plan_id": result.served_plan_id,
-        "held_back": result.held_back,
-        "effort": record and record.evidence.effort,
+        **item_json(item, target_id),
+        "hit": isinstance(found, Record),
+        **figures_json(result),
+        "effort": found.evidence.effort if isinstance(found, Record) else None,
         "reason": found.reason if isinstance(found, Miss) else None,
         "ranges": result.ranges,
     }

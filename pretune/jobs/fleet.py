@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from redis import OutOfMemoryError, RedisError, ResponseError
 
-from pretune.cache.connection import connect, redact
+from pretune.cache.address import redact
+from pretune.cache.connection import connect
 from pretune.cache.keys import LAST_USED
 from pretune.cache.migration import migrate_cache, migrate_jobs
 from pretune.cache.plans import PlanStore

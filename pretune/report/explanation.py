@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from pretune.backends.devices import NoGpu
 from pretune.cache.library import PlanReader
+from pretune.ops.table import deviceless_heuristics
 from pretune.report.job_states import add_job_states
 from pretune.report.results import Result, result_of, target_info
+from pretune.report.rows import item_json
 from pretune.schema.errors import PlanError
 from pretune.schema.family import Span
 from pretune.schema.fusion import Fusion, can_fuse
 from pretune.schema.plan import Plan, describe_plan
-from pretune.schema.problem import Problem, problem_fields, problem_key
+from pretune.schema.problem import Problem
 from pretune.schema.record import Record
 from pretune.schema.target import TargetInfo
 from pretune.workloads import Item, Workload
@@ -26,10 +29,8 @@ class Explanation(NamedTuple):
     instant: list[Plan] | None  # what the op's library proposes without a GPU; None if it cannot be asked
 
     def as_json(self) -> dict[str, Any]:
-        item = self.item
         return {
-            **{"problem": problem_fields(item.problem), "key": problem_key(item.problem), "name": item.name},
-            **{"count": item.count, "per_step": item.per_step, "target": self.target_id},
+            **item_json(self.item, self.target_id),
             "hit": self.result.is_tuned,
             **msgspec.structs.asdict(self.result),
             "fusion": self.fusion,
@@ -44,32 +45,21 @@ def explanations(
     stored = library.answers(target_id, problems)
     results = [result_of(problem, found, info.ceilings) for problem, found in zip(problems, stored, strict=True)]
     add_job_states(queue_url, target_id, problems, results)
-    heuristics = _DevicelessHeuristics(info, note)
+    can_ask = info.device_properties is not None
     for item, found, result in zip(workload.items, stored, results, strict=True):
         problem = item.problem.typical if isinstance(item.problem, Span) else item.problem
         record = found if isinstance(found, Record) and found.plans and problem is item.problem else None
         fusion = can_fuse(problem, info.target, record) if problem.fused else None
-        yield Explanation(item, target_id, result, fusion, heuristics.of(problem))
-
-
-class _DevicelessHeuristics:
-    """The plans that a library proposes for a target with no GPU at hand. If it cannot be asked, one note says why."""
-
-    def __init__(self, info: TargetInfo, note: Callable[[str], None]) -> None:
-        self._info, self._note = info, note
-        self._possible = info.device_properties is not None
-
-    def of(self, problem: Problem) -> list[Plan] | None:
-        if not self._possible:
-            return None
-        from pretune.backends.devices import NoGpu
-        from pretune.ops.table import deviceless_heuristics
-
         try:
-            return deviceless_heuristics(problem, self._info)
+            instant = _instant_heuristics(problem, info) if can_ask else None
         except NoGpu as error:
-            self._possible = False
-            self._note(f"instant heuristics are not listed: {error}")
-            return None
-        except PlanError:
-            return []
+            instant, can_ask = None, False
+            note(f"instant heuristics are not listed: {error}")
+        yield Explanation(item, target_id, result, fusion, instant)
+
+
+def _instant_heuristics(problem: Problem, info: TargetInfo) -> list[Plan] | None:
+    try:
+        return deviceless_heuristics(problem, info)
+    except PlanError:
+        return []

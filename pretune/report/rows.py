@@ -1,4 +1,4 @@
-"""A workload's problems as the rows of a table."""
+"""A workload's problems as the rows of a table, or as lines of JSON."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -9,6 +9,11 @@ import msgspec
 from pretune.report.results import Result
 from pretune.schema.problem import describe_problem, moved_bytes, problem_fields, problem_key
 from pretune.workloads import Item
+
+_FIGURES = (
+    *("heuristic_us", "best_us", "speedup", "tflops", "heuristic_flushed_us"),
+    *("baseline", "baseline_us", "served_us", "served_plan_id", "rate", "rate_unit", "held_back"),
+)
 
 
 class Row(msgspec.Struct, kw_only=True):
@@ -47,6 +52,19 @@ def rows_of(items: Sequence[Item]) -> list[Row]:
         )
         for item, description, label in zip(items, descriptions, labels, strict=True)
     ]
+
+
+def item_json(item: Item, target_id: str | None) -> dict[str, Any]:
+    named = {"problem": problem_fields(item.problem), "key": problem_key(item.problem), "name": item.name}
+    return named | {"count": item.count, "per_step": item.per_step, "target": target_id}
+
+
+def figures_json(result: Result) -> dict[str, Any]:
+    """What is served, and the plan that ranks first."""
+    best = next(iter(result.plans), None)
+    line = {name: getattr(result, name) for name in _FIGURES}
+    line |= {"best_flushed_us": best and best.flushed_us, "plan": best and best.plan, "plan_id": best and best.id}
+    return line | {"workspace_bytes": best and best.workspace_bytes}
 
 
 def _labels(names: Sequence[str], descriptions: Sequence[str]) -> list[str]:

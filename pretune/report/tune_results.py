@@ -5,15 +5,9 @@ from typing import Any, NamedTuple
 
 from pretune.jobs.job import Failure
 from pretune.report.results import Result, result_of
-from pretune.report.rows import Row, rows_of
-from pretune.schema.problem import problem_fields, problem_key
+from pretune.report.rows import Row, figures_json, item_json, rows_of
 from pretune.schema.record import Record
 from pretune.workloads import Item
-
-_FIGURES = (
-    *("heuristic_us", "best_us", "speedup", "tflops", "heuristic_flushed_us"),
-    *("baseline", "baseline_us", "served_us", "served_plan_id", "rate", "rate_unit", "held_back"),
-)
 
 
 class TuneResult(NamedTuple):
@@ -38,15 +32,12 @@ def result_rows(results: Sequence[TuneResult]) -> list[Row]:
 
 def json_line(tuned: TuneResult) -> dict[str, Any]:
     item, target_id, outcome, cached = tuned
-    line: dict[str, Any] = {"problem": problem_fields(item.problem), "key": problem_key(item.problem)}
-    line |= {"name": item.name, "count": item.count, "per_step": item.per_step, "target": target_id}
+    line = item_json(item, target_id)
     if outcome is None:
         return line | {"state": "left"}
     if isinstance(outcome, Failure):
         return line | {"state": "failed", "reason": outcome.reason, "detail": outcome.detail}
     result = result_of(item.problem, outcome, None)
-    best = next(iter(result.plans), None)
-    line |= {"state": "cached" if cached else "tuned"} | {name: getattr(result, name) for name in _FIGURES}
-    line |= {"best_flushed_us": best and best.flushed_us, "plan": best and best.plan, "plan_id": best and best.id}
-    line |= {"workspace_bytes": best and best.workspace_bytes} | ({"ranges": result.ranges} if result.ranges else {})
+    line |= {"state": "cached" if cached else "tuned"} | figures_json(result)
+    line |= {"ranges": result.ranges} if result.ranges else {}
     return line | {name: getattr(outcome.evidence, name) for name in ("effort", "seconds", "tried", "rejected")}

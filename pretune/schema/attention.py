@@ -81,9 +81,9 @@ class Attention(Operation, frozen=True, kw_only=True, tag="attention"):
     def _settle_numbers(self) -> None:
         fields.flag("causal", self.causal)
         if self.scale is not None:
-            scale = _real("scale", self.scale)
+            scale = fields.real("scale", self.scale, -1e30, 1e30)
             force_setattr(self, "scale", None if isclose(scale, self.head_dim**-0.5, rel_tol=1e-14) else scale)
-        dropout = 0.0 if self.dropout is None else _real("dropout", self.dropout)
+        dropout = 0.0 if self.dropout is None else fields.real("dropout", self.dropout, -1e30, 1e30)
         if not 0 <= dropout < 1:
             raise ProblemError("dropout", f"must be at least 0 and less than 1, got {dropout}")
         force_setattr(self, "dropout", dropout or None)
@@ -217,9 +217,3 @@ def _gaps(shape: Shape, strides: Shape, heads_first: bool) -> Shape:
             gaps[axis] = 0 if strides[axis] == packed else strides[axis]
             packed = strides[axis] * shape[axis]
     return tuple(gaps) if any(gaps) else ()
-
-
-def _real(field: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not -1e30 < value < 1e30:
-        raise ProblemError(field, f"expected a number below 1e30, got {reprlib.repr(value)}")
-    return float(value) + 0.0

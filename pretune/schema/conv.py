@@ -1,6 +1,5 @@
 """The convolution problem."""
 
-import reprlib
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -103,14 +102,12 @@ class Conv(Operation, frozen=True, kw_only=True, tag="conv"):
         residual = "none" if self.residual is None else fields.choice("residual", self.residual, RESIDUALS)
         if activation == "identity" and residual != "none":
             residual = "before_activation"
-        slope: Any = self.negative_slope
-        if isinstance(slope, bool) or not isinstance(slope, int | float) or not -1e6 <= slope <= 1e6:
-            raise ProblemError("negative_slope", f"expected a number from -1e6 to 1e6, got {reprlib.repr(slope)}")
+        slope = fields.real("negative_slope", self.negative_slope, -1e6, 1e6)
         if activation != "leaky_relu" and slope != DEFAULT_SLOPE:
             raise ProblemError("negative_slope", f"applies to leaky_relu only, and the activation is {activation}")
         force_setattr(self, "activation", activation)
         force_setattr(self, "residual", None if residual == "none" else residual)
-        force_setattr(self, "negative_slope", DEFAULT_SLOPE if slope == DEFAULT_SLOPE else float(slope) + 0.0)
+        force_setattr(self, "negative_slope", DEFAULT_SLOPE if slope == DEFAULT_SLOPE else slope)
         for name, unfused in _UNFUSED.items():
             if getattr(self, name) != unfused and self.direction == "backward_filter":
                 raise ProblemError(name, "cannot be fused with backward_filter")

@@ -2,7 +2,7 @@
 
 import reprlib
 from math import prod
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from pretune.schema.dtypes import itemsize, storage
@@ -22,6 +22,12 @@ def whole(field: str, value: Any, least: int = 1, most: int = MAX_SIZE) -> int:
     if not least <= value <= most:
         raise ProblemError(field, f"must be from {least} to {most}, got {reprlib.repr(value)}")
     return int(value)
+
+
+def real(field: str, value: Any, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | Real) or value < least or not value <= most:
+        raise ProblemError(field, f"expected a number from {least:g} to {most:g}, got {reprlib.repr(value)}")
+    return float(value) + 0.0  # so that -0.0 has the key of 0.0
 
 
 def flag(field: str, value: Any) -> bool:

@@ -9,7 +9,7 @@ from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 from pretune.schema.errors import BadInput
 from pretune.schema.plan import Composite, CublasLtPlan, CudnnPlan, KernelPlan, Plan
-from pretune.schema.problem import Problem, parse_problem
+from pretune.schema.problem import Problem, as_problem
 from pretune.schema.record import Record
 from pretune.schema.target import Target
 
@@ -54,14 +54,9 @@ def can_fuse(problem: Problem | Mapping[str, Any], target: Target | str, record:
 
 
 def resolve(problem: Problem | Mapping[str, Any], target: Target | str) -> tuple[Problem, Target]:
-    if not isinstance(problem, Problem | Mapping):
-        raise BadInput(f"expected a Conv, a Gemm or a dict of their fields, got {type(problem).__name__}")
     if not isinstance(target, Target | str):
         raise BadInput(f"expected a Target or its id, got {type(target).__name__}")
-    return (
-        parse_problem(problem) if isinstance(problem, Mapping) else problem,
-        Target.parse(target) if isinstance(target, str) else target,
-    )
+    return as_problem(problem), Target.parse(target) if isinstance(target, str) else target
 
 
 def _verdict(objections: Iterator[str], ground: str) -> Verdict:

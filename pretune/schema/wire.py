@@ -9,8 +9,6 @@ import msgspec
 from msgspec import inspect
 
 from pretune.schema.errors import DamagedData, NewerVersion, UnknownChoice
-from pretune.schema.problem import Problem
-from pretune.schema.record import Record
 
 T = TypeVar("T")
 
@@ -84,14 +82,6 @@ def _is_unknown(value: Any, kind: inspect.Type) -> bool:
 
 def _has_tag(value: Any, struct: inspect.StructType) -> bool:
     return isinstance(value, dict) and value.get(struct.tag_field) == struct.tag
-
-
-def unpack_problem(data: bytes) -> Problem:
-    return unpack(data, Problem, "problem")  # type: ignore[arg-type]
-
-
-def unpack_record(data: bytes) -> Record:
-    return unpack(data, Record, "record")
 
 
 def attachment_digest(attachment: bytes) -> str:

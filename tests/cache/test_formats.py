@@ -14,6 +14,7 @@ from pretune.cache.transfer import check_snapshot
 from pretune.schema import wire
 from pretune.schema.plan import Composite, CublasLtPlan, CudnnPlan, Inner, KernelPlan, NumpyPlan, plan_id
 from pretune.schema.problem import parse_problem, problem_key
+from pretune.schema.record import Record
 from pretune.schema.target import Ceilings, Target, TargetInfo
 from tests.support.records import H200, gemm, pool, tuned
 
@@ -73,7 +74,7 @@ def test_golden_plan_ids():
 
 def test_golden_record():
     data = bytes.fromhex((GOLDEN / "record-1.hex").read_text())
-    assert wire.unpack_record(data) == AS_STORED
+    assert wire.unpack(data, Record, "record") == AS_STORED
 
 
 def test_golden_snapshot():

@@ -108,7 +108,9 @@ def test_a_reader_keeps_the_file_that_it_opened(path):
 def test_an_export_says_what_it_left_out(store, redis_client, tmp_path):
     store.publish_many(RESULTS[:2])
     redis_client.hset(keys.plans("cpu"), problem_key(gemm(2)), b"rubbish")
-    written, left_out = export_snapshot(store, tmp_path / "plans", keys=[problem_key(gemm(m)) for m in (1, 2, 3)])
+    written, left_out = export_snapshot(
+        store, tmp_path / "plans", keys={"cpu": [problem_key(gemm(m)) for m in (1, 2, 3)]}
+    )
     assert (written.records, written.attachments, left_out) == (1, 0, {"damaged": 1, "absent": 1})
 
 

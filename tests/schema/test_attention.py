@@ -12,7 +12,7 @@ from pretune.schema.attention_call import attention_call
 from pretune.schema.calls import Strided
 from pretune.schema.errors import ProblemError
 from pretune.schema.family import families
-from pretune.schema.problem import describe_problem, parse_problem, problem_fields, problem_key
+from pretune.schema.problem import Problem, describe_problem, parse_problem, problem_fields, problem_key
 from tests.support.attention import KINDS, attention, random_attention
 
 
@@ -60,7 +60,7 @@ def test_spellings_of_one_problem_have_one_key(one, other):
 
 def test_the_canonical_form_lasts_through_fields_bytes_and_families():
     for problem in (*KINDS.values(), *map(random_attention, range(200))):
-        assert parse_problem(problem_fields(problem)) == problem == wire.unpack_problem(wire.pack(problem))
+        assert parse_problem(problem_fields(problem)) == problem == wire.unpack(wire.pack(problem), Problem, "problem")
         assert all(family.at(family.sizes_of(problem)) == problem for family in families(problem))
 
 

@@ -10,9 +10,9 @@ from msgspec.structs import asdict
 
 from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
 from pretune.schema.gemm import EPILOGUES, Gemm
-from pretune.schema.problem import moved_bytes, parse_problem, problem_fields, problem_key
+from pretune.schema.problem import Problem, moved_bytes, parse_problem, problem_fields, problem_key
 from pretune.schema.tensor import LAYOUTS
-from pretune.schema.wire import pack, unpack_problem
+from pretune.schema.wire import pack, unpack
 
 CONV = {"op": "conv", "dtype": "f16", "input": [2, 8, 10, 12], "weight": [16, 8, 3, 3]}
 GEMM = {"op": "gemm", "dtype": "bf16", "m": 6, "n": 10, "k": 14}
@@ -130,7 +130,7 @@ def gemms(draw):
 def test_the_canonical_form_is_a_fixed_point(problem):
     assert type(problem)(**asdict(problem)) == problem
     assert parse_problem(problem_fields(problem)) == problem
-    assert unpack_problem(pack(problem)) == problem
+    assert unpack(pack(problem), Problem, "problem") == problem
 
 
 def addresses(operand):

@@ -7,8 +7,8 @@ import pytest
 from pretune.schema.box import Box
 from pretune.schema.errors import DamagedData, ProblemError
 from pretune.schema.family import Span, families
-from pretune.schema.problem import describe_problem, parse_problem, parse_problems, problem_fields, problem_key
-from pretune.schema.wire import pack, unpack_problem
+from pretune.schema.problem import Problem, describe_problem, parse_problem, parse_problems, problem_fields, problem_key
+from pretune.schema.wire import pack, unpack
 
 LINEAR = {"op": "gemm", "dtype": "bf16", "m": 8, "n": 24, "k": 16, "trans_b": True}
 WEIGHT_GRADIENT = {"op": "gemm", "dtype": "bf16", "m": 24, "n": 16, "k": 8, "trans_a": True}
@@ -64,7 +64,7 @@ def test_a_range_covers_every_size_in_it_with_few_jobs(entry):
     assert isinstance(found[0], Span) and len(found) <= 4
     assert [each for each in members(entry) if not any(holds(covering, each) for covering in found)] == []
     for each in found:
-        assert unpack_problem(pack(each)) == each
+        assert unpack(pack(each), Problem, "problem") == each
         assert parse_problem(msgspec.json.decode(msgspec.json.encode(problem_fields(each)))) == each
 
 
@@ -105,7 +105,7 @@ def test_a_bad_range_names_its_cause(entry, words):
 @pytest.mark.parametrize("change", [{"places": [["input", 4]] * 3}, {"low": [1, 1, 1]}, {"high": [1]}])
 def test_a_stored_span_that_is_none_of_its_family_is_damaged(change):
     with pytest.raises(DamagedData):
-        unpack_problem(pack(msgspec.to_builtins(parse_problem(CONV | IMAGES)) | change))
+        unpack(pack(msgspec.to_builtins(parse_problem(CONV | IMAGES)) | change), Problem, "problem")
 
 
 def test_what_is_left_of_a_box_is_exactly_the_sizes_outside_the_others():

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from pretune.schema.conv import Conv
 from pretune.schema.errors import ProblemError
 from pretune.schema.gemm import Gemm
-from pretune.schema.problem import describe_problem, parse_problem, problem_key
-from pretune.schema.wire import pack, unpack_problem
+from pretune.schema.problem import Problem, describe_problem, parse_problem, problem_key
+from pretune.schema.wire import pack, unpack
 
 CONV = {"op": "conv", "dtype": "f16", "input": [2, 8, 10, 12], "weight": [16, 8, 3, 3]}
 GEMM = {"op": "gemm", "dtype": "bf16", "m": 6, "n": 10, "k": 14}
@@ -73,5 +73,5 @@ def test_any_value_is_refused_clearly_or_gives_a_storable_problem(entry):
     except ProblemError as error:
         assert len(str(error)) < 400
     else:
-        assert problem_key(unpack_problem(pack(problem))) == problem_key(problem)
+        assert problem_key(unpack(pack(problem), Problem, "problem")) == problem_key(problem)
         assert describe_problem(problem).startswith(entry["op"])

@@ -4,6 +4,7 @@ import pytest
 from pretune.schema import wire
 from pretune.schema.errors import DamagedData, NewerVersion
 from pretune.schema.plan import Composite, CublasLtPlan, Inner
+from pretune.schema.record import Record
 from tests.support.records import gemm, tuned
 
 NESTED = Composite("pad", (), (Inner(gemm(), CublasLtPlan(66)),))
@@ -30,5 +31,5 @@ def test_an_unknown_name_is_newer_at_any_depth_and_a_wrong_value_is_damage(path,
         part = part[step]
     part[path[-1]] = value
     with pytest.raises(DamagedData) as raised:
-        wire.unpack_record(wire.pack(record))
+        wire.unpack(wire.pack(record), Record, "record")
     assert raised.type is error

@@ -10,6 +10,7 @@ from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import Composite, NumpyPlan, plan_id
 from pretune.schema.problem import describe_problem
+from pretune.schema.record import Record
 from pretune.search.contract import Untunable
 from pretune.search.measure.ceilings import target_info
 from pretune.search.tuning import recheck
@@ -32,7 +33,7 @@ def test_heuristic_and_tuned_plans_are_right(device, problem):
     assert untuned.plan(problem).source == "heuristic"
 
     tuned = search(device, problem)
-    assert wire.unpack_record(wire.pack(tuned.record)) == tuned.record
+    assert wire.unpack(wire.pack(tuned.record), Record, "record") == tuned.record
     assert not tuned.record.evidence.rejected.keys() & {"unwritten", "out_of_bounds", "input_changed"}
     keep(tuned)
     runtime = Runtime(device=device)
