@@ -140,9 +140,8 @@ class PlanReader(ABC):
         return list(dict.fromkeys(map(problem_key, held)))
 
     def by_key(self, target_id: str, keys: Iterable[str]) -> Iterator[tuple[str, Record | Miss]]:
-        return (
-            (key, found if isinstance(found, Miss) else found.record) for key, found in self.stored(target_id, keys)
-        )
+        for key, found in self.stored(target_id, keys):
+            yield key, found if isinstance(found, Miss) else found.record
 
     def stored(self, target_id: str, keys: Iterable[str]) -> Iterator[tuple[str, Stored | Miss]]:
         """With their bytes, since a copy must not lose a signature or a later release's fields."""
@@ -172,6 +171,5 @@ class PlanReader(ABC):
         return checked_attachment(self.read_attachment(digest), digest)
 
     def with_attachments(self, record: Record) -> Tuned:
-        return Tuned(
-            record, {digest: data for digest in sorted(record.attachments) if (data := self.attachment(digest))}
-        )
+        digests = record.attachments
+        return Tuned(record, {digest: data for digest in sorted(digests) if (data := self.attachment(digest))})

@@ -45,7 +45,7 @@ def serving(address: tuple[str, int], answer: Callable[[str], Page]) -> Iterator
                 self.wfile.write(body)
 
         def log_message(self, *arguments: object) -> None:
-            """Probes come every few seconds, and are not news."""
+            """Requests are not logged, since probes come every few seconds."""
 
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET

@@ -137,7 +137,8 @@ class Override:
     def _keep_route(self, signature: Any, route: Route, *, is_known: bool = False) -> Route:
         note_caller()
         missed = route.families if route.missed else ()
-        self._settled &= is_known or bool(self._missed_families.get(missed))  # one more size of those is no news
+        # A new size of a family that has already missed does not restart the warm-up.
+        self._settled &= is_known or bool(self._missed_families.get(missed))
         if missed:
             self._missed_families.add(missed, True)
         route = self.routes.add(signature, route)

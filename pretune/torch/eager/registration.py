@@ -41,7 +41,7 @@ class Registration:
         if earlier := _holders.get((self._name, self._key)):
             earlier.remove()
         _holders[self._name, self._key] = self
-        self.original = _pytorchs_kernel(self._name, self._key)
+        self.original = _original_kernel(self._name, self._key)
         self._library = C._dispatch_library("IMPL", "aten", "", __file__, 0)
         with _overriding():
             self._library.impl(self._name, self._key, self._kernel, False)
@@ -66,7 +66,7 @@ def _kernel(name: str, key: str) -> Callable[..., Any]:
     return kernel
 
 
-def _pytorchs_kernel(name: str, key: str) -> Callable[..., Any]:
+def _original_kernel(name: str, key: str) -> Callable[..., Any]:
     """The active one. If that is PyTorch's own override, the program can switch it off, and ATen's then takes over."""
     overrides = getattr(sys.modules.get(_NATIVE), "_aten_override_libs", {})
     if (name, key) not in overrides:

@@ -35,22 +35,22 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
         self.in_one_kernel = False
         self.dropout = 0.0  # of the nn.MultiheadAttention that is running
         self._known, self._leave_out, self._attend = known, leave_out, attend
-        self._hollowed: dict[int, tuple[Tensor, Tensor]] = {}
+        self._meta_tensors: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def hollow(self, tensor: Tensor) -> Tensor:
+    def to_meta(self, tensor: Tensor) -> Tensor:
         """Whether a weight requires a gradient decides how `matmul` folds a batch, even in inference."""
         if isinstance(tensor, FakeTensor):
             return tensor
-        if id(tensor) not in self._hollowed:
+        if id(tensor) not in self._meta_tensors:
             if (made := self._known.copy_of(tensor)) is None:
                 made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-            self._hollowed[id(tensor)] = (tensor, made.requires_grad_(tensor.requires_grad))
-        return self._hollowed[id(tensor)][1]
+            self._meta_tensors[id(tensor)] = (tensor, made.requires_grad_(tensor.requires_grad))
+        return self._meta_tensors[id(tensor)][1]
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name == "__deepcopy__":
-            return self.hollow(args[0])
+            return self.to_meta(args[0])
         args, kwargs = pytree.tree_map_only(Tensor, self._off_the_gpu, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = "cpu"
@@ -80,7 +80,7 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
     def _off_the_gpu(self, tensor: Tensor) -> Tensor:
         """A CPU tensor that is no parameter, buffer or input keeps its values, which control flow may read."""
         keeps = tensor.is_cpu and not tensor.requires_grad and not self._known.is_stale(tensor)
-        return tensor if keeps else self.hollow(tensor)
+        return tensor if keeps else self.to_meta(tensor)
 
     def _attention(
         self, function: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any

@@ -49,9 +49,9 @@ class KnownValues(TorchDispatchMode):  # type: ignore[misc]
             return function(*args, **kwargs)
         if not function._schema.is_mutable:
             with suppress(*NEEDS_VALUES):
-                hollow = function(*args, **kwargs)
-                if not all(map(_is_worth_computing, _tensors(hollow))):
-                    return hollow
+                on_meta = function(*args, **kwargs)
+                if not all(map(_is_worth_computing, _tensors(on_meta))):
+                    return on_meta
         with _disable_current_modes():
             result = function(*args, **kwargs)
         self._known.update(map(_storage, _tensors(result)))

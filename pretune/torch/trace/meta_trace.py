@@ -34,7 +34,7 @@ def without_data(
         torch.compiler.set_stance("force_eager"),
         fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
     ):
-        state, inputs, named = pytree.tree_map_only(Tensor, as_on_gpu.hollow, (state, inputs, named))
+        state, inputs, named = pytree.tree_map_only(Tensor, as_on_gpu.to_meta, (state, inputs, named))
         with as_on_gpu:
             inputs, named = pytree.tree_map(_copied, (inputs, named))
         with known, recorder:

@@ -37,11 +37,11 @@ class AttentionDispatch:
             return
         size = AttentionSize(q.shape, k.shape, training, (q.dtype, q.device, mask is None, dropout, causal, scale))
         name = substitute(training, *arguments)
-        self._substitute = _PYTORCHS[name] if name else None
-        self._is_one_of_many, self._patience = lengths.is_one_of_many(size), size.patience
+        self._substitute = _PYTORCH_KERNELS[name] if name else None
+        self._is_one_of_many, self._break_even_calls = lengths.is_one_of_many(size), size.break_even_calls
         self.visits, self._is_slight = lengths.visits_of(size), size.is_slight
         if (run := lengths.run_of(size)) and name and self._is_one_of_many:
-            self.run, self._patience = (run, name), RUN * self._patience
+            self.run, self._break_even_calls = (run, name), RUN * self._break_even_calls
 
     def stop_awaiting(self, *_: Tensor) -> None:
         self.awaited = max(0, self.awaited - 1)
@@ -59,7 +59,7 @@ class AttentionDispatch:
         self.kernel = self._planned
         if self.visits and ((bound and bound.in_range) or (self._is_one_of_many and not choice)):
             # cuDNN's plan for this very size is the fastest. Its build pays once the size stays, as it does in a graph.
-            stays = route.calls > self._patience or C._cuda_isCurrentStreamCapturing()
+            stays = route.calls > self._break_even_calls or C._cuda_isCurrentStreamCapturing()
             is_slower = not (self._is_slight or isinstance(self._planned, PlannedAttention))
             self.kernel = self._planned or self._substitute
             if stays or (is_slower and self.kernel and self.visits.has_come_before(route.calls)):
@@ -69,7 +69,7 @@ class AttentionDispatch:
 
 def _kernel_of(route: Route, choice: Choice) -> Kernel:
     plan = choice.plan
-    return _PYTORCHS[plan.name] if isinstance(plan, PyTorchPlan) else PlannedAttention(route.bound[0], choice)
+    return _PYTORCH_KERNELS[plan.name] if isinstance(plan, PyTorchPlan) else PlannedAttention(route.bound[0], choice)
 
 
 def _if_aligned(
@@ -78,4 +78,4 @@ def _if_aligned(
     return None if (address_of(q) | address_of(k) | address_of(v)) & 15 else call(q, k, v, *rest)[0]
 
 
-_PYTORCHS: dict[str, Kernel] = {name: partial(_if_aligned, call) for name, call in CALLS.items()}
+_PYTORCH_KERNELS: dict[str, Kernel] = {name: partial(_if_aligned, call) for name, call in CALLS.items()}

@@ -37,7 +37,7 @@ class AttentionSize(NamedTuple):
         return self.lost_us < _SLIGHT_US
 
     @property
-    def patience(self) -> int:
+    def break_even_calls(self) -> int:
         """After this many calls, going without its own plan has cost as much as building that would."""
         return int(BUILD_US / self.lost_us)
 

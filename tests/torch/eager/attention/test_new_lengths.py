@@ -29,8 +29,8 @@ def test_from_a_third_size_on_new_ones_are_avoided_and_prompts_follow_decoding()
 
 
 def test_the_larger_a_call_the_sooner_it_gets_its_own_plan():
-    assert size(1, 100).patience == 40_000
-    assert 32 < size(2048, batch=4, heads=32, training=True).patience < 128
+    assert size(1, 100).break_even_calls == 40_000
+    assert 32 < size(2048, batch=4, heads=32, training=True).break_even_calls < 128
 
 
 def test_a_small_cache_of_keys_that_grows_is_taken_in_runs():

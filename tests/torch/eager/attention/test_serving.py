@@ -272,7 +272,7 @@ def test_lengths_in_a_tuned_range_are_served_with_no_compiling(device, masked, m
     assert_same([run(length) for length in (100, 129, 170)], theirs, 4e-3)
     assert pretune.torch.stats()["served"] == 3 and not kernels(partial(run, 131))
     if device == "cuda":
-        monkeypatch.setattr(new_lengths.AttentionSize, "patience", 1)
+        monkeypatch.setattr(new_lengths.AttentionSize, "break_even_calls", 1)
         assert [kernels(partial(run, 133)) for _ in range(2)] == [set(), {"cudnn"}]
 
 
@@ -317,7 +317,7 @@ def test_new_lengths_avoid_cudnn_until_one_stays(masked, monkeypatch):
     if kernels(partial(run, 40)) != {"cudnn"}:
         pytest.skip("on this GPU, PyTorch does not choose cuDNN")
     theirs, other = run(43), {"efficient" if masked else "flash"}
-    monkeypatch.setattr(new_lengths.AttentionSize, "patience", 3)
+    monkeypatch.setattr(new_lengths.AttentionSize, "break_even_calls", 3)
     pretune.torch.enable()
     assert [kernels(partial(run, length)) for length in (40, 41, 42, 40)] == [{"cudnn"}, {"cudnn"}, other, {"cudnn"}]
     assert_same(run(43), theirs, 4e-3)
