@@ -2,7 +2,6 @@ import pytest
 
 from pretune.jobs.job import Failure, Spec
 from pretune.jobs.store import JobStore
-from pretune.schema.problem import problem_key
 from tests.support.records import H200
 from tests.support.reports import UNTUNED, fill_cache, write_entries
 
@@ -23,6 +22,6 @@ def fleet(redis_url, redis_client, monkeypatch):
     monkeypatch.setenv("PRETUNE_URL", redis_url)
     fill_cache()
     jobs = JobStore(redis_client, H200)
-    jobs.enqueue({problem_key(UNTUNED): Spec(UNTUNED)}, "standard", "normal")
+    jobs.enqueue([Spec(UNTUNED)], "standard", "normal")
     jobs.beat("worker", 60, ready=True)
     jobs.fail("worker", jobs.claim("worker", 60).key, Failure("untunable", "it needs <b>90</b> GiB\nand more"), 1.0)

@@ -7,7 +7,6 @@ from pretune.jobs.job import Spec
 from pretune.jobs.pools import join_pool
 from pretune.jobs.store import JobStore
 from pretune.report.units import duration, share
-from pretune.schema.problem import problem_key
 from tests.support.records import H200, H200_UPGRADED
 from tests.support.redis_server import RedisServer
 from tests.support.reports import CASES, HOSTILE, UNTUNED, fill_cache, publish_cases, write_entries
@@ -63,7 +62,7 @@ def test_jobs_and_pools_are_read_from_the_brokers_redis(redis_url, workload, cli
         monkeypatch.setenv("PRETUNE_URL", redis_url)
         monkeypatch.setenv("PRETUNE_BROKER_URL", broker.url)
         fill_cache()
-        JobStore(client, H200).enqueue({problem_key(UNTUNED): Spec(UNTUNED)}, "standard", "normal")
+        JobStore(client, H200).enqueue([Spec(UNTUNED)], "standard", "normal")
         join_pool(client, "old", H200, replace=True)
         join_pool(client, "new", H200_UPGRADED, replace=True)
         old, new = json.loads(cli("report", workload, "--pool", "old", "--pool", "new", "--json").out)["totals"]
