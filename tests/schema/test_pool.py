@@ -56,7 +56,7 @@ def test_ceil_adds_no_window_that_starts_past_the_input(size, window, stride, pa
     ("change", "field", "cause"),
     [
         ({"window": 115}, "window", "spans 115 on axis 2, the padded input 114"),
-        ({"window": 0}, "window", "missing"),
+        ({"window": 0}, "window", "from 1"),
         ({"window": []}, "window", "missing"),
         ({"window": [3, 3, 3]}, "window", "one per spatial axis"),
         ({"stride": [2, 0]}, "stride", "from 1"),
