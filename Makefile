@@ -8,7 +8,7 @@ JOBS ?= 3
 demo:
 	scripts/environment.sh demo
 	scripts/programs.sh redis-server
-	.venv/bin/pretune tune demo
+	scripts/demo.sh
 
 test:
 	scripts/environment.sh test

@@ -5,14 +5,6 @@ ARG BASE=python:3.12-slim
 FROM ${BASE}
 USER root
 
-# For `pretune tune`, which starts a Redis of its own. Leave it empty for a fleet's image or a base with no apt.
-ARG APT_PACKAGES=redis-server
-RUN if [ -n "$APT_PACKAGES" ]; then \
-        apt-get update \
-        && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $APT_PACKAGES \
-        && rm -rf /var/lib/apt/lists/*; \
-    fi
-
 # pretune's extras. `auto` takes the bindings that suit the base's PyTorch, or with no PyTorch cuda13,cuda13-libs.
 ARG EXTRAS=auto
 # What `auto` first installs in a base with neither PyTorch nor CUDA libraries. Workers time plans against its calls.

@@ -57,8 +57,7 @@ def test_an_installed_copy_tunes_and_serves(way, repository, tmp_path):
     assert {path.suffix for path in shipped} >= {".cu", ".lua", ".sql", ".js", ".css", ".html", ".typed"}
     (tmp_path / "one.jsonl").write_text('{"op": "gemm", "dtype": "f32", "m": 8, "n": 8, "k": 8}')
     pretune, tune = tmp_path / "env/bin/pretune", ("tune", "one.jsonl", "--device", "cpu", "--effort", "quick")
-    assert "install redis-server" in run(pretune, *tune, cwd=tmp_path, status=1, PATH=str(tmp_path)).stderr
-    run(pretune, *tune, cwd=tmp_path)
+    run(pretune, *tune, cwd=tmp_path, PATH=str(tmp_path))
     assert json.loads(run(pretune, "lookup", "one.jsonl", "--json", cwd=tmp_path).stdout)["hit"]
     run(pretune, "report", "one.jsonl", cwd=tmp_path)
     assert "m=8 n=8 k=8" in (tmp_path / "report.html").read_text()

@@ -57,7 +57,7 @@ def settled_state(home: Path) -> list[FileState] | None:
 
 
 @contextmanager
-def edit_home(home: Path, keyring: Keyring = NO_KEYS) -> Iterator[Store]:
+def edit_home(home: Path, keyring: Keyring = NO_KEYS, *, check: bool = True) -> Iterator[Store]:
     """A store whose changes are saved together if the block ends well. Other writers wait meanwhile."""
     from pretune.cache.database import VERSION, Database
 
@@ -65,7 +65,7 @@ def edit_home(home: Path, keyring: Keyring = NO_KEYS) -> Iterator[Store]:
         try:
             home.mkdir(parents=True, exist_ok=True)
             fcntl.flock(stack.enter_context((home / "plans.lock").open("ab")), fcntl.LOCK_EX)
-            damage = _rebuild_if_damaged(home / DATABASE_NAME)
+            damage = _rebuild_if_damaged(home / DATABASE_NAME) if check else None
         except OSError as error:
             raise BadInput(f"cannot keep plans in {home}: {error.strerror}; set PRETUNE_HOME") from error
         plans = stack.enter_context(Database(home / DATABASE_NAME, "rwc"))

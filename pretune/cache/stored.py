@@ -68,7 +68,7 @@ class Holdings(NamedTuple):
 
 
 def pack_record(record: Record) -> bytes:
-    absent = {name for name in ("baseline", "ranges", "attachment") if not getattr(record, name)}
+    absent = {name for name in ("baseline", "ranges", "attachment", "calls") if not getattr(record, name)}
     return wire.pack({name: value for name, value in msgspec.structs.asdict(record).items() if name not in absent})
 
 

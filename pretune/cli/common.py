@@ -21,6 +21,10 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 TargetOption = Annotated[
     str | None, typer.Option("--target", metavar="ID", help="A target id, as `pretune target` prints it.")
 ]
+FromTargetOption = Annotated[
+    str | None,
+    typer.Option(metavar="ID", help="In place of a workload, the problems that this target has records for."),
+]
 TargetsOption = Annotated[
     list[str] | None, typer.Option("--target", metavar="ID", help="A target id. May be given several times.")
 ]

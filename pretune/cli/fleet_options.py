@@ -27,6 +27,7 @@ DevicesOption = Annotated[
 ]
 DeviceOption = Annotated[str, typer.Option("--device", metavar="N|cpu", help="A GPU's index, or cpu.")]
 RetryOption = Annotated[bool, typer.Option("--retry-failed", help="Give failed jobs another three tries.")]
+ForceOption = Annotated[bool, typer.Option("--force", help="Tune again what has a record.")]
 CompleteOption = Annotated[
     bool, typer.Option("--complete", help="In place of a workload, every record that must be timed or verified again.")
 ]

@@ -17,17 +17,18 @@ from pretune.worker.vitals import DEFAULT_LEASE_S, Report, Vitals
 
 
 @contextmanager
-def own_device(name: DeviceName, fleet: Fleet | None) -> Iterator[LeasedDevice]:
-    done = threading.Event()
+def own_device(name: DeviceName, fleet: Fleet | None, vitals: Vitals | None = None) -> Iterator[LeasedDevice]:
+    """`vitals.sleep` is called while a request runs too, and may raise to abandon it."""
+    done, vitals = threading.Event(), vitals or Vitals(_tell)
 
     def keep_lease() -> None:
         while not done.wait(DEFAULT_LEASE_S / 9):
             with suppress(RedisError):
                 leased.lease.renew()
 
-    with closing(DeviceProcess(name)) as device:
+    with closing(DeviceProcess(name, lambda: vitals.sleep(0))) as device:
         try:
-            leased = LeasedDevice(device, fleet, Vitals(_tell), DEFAULT_LEASE_S)
+            leased = LeasedDevice(device, fleet, vitals, DEFAULT_LEASE_S)
             threading.Thread(target=keep_lease, daemon=True).start()
             yield leased
         except (SearchError, DeviceFault, DeviceFailing) as error:

@@ -11,20 +11,21 @@ from typing import Annotated, Any
 import typer
 from redis import RedisError
 
-from pretune.cli.common import JsonOption, PoolsOption, TargetsOption, UrlOption, note, print_json
+from pretune.cli.common import FromTargetOption, JsonOption, PoolsOption, TargetsOption, UrlOption, note, print_json
 from pretune.cli.estimates import estimate_fields, estimate_line, job_lines, left_lines, print_dry_run
 from pretune.cli.fleet_options import (
     BudgetOption,
     CompleteOption,
     DryRunOption,
     EffortOption,
+    ForceOption,
     RetryOption,
     WorkspaceOption,
     interrupt_on_sigterm,
     parse_budget,
     parse_limit,
 )
-from pretune.cli.progress import wait_visibly
+from pretune.cli.progress import showing_progress
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Priority
@@ -74,9 +75,8 @@ def submit(
         int, typer.Option(min=0, metavar="SECONDS", help="Wait this long for a target to be registered.")
     ] = 0,
     retry_failed: RetryOption = False,
-    from_target: Annotated[
-        str | None, typer.Option(metavar="ID", help="Submit every problem that this target has a record for.")
-    ] = None,
+    force: ForceOption = False,
+    from_target: FromTargetOption = None,
     complete: CompleteOption = False,
     misses: Annotated[bool, typer.Option("--misses", help="Submit what runtimes missed.")] = False,
     follow: Annotated[bool, typer.Option("--follow", help="Go on submitting misses until stopped.")] = False,
@@ -93,6 +93,8 @@ def submit(
     sources = sum((workload is not None, misses, from_target is not None, complete))
     if sources > 1 or not (sources or retry_failed):
         raise BadInput("give one of WORKLOAD, --misses, --from-target and --complete, or --retry-failed alone")
+    if force and (misses or not sources):
+        raise BadInput("--force goes with a WORKLOAD, --from-target or --complete")
     if not misses and (follow or min_calls > 1 or gpu_hours is not None):
         raise BadInput("--follow, --min-calls and --gpu-hours go with --misses")
     if follow and (wait or retry_failed or dry_run or budget is not None):
@@ -110,6 +112,7 @@ def submit(
         retry_failed=retry_failed,
         wait_for_target=wait_for_target,
         budget=parse_budget(budget),
+        force=force,
     )
     destinations, workload = Destinations.named(target, pool), workload and to_tune(workload)
     budgeted = with_budget(make_order(options), FOLLOW_GPU_HOURS if gpu_hours is None else gpu_hours)
@@ -160,7 +163,8 @@ def _wait(fleet: Fleet, batch: Batch, timeout_s: float | None, as_json: bool) ->
         if not fleet.jobs(target_id).counts().workers:
             note(f"{target_id} has no worker at the moment; waiting for one")
     try:
-        wait_visibly(batch, timeout_s=timeout_s)
+        with showing_progress(batch.progresses) as show:
+            batch.wait(timeout_s, show)
     except WaitTimeout as late:
         note(f"pretune: {late}")
     endings = [_summary(progress.submission) | _ending(progress) for progress in batch.progresses]

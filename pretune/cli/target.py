@@ -35,7 +35,7 @@ def target(
         leased = stack.enter_context(own_device(name, fleet))
         facts = leased.facts
         if fleet:
-            targets.register(fleet.cache, leased.target_info(fleet))
+            targets.register(fleet.cache, leased.target_info(fleet.plans.targets()))
             if pool:
                 join_pool(fleet.queue, pool, facts.target.id, replace=True)
             note("Registered" + (f" as the target of the pool {pool}" if pool else ""))

@@ -17,6 +17,7 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # first served first
 Reason = Literal["untunable", "error", "crashed", "lost", "damaged", "newer"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
+MAX_TRIES = 3  # as in jobs.lua
 MAX_WORKSPACE_LIMIT = 1 << 40
 MAX_DETAIL_CHARACTERS = 4000
 SECONDS_BUCKETS = (0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -28,6 +29,8 @@ class Spec(msgspec.Struct, frozen=True, omit_defaults=True):
     problem: Problem
     workspace_limit: int = DEFAULT_SEARCH_WORKSPACE_LIMIT
     limit_is_default: bool = False  # the user set none, so a plan may also take as much as the baseline
+    calls: float = 0  # which its record keeps
+    force: bool = False  # tune it even if it has a record
 
     @property
     def limit(self) -> int | None:

@@ -202,6 +202,16 @@ function actions.fail(worker, key, reason, detail, seconds, final)
   if final == '1' then fail(key, reason, detail) else spend_attempt(key, reason, detail) end
 end
 
+-- A job that ran outside the queue has failed or, with no reason, succeeded. One that is in the queue stays as it is.
+function actions.note_outcome(key, spec, sizes, effort, reason, detail)
+  local state = redis.call('HGET', job(key), 'state')
+  if state and (state ~= 'failed' or not lists(key, sizes)) then return end
+  actions.cancel(key)
+  if not reason then return end
+  redis.call('HSET', job(key), 'effort', effort, 'spec', spec, 'sizes', sizes)
+  fail(key, reason, detail)
+end
+
 -- To the back, since the job may itself be what makes a GPU throttle or fail, and must not block the others.
 function actions.release(worker, key, why)
   despite_full_memory()

@@ -46,13 +46,17 @@ def is_incomplete(problem: Problem, stored: Record | Miss, pytorch: str) -> bool
     return needs_completing(stored, pytorch)
 
 
-def needs_job(problem: Problem, stored: Record | Miss, effort: Effort, pytorch: str) -> bool:
+def needs_job(problem: Problem, stored: Record | Miss, effort: Effort, pytorch: str, force: bool = False) -> bool:
+    if force and isinstance(stored, Record) and not isinstance(stored, LaterRecord):
+        return True
     return needs_tuning(problem, stored, effort) or is_incomplete(problem, stored, pytorch)
 
 
-def search_effort(problem: Problem, stored: Record | Miss, effort: Effort, pytorch: str) -> Effort:
+def search_effort(problem: Problem, stored: Record | Miss, effort: Effort, pytorch: str, force: bool = False) -> Effort:
     """A quick search completes one problem's record. A range is completed by tuning it again at its own effort."""
     efforts = [effort if needs_tuning(problem, stored, effort) else EFFORTS[0]]
+    if force and isinstance(stored, Record):
+        efforts += effort, stored.evidence.effort
     if isinstance(problem, Span) and isinstance(stored, Record):
         efforts += _incomplete_efforts(problem, stored, pytorch)
         efforts += (held.effort for held in _unchecked_ranges(FamilyRanges(stored)))

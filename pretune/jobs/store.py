@@ -153,10 +153,12 @@ class JobStore:
 
     def fail(self, worker: str, key: str, failure: Failure, seconds: float, *, final: bool = True) -> None:
         """Unless it is final, the failure costs one of the job's three tries."""
-        detail, half = failure.detail, MAX_DETAIL_CHARACTERS // 2
-        if len(detail) > MAX_DETAIL_CHARACTERS:
-            detail = f"{detail[:half]}\n...\n{detail[-half:]}"
-        self._do("fail", worker, key, failure.reason, detail.encode(errors="replace"), seconds, int(final))
+        self._do("fail", worker, key, *_shortened(failure), seconds, int(final))
+
+    def note_outcome(self, spec: Spec, effort: Effort, failure: Failure | None) -> None:
+        """Of a job that ran outside this queue."""
+        job = problem_key(spec.problem), pack(spec), sizes_text(spec.problem), EFFORTS.index(effort)
+        self._do("note_outcome", *job, *(_shortened(failure) if failure else ()))
 
     def release(self, worker: str, key: str, why: str) -> None:
         """Put the job behind the others of its priority. It keeps its tries."""
@@ -194,3 +196,10 @@ class JobStore:
         removed = self.cancel(self.keys("queued") + self.keys("failed"))
         self._do("drop_if_unused", *celery_queue(queue_name(self.target_id)))
         return removed
+
+
+def _shortened(failure: Failure) -> tuple[str, bytes]:
+    detail, half = failure.detail, MAX_DETAIL_CHARACTERS // 2
+    if len(detail) > MAX_DETAIL_CHARACTERS:
+        detail = f"{detail[:half]}\n...\n{detail[-half:]}"
+    return failure.reason, detail.encode(errors="replace")

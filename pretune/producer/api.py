@@ -4,24 +4,23 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypedDict, Unpack, cast
 
 from pretune import settings
 from pretune.cache.misses import MAX_CALLS, count_newer
-from pretune.cache.reading import PlanReader
 from pretune.jobs.fleet import Fleet, open_fleet, plain_errors
 from pretune.jobs.job import MAX_WORKSPACE_LIMIT, PRIORITIES, Priority
-from pretune.jobs.needs import is_incomplete
 from pretune.producer import misses
 from pretune.producer.batch import Batch
 from pretune.producer.budget import Calls, submit_best_first
 from pretune.producer.destinations import Destinations
 from pretune.producer.options import amount, switch
+from pretune.producer.stored import incomplete, workload_of
 from pretune.producer.submit import Order, Submission, retry_failed
 from pretune.schema.errors import BadInput
 from pretune.schema.fields import choice, whole
 from pretune.schema.problem import Problem, as_problem, parse_problems
-from pretune.schema.ranges import problems_of
 from pretune.schema.record import EFFORTS, Effort
 from pretune.schema.target import Target
 from pretune.workloads import Workload, read_workloads
@@ -42,6 +41,7 @@ class SubmitOptions(TypedDict, total=False):
     wait_for_target: float | None  # seconds
     budget: float | None  # seconds of GPU time, for each target
     dry_run: bool | None
+    force: bool | None
 
 
 class UnknownOption(BadInput, TypeError):
@@ -60,6 +60,7 @@ def make_order(options: SubmitOptions, effort: Effort = "standard", priority: Pr
         switch("retry_failed", given.get("retry_failed", False)),
         budget_s=None if budget is None else amount("budget", budget, "seconds"),
         dry_run=switch("dry_run", given.get("dry_run", False)),
+        force=switch("force", given.get("force", False)),
     )
 
 
@@ -100,20 +101,19 @@ class Producer:
         return self._to_each(options, queue, notes=notes)
 
     def submit_from(self, old_target: str, **options: Unpack[SubmitOptions]) -> Batch:
-        """Queue every problem that a target has a record for, by default for its GPU under other library versions."""
+        """Queue a target's problems with their calls and efforts, by default for its GPU under other libraries."""
         old, order = Target.parse(str(old_target)), make_order(options, priority="bulk")
         with plain_errors():
-            calls = {problem: 1 for record in self.fleet.plans.records(old.id) for problem in problems_of(record)}
-        if not calls:
-            raise BadInput(f"{old.id} has no records to submit; `pretune status` lists the targets")
+            workload, efforts = workload_of(self.fleet.plans, old.id)
+        calls, order = workload.calls, order if options.get("effort") else replace(order, efforts=efforts)
         return self._to_each(options, lambda each: submit_best_first(self.fleet, each, calls, order), successors_of=old)
 
-    def complete(self, listed_in: PlanReader | None = None, **options: Unpack[SubmitOptions]) -> Batch:
-        """Queue every record that needs completing, of those in the fleet's Redis or `listed_in`."""
+    def complete(self, **options: Unpack[SubmitOptions]) -> Batch:
+        """Queue every record that needs completing."""
         order = make_order(options, "quick", "bulk")
 
         def queue(target_id: str) -> Submission:
-            calls = incomplete(listed_in or self.fleet.plans, target_id, self.fleet.jobs(target_id).pytorch())
+            calls = incomplete(self.fleet.plans, target_id, self.fleet.jobs(target_id).pytorch())
             return submit_best_first(self.fleet, target_id, calls, order)
 
         return self._to_each(options, queue)
@@ -139,11 +139,6 @@ class Producer:
             target_ids = destinations.wait_for(self.fleet, wait_s)
             submissions = [queue(target_id) for target_id in target_ids]
             return Batch(self.fleet, submissions, [*notes, *destinations.remarks(self.fleet, target_ids)])
-
-
-def incomplete(plans: PlanReader, target_id: str, pytorch: str) -> Calls:
-    pairs = ((problem, record) for record in plans.records(target_id) for problem in problems_of(record))
-    return {problem: 1 for problem, record in pairs if is_incomplete(problem, record, pytorch)}
 
 
 def gather(given: Submittable | Iterable[Submittable]) -> tuple[Calls, list[str]]:

@@ -44,22 +44,22 @@ def schedule(
     """What a submit would do. It writes nothing. With `jobs`, those that stand failed are left out."""
     items = one_span_each(Item(problem, per_step=count) for problem, count in calls.items())
     calls = {item.problem: item.per_step or 0 for item in items}
-    submission, estimator = Submission(target_id, order.effort, order=order), Estimator.of(plans, target_id)
+    submission, estimator = Submission(target_id, order), Estimator.of(plans, target_id)
     estimates: dict[str, Estimate] = {}
     for problem, (key, stored) in zip(calls, plans.by_key(target_id, map(problem_key, calls)), strict=True):
-        wanted = needs_job(problem, stored, order.effort, pytorch)
+        wanted = needs_job(problem, stored, order.effort_of(key), pytorch, order.force)
         if key in estimates:
             submission.more_ranges += [problem] * wanted
             continue
         submission.problems[key], submission.outcomes[key] = problem, "tuned"
         if wanted:
-            effort = search_effort(problem, stored, order.effort, pytorch)
+            effort = search_effort(problem, stored, order.effort_of(key), pytorch, order.force)
             estimates[key] = estimator.estimate(problem, calls[problem], effort, stored)
     if jobs and not order.retry_failed:
         for keys in batches(list(estimates)):
             for key, state in zip(keys, jobs.states(keys, submission.problems), strict=True):
                 if isinstance(state, Failure):
-                    submission.outcomes[key] = "failed"
+                    submission.outcomes[key], submission.failures[key] = "failed", state
                     del estimates[key]
     submission.estimates = best_first(estimates)
     chosen = fitting(submission.estimates.items(), math.inf if order.budget_s is None else order.budget_s)
@@ -77,12 +77,11 @@ def submit_best_first(fleet: Fleet, target_id: str, calls: Calls, order: Order) 
     jobs = fleet.jobs(target_id)
     submission = schedule(fleet.plans, jobs, target_id, calls, order, jobs.pytorch())
     if not order.dry_run:
-        chosen = [each.problem for key, each in submission.estimates.items() if submission.outcomes[key] == "planned"]
-        chosen += [each for each in submission.more_ranges if submission.outcomes[problem_key(each)] == "planned"]
+        chosen = submission.chosen()
         if calls and not chosen:
             fleet.plans.note_use(target_id)
         try:
-            made = submit(fleet, target_id, chosen, order)
+            made = submit(fleet, target_id, chosen, order, submission.estimates)
         except NoPermissionError:  # the role `producer`
             made = post(fleet, target_id, chosen, order)
         submission.outcomes |= made.outcomes

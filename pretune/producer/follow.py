@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from redis import RedisError
 from redis.exceptions import NoPermissionError
@@ -15,7 +14,6 @@ from pretune.jobs.job import Failure
 from pretune.jobs.needs import needs_job, needs_tuning
 from pretune.producer.budget import submit_best_first
 from pretune.producer.submit import Submission
-from pretune.schema.problem import problem_key
 
 OUTAGE_S = 120.0
 _NO_JOB = ("planned", "over_budget")
@@ -64,10 +62,10 @@ class Progress:
             self.failures |= {key: state for key, state in states.items() if isinstance(state, Failure)}
             over = [key for key, state in states.items() if state is None]
             for key, stored in self._fleet.plans.by_key(self.submission.target_id, over):
-                problem = self.submission.problems.get(key)
-                if self.out_of_time and problem and needs_job(problem, stored, self.submission.effort, pytorch):
+                problem, effort = self.submission.problems.get(key), self.submission.order.effort_of(key)
+                if self.out_of_time and problem and needs_job(problem, stored, effort, pytorch):
                     self._leave(key)
-                elif needs_tuning(problem, stored, self.submission.effort):
+                elif needs_tuning(problem, stored, effort):
                     untrusted = isinstance(stored, Miss) and stored.reason == "untrusted" and stored.detail
                     self.failures[key] = Failure("lost", untrusted) if untrusted else VANISHED
         self.pending = pending
@@ -87,10 +85,8 @@ class Progress:
                 self.pending.remove(key)
                 self._leave(key)
         elif not self.pending:
-            left = (each for key, each in submission.estimates.items() if submission.outcomes[key] == "over_budget")
-            if calls := {each.problem: each.calls for each in left}:
-                calls |= {each: 0 for each in submission.more_ranges if submission.problems[problem_key(each)] in calls}
-                order = replace(submission.order, budget_s=submission.order.budget_s - self.spent_s)
+            calls, order = submission.rest(self.spent_s)
+            if calls:
                 more = submit_best_first(self._fleet, submission.target_id, calls, order)
                 submission.outcomes |= more.outcomes
                 submission.estimates |= more.estimates
@@ -107,7 +103,11 @@ class Progress:
         submission, unsettled = self.submission, {*self.pending, *self.failures}
         seen = (key for key, outcome in submission.outcomes.items() if outcome not in _NO_JOB and key not in unsettled)
         stored = self._fleet.plans.by_key(submission.target_id, seen)
-        gone = [key for key, found in stored if needs_tuning(submission.problems.get(key), found, submission.effort)]
+        gone = [
+            key
+            for key, found in stored
+            if needs_tuning(submission.problems.get(key), found, submission.order.effort_of(key))
+        ]
         self.pending += gone
         self._followed.update(gone)
 

@@ -18,7 +18,7 @@ from pretune.jobs.needs import needs_job
 from pretune.jobs.pools import check_pool_name, pool_targets
 from pretune.producer.destinations import Destinations
 from pretune.producer.submit import Order, Submission, submit
-from pretune.schema.errors import BadInput
+from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.problem import Problem, describe_problem, parse_problems, problem_fields, problem_key
 from pretune.schema.record import Effort
 from pretune.schema.target import Target
@@ -119,13 +119,15 @@ def has_messages_for(fleet: Fleet, pool: str) -> bool:
 
 def post(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Order) -> Submission:
     """`submit` for a user who may write only to the inbox. The outcomes are those that a worker would find now."""
-    submission, jobs = Submission(target_id, order.effort), fleet.jobs(target_id)
-    options = target_id, None, order.effort, order.priority, order.workspace_limit, order.retry_failed
+    if order.force:
+        raise PretuneError("this Redis user may not force a retune; that takes the role `fleet`")
+    submission, jobs = Submission(target_id, order), fleet.jobs(target_id)
+    options = order.priority, order.workspace_limit, order.retry_failed
     pytorch = jobs.pytorch()
     for batch in batches(problems):
         keys = list(map(problem_key, batch))
         found = zip(batch, fleet.plans.by_key(target_id, keys), strict=True)
-        wanted = [(key, problem) for problem, (key, it) in found if needs_job(problem, it, order.effort, pytorch)]
+        wanted = [(key, each) for each, (key, it) in found if needs_job(each, it, order.effort_of(key), pytorch)]
         submission.problems.update(zip(keys, batch, strict=True))
         submission.outcomes |= dict.fromkeys(keys, "tuned")
         for key, state in zip(dict(wanted), jobs.states(list(dict(wanted)), dict(wanted)), strict=True):
@@ -134,6 +136,9 @@ def post(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Order
             else:
                 submission.outcomes[key] = "waiting" if state else "queued"
         if wanted:
-            messages = (InboxMessage(problem_fields(problem), *options) for _, problem in wanted)
+            messages = (
+                InboxMessage(problem_fields(each), target_id, None, order.effort_of(key), *options)
+                for key, each in wanted
+            )
             submission.ticket = fleet.inbox.push([*map(msgspec.msgpack.encode, messages)])
     return submission

@@ -1,13 +1,14 @@
 """Queueing what is neither tuned nor queued."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Literal
 
-from pretune.cache.reading import Miss, batches
+from pretune.cache.reading import ABSENT, Miss, batches
 from pretune.jobs.fleet import Fleet
-from pretune.jobs.job import DailyBudget, Priority, Spec
+from pretune.jobs.job import DailyBudget, Failure, Priority, Spec
 from pretune.jobs.needs import needs_job
 from pretune.jobs.store import Enqueued
 from pretune.producer.estimate import Estimate
@@ -30,48 +31,72 @@ class Order:
     trusted: bool = True  # else its workspace limit changes no waiting job's, and narrows no record's
     budget_s: float | None = None  # the GPU time that each target may spend on it
     dry_run: bool = False
+    force: bool = False
+    efforts: Mapping[str, Effort] = field(default_factory=dict, hash=False)  # by key, where a problem has its own
 
-    def spec(self, problem: Problem, stored: Record | Miss) -> Spec:
-        limit = self.workspace_limit
-        if limit is None:
-            return Spec(problem, limit_is_default=True)
-        if not self.trusted and isinstance(stored, Record):
-            limit = max(limit, stored.evidence.workspace_limit)
-        return Spec(problem, limit)
+    def effort_of(self, key: str) -> Effort:
+        return self.efforts.get(key, self.effort)
 
 
 @dataclass
 class Submission:
     target_id: str
-    effort: Effort
+    order: Order
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # by problem key
     problems: dict[str, Problem] = field(default_factory=dict)
     more_ranges: list[Problem] = field(default_factory=list)  # of families that `problems` has another range of
     ticket: int | None = None  # the inbox's, if it went that way
-    order: Order = Order()
+    failures: dict[str, Failure] = field(default_factory=dict)  # of the jobs that had failed before
     estimates: dict[str, Estimate] = field(default_factory=dict)  # of the jobs, best first
 
     @property
     def counts(self) -> Counter[Outcome]:
         return Counter(self.outcomes.values())
 
+    def chosen(self) -> list[Problem]:
+        """The planned jobs, best first."""
+        problems = (*(each.problem for each in self.estimates.values()), *self.more_ranges)
+        return [problem for problem in problems if self.outcomes[problem_key(problem)] == "planned"]
 
-def submit(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Order) -> Submission:
+    def rest(self, spent_s: float) -> tuple[dict[Problem, float], Order]:
+        """What the budget left, and the order for the time that remains."""
+        calls = {
+            each.problem: each.calls for key, each in self.estimates.items() if self.outcomes[key] == "over_budget"
+        }
+        calls |= {each: 0 for each in self.more_ranges if self.problems[problem_key(each)] in calls}
+        return calls, replace(self.order, budget_s=(self.order.budget_s or 0) - spent_s)
+
+    def spec(self, problem: Problem, stored: Record | Miss = ABSENT) -> Spec:
+        order, estimate = self.order, self.estimates.get(problem_key(problem))
+        limit, calls = order.workspace_limit, estimate.calls if estimate else 0
+        if limit is None:
+            return Spec(problem, limit_is_default=True, calls=calls, force=order.force)
+        if not order.trusted and isinstance(stored, Record):
+            limit = max(limit, stored.evidence.workspace_limit)
+        return Spec(problem, limit, calls=calls, force=order.force)
+
+
+def submit(
+    fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Order, estimates: Mapping[str, Estimate] = {}
+) -> Submission:
     """Each batch is queued whole or not at all, and submitting again after any failure finishes the work."""
-    submission, jobs = Submission(target_id, order.effort), fleet.jobs(target_id)
+    submission, jobs = Submission(target_id, order, estimates=dict(estimates)), fleet.jobs(target_id)
     woken, pytorch = False, jobs.pytorch()
     fleet.plans.add_target(TargetInfo(Target.parse(target_id)))
-    for batch in batches(problems):
+    by_effort = groupby(problems, lambda problem: order.effort_of(problem_key(problem)))
+    for effort, batch in ((effort, batch) for effort, alike in by_effort for batch in batches(alike)):
         fleet.plans.note_use(target_id)
         keys = list(map(problem_key, batch))
         found = zip(batch, fleet.plans.by_key(target_id, keys), strict=True)
-        specs = [order.spec(problem, it) for problem, (_, it) in found if needs_job(problem, it, order.effort, pytorch)]
+        specs = [
+            submission.spec(each, it) for each, (_, it) in found if needs_job(each, it, effort, pytorch, order.force)
+        ]
         submission.problems.update(zip(keys, batch, strict=True))
         submission.outcomes |= dict.fromkeys(keys, "tuned")
         if specs:
             made = jobs.enqueue(
                 specs,
-                order.effort,
+                effort,
                 order.priority,
                 retry_failed=order.retry_failed,
                 keep_spec=not order.trusted,
@@ -91,4 +116,4 @@ def retry_failed(fleet: Fleet, target_id: str, priority: Priority) -> Submission
         fleet.plans.note_use(target_id)
         fleet.wake(target_id)
     problems = {key: spec.problem for key, spec in zip(keys, jobs.specs(keys), strict=True) if spec}
-    return Submission(target_id, "quick", dict.fromkeys(keys, "queued"), problems)
+    return Submission(target_id, Order("quick"), dict.fromkeys(keys, "queued"), problems)

@@ -151,6 +151,7 @@ class Record(msgspec.Struct, frozen=True):
     baseline: Baseline | None = None  # format 1 has none
     ranges: tuple[Range, ...] = ()  # if the problem is a family's; the first that holds a size has it
     attachment: str | None = None  # a family's: the digest of the compiled forms of all its plans
+    calls: Annotated[float, msgspec.Meta(ge=0)] = 0  # in the workload that it was tuned for, if that is known
 
     def __post_init__(self) -> None:
         if not (self.ranges if isinstance(self.problem, Span) else self.plans):

@@ -1,10 +1,11 @@
 """A device with the right to time on it: waiting for its lease, and for it to be free and well."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from pretune.cache.reading import KnownTarget
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.leases import GpuLease
 from pretune.schema.target import TargetInfo
@@ -51,9 +52,9 @@ class LeasedDevice:
                 self._vitals.sleep(pause_s)
                 pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
 
-    def target_info(self, fleet: Fleet) -> TargetInfo:
-        """What the fleet knows of this target; measured here if this is its first worker."""
-        for known in self._vitals.retrying(fleet.plans.targets):
+    def target_info(self, targets: Iterable[KnownTarget]) -> TargetInfo:
+        """What is known of this target; measured here if this is its first worker."""
+        for known in targets:
             if known.info.target == self.facts.target and known.info.ceilings is not None:
                 return known.info
         try:

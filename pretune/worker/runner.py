@@ -3,14 +3,18 @@
 import logging
 import time
 import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from pretune.cache.reading import Stored
+from pretune.cache.reading import ABSENT, Stored
 from pretune.cache.signing import SIGNING
-from pretune.jobs.fleet import Fleet
+from pretune.cache.writing import Store
 from pretune.jobs.job import Claim, Failure, Spec
 from pretune.jobs.needs import is_incomplete, needs_job, needs_tuning, search_effort, sizes_to_tune
+from pretune.jobs.store import JobStore
 from pretune.schema.errors import DamagedData, NewerVersion, PretuneError
 from pretune.schema.family import Span
 from pretune.schema.problem import describe_problem, problem_key
@@ -18,12 +22,16 @@ from pretune.schema.ranges import served_speedup
 from pretune.schema.record import DEFAULT_SEARCH_WORKSPACE_LIMIT, EFFORTS, Record, Tuned
 from pretune.schema.serving import serving
 from pretune.schema.wire import unpack
-from pretune.search.contract import DeviceBusy, SearchOptions, Untunable
+from pretune.search.contract import DeviceBusy, MemoryShort, SearchOptions, Untunable
 from pretune.worker.device.process import DeviceFault, SearchError, without_traceback
 from pretune.worker.device.protocol import Tune
 from pretune.worker.device.supervisor import DeviceFailing, examine, supervise
+from pretune.worker.job_list import JobList
 from pretune.worker.leased_device import LONGEST_PAUSE_S, LeasedDevice
-from pretune.worker.vitals import Vitals, WorkerOptions
+from pretune.worker.vitals import Vitals
+
+T = TypeVar("T")
+OpenPlans = Callable[[], AbstractContextManager[Store]]  # for one use, since a home is locked while it is open
 
 JOBS_PER_PROCESS = 500  # compiled engines stay loaded for as long as a device process lives
 
@@ -35,16 +43,22 @@ class NoSigningKey(PretuneError):
 
 
 class Runner:
-    def __init__(self, fleet: Fleet, leased: LeasedDevice, vitals: Vitals, options: WorkerOptions) -> None:
+    def __init__(
+        self,
+        jobs: JobStore | JobList,
+        plans: OpenPlans,
+        leased: LeasedDevice,
+        vitals: Vitals,
+        name: str,
+        lease_s: float,
+    ) -> None:
         self.idle_since: float | None = time.monotonic()
-        self._fleet = fleet
-        self._leased = leased
-        self._vitals = vitals
+        self.wake: Callable[[], object] = lambda: None  # tells other workers that a job may be waiting
+        self.waits_for_memory = True  # which other processes hold
+        self._jobs, self._plans, self._leased, self._vitals = jobs, plans, leased, vitals
         self._retrying = vitals.retrying
-        self._name = options.name
-        self._lease_s = options.lease_s
+        self._name, self._lease_s = name, lease_s
         self._target = leased.facts.target.id
-        self._jobs = fleet.jobs(self._target)
         self._searches = 0
         self._setbacks = 0  # in a row
 
@@ -82,7 +96,7 @@ class Runner:
         if claim is None:
             return
         if claim.waiting:
-            self._fleet.wake(self._target)
+            self.wake()
         try:
             self._run_job(claim)
         except (DeviceBusy, DeviceFailing) as setback:
@@ -92,15 +106,16 @@ class Runner:
             raise
         finally:
             if not claim.waiting:  # it may be back in line
-                self._fleet.wake(self._target)
+                self.wake()
 
     def _run_job(self, claim: Claim) -> None:
         started = time.monotonic()
         try:
             record = self._tune(claim)
-        except (DeviceBusy, DeviceFailing):
-            raise
         except Exception as error:
+            gives_up = isinstance(error, MemoryShort) and not self.waits_for_memory
+            if isinstance(error, DeviceBusy | DeviceFailing) and not gives_up:
+                raise
             seconds = time.monotonic() - started
             failure = self._blame(error)
             final = failure.reason != "crashed"
@@ -122,14 +137,14 @@ class Runner:
     def _tune(self, claim: Claim) -> Record | None:
         """Search and publish. None means that a good enough record is there already."""
         spec = unpack(claim.spec, Spec, "job").over(claim.sizes)
-        problem, plans = spec.problem, self._fleet.plans
+        problem = spec.problem
         if problem_key(problem) != claim.key:
             raise DamagedData("the job is damaged: it is filed under another problem's key")
-        options = self._retrying(lambda: self._search_options(spec, claim))
+        options = self._with_plans(lambda plans: self._search_options(plans, spec, claim))
         if options is None:
             return None
         log.info("job %s: %s, %s effort", claim.key, describe_problem(problem), options.effort)
-        banned = self._retrying(lambda: plans.barred(self._target, problem))
+        banned = self._with_plans(lambda plans: plans.barred(self._target, problem))
         self._searches += 1
         if self._searches % JOBS_PER_PROCESS == 0:
             self._leased.device.close()
@@ -142,16 +157,24 @@ class Runner:
         )
         if self._leased.lease.lost:
             raise DeviceBusy("another worker took this GPU's lease during the search")
-        outcome = self._retrying(lambda: plans.add_result(tuned))
+        tuned = replace(tuned, record=replace(tuned.record, calls=spec.calls))
+        outcome = self._with_plans(lambda plans: plans.add_result(tuned))
         if outcome == "banned":
             raise Untunable("every plan that was found has been banned")
         return tuned.record if outcome == "stored" else None
 
-    def _search_options(self, spec: Spec, claim: Claim) -> SearchOptions | None:
+    def _with_plans(self, action: Callable[[Store], T]) -> T:
+        def attempt() -> T:
+            with self._plans() as plans:
+                return action(plans)
+
+        return self._retrying(attempt)
+
+    def _search_options(self, plans: Store, spec: Spec, claim: Claim) -> SearchOptions | None:
         problem, pytorch, limit = spec.problem, self._leased.facts.pytorch, spec.limit
-        [(_, found)] = self._fleet.plans.stored(self._target, [claim.key])
-        stored, keyring = found.record if isinstance(found, Stored) else found, self._fleet.plans.keyring
-        if not needs_job(problem, stored, claim.effort, pytorch):
+        [(_, found)] = plans.stored(self._target, [claim.key])
+        stored, keyring = found.record if isinstance(found, Stored) else found, plans.keyring
+        if not needs_job(problem, stored, claim.effort, pytorch, spec.force):
             if is_incomplete(problem, stored, latest := self._jobs.pytorch()):
                 raise DeviceBusy(f"the job is for a worker with PyTorch {latest}")
             return None
@@ -160,9 +183,9 @@ class Runner:
         if isinstance(stored, Record) and not needs_tuning(problem, stored, claim.effort) and limit is None:
             made_with = stored.evidence.workspace_limit  # which completing keeps, if it was asked for
             limit = None if made_with == DEFAULT_SEARCH_WORKSPACE_LIMIT else made_with
-        effort = search_effort(problem, stored, claim.effort, pytorch)
+        effort = search_effort(problem, stored, claim.effort, pytorch, spec.force)
         if isinstance(problem, Span):
-            gaps = sizes_to_tune(problem, stored, effort, pytorch)
+            gaps = sizes_to_tune(problem, ABSENT if spec.force else stored, effort, pytorch)
             if isinstance(found, Stored) and not keyring.vouches(found.data):  # its ranges cannot be signed as they are
                 effort, gaps = max(effort, found.record.evidence.effort, key=EFFORTS.index), [problem.box]
                 for held in found.record.ranges:
@@ -184,7 +207,7 @@ class Runner:
                 return Failure("crashed", str(error))
             case SearchError() | NoSigningKey():
                 return Failure("error", str(error))
-            case Untunable():
+            case Untunable() | MemoryShort():
                 return Failure("untunable", str(error))
             case DamagedData():
                 return Failure("newer" if isinstance(error, NewerVersion) else "damaged", str(error))

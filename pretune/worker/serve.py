@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import msgspec
 from redis import RedisError
@@ -53,7 +53,10 @@ class Worker:
         self._vitals.retrying(lambda: jobs.leave(options.name, alive=False))
         self._vitals.retrying(lambda: jobs.beat(options.name, options.lease_s, ready=True, pytorch=pytorch))
         self._vitals.retrying(lambda: self._announce(info, first=True))
-        runner = Runner(self._fleet, leased, self._vitals, options)
+        runner = Runner(
+            jobs, lambda: nullcontext(self._fleet.plans), leased, self._vitals, options.name, options.lease_s
+        )
+        runner.wake = lambda: self._fleet.wake(target_id)
         baseline = f"PyTorch {pytorch}" if pytorch else "the library's first heuristic, without PyTorch"
         log.info("serving %s; the baseline is %s", target_id, baseline, extra={"fields": {"pytorch": pytorch or None}})
         self._vitals.set("ready", target=target_id)
@@ -66,7 +69,7 @@ class Worker:
         while True:
             try:
                 self._leased = LeasedDevice(self._device, self._fleet, self._vitals, self._options.lease_s)
-                return self._leased, self._leased.target_info(self._fleet)
+                return self._leased, self._leased.target_info(self._vitals.retrying(self._fleet.plans.targets))
             except PretuneError as error:
                 self._device.close()
                 self._vitals.set("failing", str(error))

@@ -12,6 +12,7 @@ from pretune.worker.device.process import DeviceName
 T = TypeVar("T")
 
 DEFAULT_LEASE_S = 45.0
+FAILING_S = 30  # how long every worker may be out of order before a command that has an end gives up
 
 # waiting: someone else has the GPU. offline: Redis is unreachable or refuses. failing: the device is.
 State = Literal["starting", "ready", "waiting", "offline", "failing", "stuck"]

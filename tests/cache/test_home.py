@@ -7,19 +7,15 @@ from contextlib import closing
 import pytest
 
 from pretune.cache.home import DATABASE_NAME, SNAPSHOT_NAME, edit_home, open_home
-from pretune.cache.mirror import HomeMirror
 from pretune.cache.reading import ABSENT, Stored
 from pretune.cache.snapshot import Part, Snapshot, write_snapshot
 from pretune.schema import wire
 from pretune.schema.errors import BadInput, DamagedData, NewerVersion
 from pretune.schema.merging import code_of, with_code
-from pretune.schema.plan import NumpyPlan, plan_id
 from pretune.schema.problem import problem_key
 from pretune.schema.target import CPU, TargetInfo
-from pretune.schema.wire import attachment_digest
-from tests.support.ranges import made_up, span
+from tests.support.ranges import made_up
 from tests.support.records import LATER_ENVELOPE, gemm, tuned, with_later_plan
-from tests.support.redis_server import RedisServer
 
 WRITER = """
 import os, sys
@@ -77,26 +73,6 @@ def earlier_home(home, *results, stored=()):
     return home / SNAPSHOT_NAME
 
 
-def test_a_mirror_borrows_only_what_is_asked_and_respects_others(pretune_home, redis_client):
-    with edit_home(pretune_home) as plans:
-        plans.publish_many(tuned(gemm(m), attachment=b"old") for m in (1, 2, 3))
-        plans.publish(tuned(gemm(5)))
-        plans.ban("cpu", problem_key(gemm(6)), ["0" * 12])
-    mirror = HomeMirror(pretune_home, redis_client)
-    mirror.get_many("cpu", map(gemm, (1, 2, 3, 4, 6)))
-    assert (mirror.count("cpu"), mirror.save(), mirror.barred("cpu", gemm(6))) == (3, 0, {"0" * 12: "banned"})
-    with edit_home(pretune_home) as plans:
-        plans.publish(tuned(gemm(1), plans=["theirs"]), replace=True)
-        plans.forget("cpu", [problem_key(gemm(2))])
-        plans.ban("cpu", problem_key(gemm(4)), [plan_id(NumpyPlan("fast"))])
-    ours = tuned(gemm(3), plans=["ours"], attachment=b"new")
-    mirror.publish_many([ours, tuned(gemm(4))], replace=True)
-    assert (mirror.save(), mirror.save()) == (2, 0)
-    assert best_plans(pretune_home) == {1: "theirs", 3: "ours", 4: "slow", 5: "fast"}
-    with open_home(pretune_home) as plans:
-        assert [plans.attachment(attachment_digest(code)) for code in (b"old", b"new")] == [None, b"new"]
-
-
 @pytest.mark.parametrize(
     ("first", "second", "winner"),
     [
@@ -106,26 +82,18 @@ def test_a_mirror_borrows_only_what_is_asked_and_respects_others(pretune_home, r
         ({"baseline": None}, {}, "second"),
     ],
 )
-def test_of_two_commands_the_better_result_stays(pretune_home, redis_client, first, second, winner):
-    mirror = HomeMirror(pretune_home, redis_client)
-    mirror.get_many("cpu", [gemm(1)])
-    with edit_home(pretune_home) as plans:
-        plans.publish(tuned(gemm(1), plans=["first"], **first))
-    mirror.publish(tuned(gemm(1), plans=["second"], **second))
-    mirror.save()
+def test_of_two_commands_the_better_result_stays(pretune_home, first, second, winner):
+    for name, options in (("first", first), ("second", second)):
+        with edit_home(pretune_home) as plans:
+            plans.add_result(tuned(gemm(1), plans=[name], **options))
     assert best_plans(pretune_home) == {1: winner}
 
 
-def test_two_commands_that_tune_ranges_of_one_family_keep_both(pretune_home, redis_client, tmp_path):
+def test_two_commands_that_tune_ranges_of_one_family_keep_both(pretune_home):
     with edit_home(pretune_home) as plans:
         plans.publish(made_up((70, 80, "base"), effort="quick"))
-    with RedisServer(tmp_path) as server, server.client() as other_client:
-        first, second = (HomeMirror(pretune_home, client) for client in (redis_client, other_client))
-        for mirror in (first, second):
-            mirror.get_many("cpu", [span(gemm(), 1, 2)])
-        first.add_result(with_code(made_up((2, 64, "first"), (70, 80, "first")), {"a": b"1"}))
-        second.add_result(with_code(made_up((200, 400, "second"), effort="quick"), {"b": b"2"}))
-        assert (first.save(), second.save()) == (1, 1)
+        plans.add_result(with_code(made_up((2, 64, "first"), (70, 80, "first")), {"a": b"1"}))
+        plans.add_result(with_code(made_up((200, 400, "second"), effort="quick"), {"b": b"2"}))
     with open_home(pretune_home) as plans:
         found = plans.answers("cpu", [gemm(m) for m in (64, 75, 200, 100)])
         assert [each.best.plan.algorithm for each in found[:3]] == ["first", "first", "second"] and found[3] == ABSENT

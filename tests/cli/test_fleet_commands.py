@@ -42,7 +42,7 @@ def workload(tmp_path):
         ("submit demo --timeout 5", "goes with --wait"),
         ("submit demo --wait --timeout nan", "--timeout"),
         ("submit demo --complete", "give one of"),
-        ("tune", "WORKLOAD or --complete"),
+        ("tune", "one of WORKLOAD"),
         ("status --pool a", "PRETUNE_URL"),
         ("cancel", "--all"),
         ("worker --device first", "--device"),

@@ -1,29 +1,21 @@
-"""`pretune tune` with its private Redis."""
+"""`pretune tune`, which needs no Redis."""
 
 import json
 import signal
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
-from pretune.cache.connection import connect
-from pretune.cache.home import open_home
-from pretune.cli.private_redis import find_redis_server, private_redis
-from pretune.schema.errors import PretuneError
-from tests.support.faults.sitecustomize import HELD, RAISES
+from pretune.cache.home import edit_home, open_home
+from pretune.schema.problem import workload_line
+from pretune.schema.record import Tuned
+from tests.support.faults.sitecustomize import CRASHES_SEARCH, HELD, RAISES, SEGFAULTS
 from tests.support.fleet import descendants, running, write_workload
-from tests.support.programs import wrap_program
-from tests.support.records import gemm
+from tests.support.records import H200, gemm, tuned
 from tests.support.redis_server import eventually
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-
-BIND_AND_PAUSE = """
-import socket, time
-
-socket.socket(socket.AF_UNIX).bind(sys.argv[sys.argv.index("--unixsocket") + 1])
-time.sleep(0.5)
-"""
 
 
 def saved(home):
@@ -46,11 +38,8 @@ def test_with_no_gpu_the_demo_says_so_and_other_work_needs_the_flag(lab):
 
 
 def test_a_rerun_skips_what_is_tuned_unless_the_effort_is_higher(lab, cli, tmp_path, pretune_home):
-    deep = tmp_path / ("long" * 30)
-    deep.mkdir()
     arguments = "tune", write_workload(tmp_path / "w", [gemm(8)]), "--device", "cpu", "--json", "--effort"
-    # These are meant for a shared Redis, and must not reach the private one.
-    env = {"TMPDIR": str(deep), "PRETUNE_PASSWORD": "x", "PRETUNE_BROKER_URL": f"unix://{tmp_path}/absent.sock"}
+    env = {"PATH": str(tmp_path), "PRETUNE_BROKER_URL": f"unix://{tmp_path}/absent.sock"}
     efforts = ("quick", "quick", "standard")
     [[first], [second], [third]] = (
         rows(lab.run(*arguments, effort, "--workspace-limit", "1MiB", **env)) for effort in efforts
@@ -70,15 +59,8 @@ def test_an_interrupted_run_leaves_no_process_and_a_rerun_resumes(lab, tmp_path,
     command = lab.start(*arguments)
     eventually(lambda: lab.searches(HELD) and saved(pretune_home), 120)
     family = descendants(command.pid)
-    [server] = (pid for pid in family if Path(f"/proc/{pid}/comm").read_text() == "redis-server\n")
-    sockets = {
-        str(link.readlink()).removeprefix("socket:[").rstrip("]") for link in Path(f"/proc/{server}/fd").iterdir()
-    }
-    tables = [Path("/proc/net/tcp"), *filter(Path.exists, [Path("/proc/net/tcp6")])]
-    assert not sockets & {line.split()[9] for table in tables for line in table.read_text().splitlines()}
-
     command.send_signal(how)
-    assert (command.wait(60), len(family)) == (status, 3)
+    assert (command.wait(60), len(family)) == (status, 1)
     eventually(lambda: not any(map(running, family)))
     assert "Traceback" not in command.output
     lab.switch("hold", False)
@@ -112,20 +94,41 @@ def test_with_a_url_the_plans_go_to_that_redis(fleet, lab, tmp_path, pretune_hom
     assert (fleet.plans.count("cpu"), fleet.jobs("cpu").counts().workers, saved(pretune_home)) == (1, 0, {})
 
 
-def test_it_waits_for_a_redis_whose_socket_is_there_before_it_listens(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", wrap_program("redis-server", BIND_AND_PAUSE, tmp_path))
-    with (tmp_path / "log").open("w") as log, private_redis(log) as url, connect(url) as client:
-        assert client.ping()
+def test_a_crashing_candidate_is_barred_and_a_crashing_search_gets_three_tries(lab, tmp_path):
+    workload = write_workload(tmp_path / "w", [gemm(SEGFAULTS), gemm(CRASHES_SEARCH)])
+    barred, crashed = rows(lab.run("tune", workload, "--device", "cpu", "--effort", "quick", "--json"))
+    assert (barred["rejected"]["crashed"], crashed["reason"], len(lab.searches(CRASHES_SEARCH))) == (1, "crashed", 3)
 
 
-def test_a_redis_that_leaves_only_its_socket_did_not_start(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", wrap_program("redis-server", BIND_AND_PAUSE + "sys.exit(1)", tmp_path))
-    with (tmp_path / "log").open("w") as log, pytest.raises(PretuneError, match="did not start"), private_redis(log):
-        pass
+def test_a_fleet_keeps_a_failure_until_it_is_retried(fleet, lab, tmp_path):
+    arguments = "tune", write_workload(tmp_path / "w", [gemm(RAISES)]), "--device", "cpu", "--json"
+    for more, searches in (([], 1), ([], 1), (["--retry-failed"], 2)):
+        [row] = rows(lab.run(*arguments, *more))
+        assert (row["reason"], len(lab.searches(RAISES))) == ("error", searches)
+        assert fleet.jobs("cpu").counts().failed == {"error": 1}
 
 
-def test_a_missing_redis_server_names_the_install_command(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("sys.executable", str(tmp_path / "python"))
-    with pytest.raises(PretuneError, match="apt-get install redis-server"):
-        find_redis_server()
+def test_another_targets_problems_keep_their_calls_and_effort_and_force_tunes_them_again(lab, cli, pretune_home):
+    with edit_home(pretune_home) as plans:
+        for m, calls, effort in ((1, 3, "quick"), (2, 500, "exhaustive")):
+            plans.publish(Tuned(replace(tuned(gemm(m), H200, effort=effort).record, calls=calls)))
+    listed = map(json.loads, cli("problems", "--from-target", H200).out.splitlines())
+    assert [(line["m"], line["count"]) for line in listed] == [(2, 500), (1, 3)]
+    arguments = "tune", "--from-target", H200, "--device", "cpu", "--json"
+    for more in ([], ["--force", "--effort", "quick"]):
+        assert [row["state"] for row in rows(lab.run(*arguments, *more))] == ["tuned", "tuned"]
+        kept = {m: (record.calls, record.evidence.effort) for m, record in saved(pretune_home).items()}
+        assert kept == {1: (3, "quick"), 2: (500, "exhaustive")}
+    assert [m for m, _ in lab.searches()].count(2) == 2
+
+
+def test_a_fleet_moves_to_a_new_target_with_a_worker_that_ends(fleet, lab, cli, tmp_path):
+    for m, calls, effort in ((1, 3, "quick"), (2, 500, "exhaustive")):
+        fleet.plans.publish(Tuned(replace(tuned(gemm(m), H200, effort=effort).record, calls=calls)))
+    (tmp_path / "w").write_bytes(workload_line(gemm(1), 7))
+    for source, calls in ((["--from-target", H200], 3), ([tmp_path / "w", "--force", "--effort", "quick"], 7)):
+        assert cli("submit", *source, "--target", "cpu").status == 0
+        assert lab.run("worker", "--device", "cpu", "--until-empty").returncode == 0
+        kept = {record.problem.m: (record.calls, record.evidence.effort) for record in fleet.plans.records("cpu")}
+        assert kept == {1: (calls, "quick"), 2: (500, "exhaustive")}
+    assert fleet.jobs("cpu").counts().workers == 0

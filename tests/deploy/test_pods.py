@@ -199,3 +199,16 @@ def test_a_cron_job_reaches_an_external_redis_over_tls(helm, host, tmp_path):
     wrong = Pod(host, objects, "Job", "wrong").start()
     [final] = [rule for rule in objects.one("Job")["spec"]["podFailurePolicy"]["rules"] if rule["action"] == "FailJob"]
     assert wrong.wait(60) in final["onExitCodes"]["values"] and "$$(HOME) b.csv" in wrong.output
+
+
+def test_a_job_with_its_own_gpu_tunes_with_no_worker_and_ends(helm, host):
+    values = {"worker": {"replicas": 0}, "jobs": {"once": job(8, ownGpu=True)}}
+    pod = helm.render(values).one("Job")["spec"]["template"]["spec"]
+    [tuning], [waiting] = pod["containers"], pod["initContainers"]
+    assert tuning["resources"]["limits"]["nvidia.com/gpu"] == 1 and "nvidia.com/gpu" not in str(waiting["resources"])
+    objects = helm.render(values | {"worker": {"replicas": 0, "device": "cpu"}})
+    start_redis(host, objects)
+    once = Pod(host, objects, "Job", "once").start()
+    assert once.wait(120) == 0, once.output
+    status = Pod(host, objects, "Deployment", "metrics").run("pretune", "status", "--json")
+    assert json.loads(status.output)["targets"][0]["tuned"] == 1

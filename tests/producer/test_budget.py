@@ -1,6 +1,7 @@
 """The order of jobs, `--dry-run` and `--budget`. The test is in the worker's place unless it runs `tune`."""
 
 import json
+import time
 
 import pytest
 from msgspec.structs import replace
@@ -176,7 +177,8 @@ def test_a_first_search_may_outlast_the_budget_so_that_every_run_stores_somethin
     lab.switch("hold")
     workload = write(tmp_path / "w", {HELD: 100, 1: 1})
     command = lab.start("tune", workload, "--device", "cpu", "--effort", "quick", "--budget", "1s", "--json")
-    eventually(lambda: lab.searches(HELD) and not jobs.counts().queued, 120)  # the other job has been taken back
+    eventually(lambda: lab.searches(HELD), 120)
+    time.sleep(1.2)
     lab.switch("hold", on=False)
     assert command.wait(120) == 0 and [row["state"] for row in lines(command.output)] == ["tuned", "left"]
 

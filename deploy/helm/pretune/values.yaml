@@ -86,6 +86,7 @@ jobs: {}
 
 job:
   args: []  # of `pretune submit`
+  ownGpu: false  # run `pretune tune` in a pod like the pool's workers, which frees its GPU when it ends
   files: {}  # workload files by name, all of which are submitted; under 1 MiB together
   volume: {}  # a volume source for larger ones, mounted at /mnt/workloads; name them in args
   pools: []  # empty means every pool that can have a worker

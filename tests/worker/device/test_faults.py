@@ -114,7 +114,7 @@ def test_a_failing_device_makes_its_worker_unready_and_fails_no_job(fleet, jobs,
     eventually(lambda: worker.probe("/ready") == 200)  # the launcher is another process, which hears of it later
 
 
-def test_two_private_fleets_take_turns_on_one_gpu(lab, tmp_path):
+def test_two_tunes_take_turns_on_one_gpu(lab, tmp_path):
     gpu = {"FAULTS_UUID": str(uuid.uuid4())}
     lab.switch("hold")
     first = lab.start("tune", write_workload(tmp_path / "a", [gemm(HELD)]), "--device", "cpu", **gpu)

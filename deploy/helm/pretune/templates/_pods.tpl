@@ -36,6 +36,15 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
+{{/* (list $ POOL): the settings of the container that tunes. Only that gets the GPU and the signing key. */}}
+{{- define "pretune.withGpu" -}}
+{{- $worker := set (deepCopy (last .)) "keySecret" ((first .).Values.signing).keySecret -}}
+{{- if eq $worker.device "gpu" -}}
+{{- $_ := mergeOverwrite $worker (dict "resources" (dict "limits" (dict $worker.gpuResource 1))) -}}
+{{- end -}}
+{{ toJson $worker }}
+{{- end }}
+
 {{/* (list $ SETTINGS): a container that runs pretune, ending in its volume mounts. */}}
 {{- define "pretune.container" -}}
 {{- $ := first . -}}

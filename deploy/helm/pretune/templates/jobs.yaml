@@ -1,7 +1,11 @@
-{{/* (list $ JOB POOL-ID CONFIGMAP): the spec of one Job. */}}
+{{/* (list $ JOB POOL CONFIGMAP): the spec of one Job. */}}
 {{- define "pretune.jobSpec" -}}
 {{- $ := first . -}}
 {{- $job := index . 1 -}}
+{{- $pool := index . 2 -}}
+{{- $command := ternary "tune" "submit" $job.ownGpu -}}
+{{- $pod := ternary $pool $job $job.ownGpu -}}
+{{- $container := ternary (include "pretune.withGpu" (list $ $pool) | fromJson) $job $job.ownGpu -}}
 activeDeadlineSeconds: {{ int $job.deadlineSeconds }}
 backoffLimit: 3
 podFailurePolicy:
@@ -10,20 +14,29 @@ podFailurePolicy:
       onPodConditions: [{type: DisruptionTarget, status: "True"}]
     # Bad input does not get better.
     - action: FailJob
-      onExitCodes: {containerName: submit, operator: In, values: [2]}
+      onExitCodes: {containerName: {{ $command }}, operator: In, values: [2]}
 template:
   metadata:
     {{- include "pretune.podMetadata" (list $ "job") | nindent 4 }}
   spec:
     restartPolicy: Never
-    {{- include "pretune.pod" (list $ $job) | nindent 4 }}
-    {{- include "pretune.waitForRedis" (list $ $job) | nindent 4 }}
+    {{- if $job.ownGpu }}
+    shareProcessNamespace: true
+    {{- end }}
+    {{- include "pretune.pod" (list $ $pod) | nindent 4 }}
+    {{- include "pretune.waitForRedis" (list $ $pod) | nindent 4 }}
     containers:
-      - name: submit
+      - name: {{ $command }}
+        {{- if $job.ownGpu }}
+        command: [pretune, tune]
+        args:
+          - --device={{ eq $pool.device "gpu" | ternary "0" "cpu" }}
+        {{- else }}
         command: [pretune, submit, --wait]
         args:
-          - --pool={{ index . 2 }}
+          - --pool={{ $pool.id }}
           - --wait-for-target={{ int $job.deadlineSeconds }}
+        {{- end }}
           {{- if $.Values.jsonLogs }}
           - --json
           {{- end }}
@@ -34,7 +47,7 @@ template:
           {{- /* Helm would print a large number as 1e+06, and Kubernetes expands $(NAME) and $$. */}}
           - {{ kindIs "string" . | ternary (toString .) (toJson .) | replace "$" "$$" | toJson }}
           {{- end }}
-        {{- include "pretune.container" (list $ $job) | nindent 8 }}
+        {{- include "pretune.container" (list $ $container) | nindent 8 }}
           {{- if $job.files }}
           - {name: files, mountPath: /etc/pretune/workloads, readOnly: true}
           {{- end }}
@@ -42,7 +55,7 @@ template:
           - {name: workloads, mountPath: /mnt/workloads, readOnly: true}
           {{- end }}
     volumes:
-      {{- include "pretune.volumes" (list $ $job) | nindent 6 }}
+      {{- include "pretune.volumes" (list $ $container) | nindent 6 }}
       {{- if $job.files }}
       - name: files
         configMap: {name: {{ last . }}}
@@ -80,11 +93,11 @@ binaryData: {{ toJson $files }}
 {{- end }}
 
 {{- /* A Job for each pool, so that one which gets no GPU holds up no other. */}}
-{{- range $poolName := $job.pools | default $staffed }}
+{{- range $poolName := $job.pools | default (ternary (keys $pools | sortAlpha) $staffed $job.ownGpu) }}
 {{- if not (hasKey $pools $poolName) }}
 {{- fail (printf "jobs.%s.pools: there is no pool %s; the pools are %s" $name $poolName (keys $pools | sortAlpha | join ", ")) }}
 {{- end }}
-{{- $spec := include "pretune.jobSpec" (list $ $job (get $pools $poolName).id (include "pretune.name" (list $ $filesPart))) }}
+{{- $spec := include "pretune.jobSpec" (list $ $job (get $pools $poolName) (include "pretune.name" (list $ $filesPart))) }}
 {{- /* A Job cannot be changed, so a changed one is a new one. */}}
 {{- $digest := ternary $spec $poolName (empty $job.schedule) | print $name " " | sha256sum | trunc 8 }}
 ---

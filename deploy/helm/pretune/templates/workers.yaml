@@ -1,10 +1,6 @@
 {{- range $name, $pool := include "pretune.pools" . | fromJson }}
 {{- $part := print "worker-" $name }}
-{{- /* Only the worker's own container gets the GPU and the signing key. */}}
-{{- $worker := set (deepCopy $pool) "keySecret" ($.Values.signing).keySecret }}
-{{- if eq $pool.device "gpu" }}
-{{- $_ := mergeOverwrite $worker (dict "resources" (dict "limits" (dict $pool.gpuResource 1))) }}
-{{- end }}
+{{- $worker := include "pretune.withGpu" (list $ $pool) | fromJson }}
 ---
 apiVersion: apps/v1
 kind: Deployment
