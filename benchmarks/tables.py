@@ -199,24 +199,6 @@ def cache_outages(results):
 
 
 @table
-def cache_crowds(results):
-    yield "with the default wait", "asked", "served"
-    label = "runtimes that each ask for 200 plans at once while records change, without / with TLS"
-    yield label, *results("cache_scale", "crowd").cells("runtimes", "plain.got_all / TLS.got_all")
-    label = "first lookups by 16 threads beside a busy one (worst of 20)"
-    yield label, *results("first_lookups", "threads").cells("lookups", "least_hits")
-
-
-@table
-def home(results):
-    runs = results("home_scale", "tune")
-    yield "the home has", "`tune` of one problem, s"
-    yield "nothing", runs.cell("empty_s")
-    yield f"{runs.cell('records')} records", runs.cell("full_s")
-    yield "as many, with that problem's among them", runs.cell("already_tuned_s")
-
-
-@table
 def cache_sizing(results):
     runs = results("cache_scale", "sizing")
     record, attached, connection = (

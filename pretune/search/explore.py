@@ -33,7 +33,7 @@ _HOPELESS = 2.0
 _FAR_AHEAD = 3.0
 _FLOPS_PER_BYTE = 20  # past this our kernels wait for arithmetic, and a rewrite for the tensor cores may beat them
 _MOVES_AT_ONCE = 6
-_STALL_SHARE, _STALL_CANDIDATES = 0.4, 200  # give up after this share of the time and these candidates without gain
+_STALL_SHARE, _STALL_TRIES = 0.4, 200  # give up after this share of the time, and this many candidates, with no gain
 
 
 def queue_starts(screen: Screen, space: Space, effort: Effort) -> list[Plan]:
@@ -117,9 +117,7 @@ def _climb(screen: Screen, space: Space, deadline: float, budget_s: float) -> No
         leaders = screen.leaders()
         hopeful = [c for c in leaders if c.plan not in exhausted and c.time_us < _HOPELESS * leaders[0].time_us]
         gained_at, timed_by_then = screen.last_gain
-        stalled = (
-            time.monotonic() - gained_at > _STALL_SHARE * budget_s and len(leaders) - timed_by_then > _STALL_CANDIDATES
-        )
+        stalled = time.monotonic() - gained_at > _STALL_SHARE * budget_s and len(leaders) - timed_by_then > _STALL_TRIES
         if stalled or not hopeful or screen.backlog > _MOST_BACKLOG:
             if not screen.time_when_compiled(None, deadline):
                 return
