@@ -69,9 +69,9 @@ def _add(tally: Tally, problems: Sequence[Problem], name: str, calls: tuple[int,
 
 
 def _op(entry: dict[str, Any]) -> str:
-    """The op that is named, or else the one of whose required fields the entry has most."""
+    """The op that is named, or else the one of whose required fields, and then of whose others, the entry has most."""
     if "op" not in entry:
-        op = max(OPS, key=lambda op: len(_REQUIRED[op] & entry.keys()))
+        op = max(OPS, key=lambda op: (len(_REQUIRED[op] & entry.keys()), len(_KNOWN[op] & entry.keys())))
         if not _REQUIRED[op] & entry.keys():
             raise ProblemError("op", f"missing; it is one of {', '.join(OPS)}")
         return op
