@@ -1,7 +1,9 @@
-"""Seven models with random weights, in bf16 or under autocast."""
+"""Models with random weights, in bf16 or under autocast."""
 
 import torch
 from torch import nn
+
+from benchmarks import whole_steps
 
 CASES = {  # the architecture and the batch
     "resnet50": ("resnet50", 128),
@@ -21,9 +23,11 @@ CASES = {  # the architecture and the batch
 
 def build(case, device="cuda"):
     """The model, with no randomness in its forward pass, and its input."""
-    name, batch = CASES[case]
     torch.manual_seed(0)
     with torch.device(device):
+        if case in whole_steps.CASES:
+            return whole_steps.build(case, tiny=device == "cpu")
+        name, batch = CASES[case]
         if name == "unet3d":
             return UNet3d(), torch.randn(batch, 1, 128, 128, 128, dtype=torch.bfloat16)
         model, x = _language(name, batch) if name in ("gpt2", "llama") else _vision(name, batch)
@@ -55,6 +59,8 @@ def _language(name, batch):
 
 def forward_and_backward(model, x):
     """Cross-entropy against fixed labels. Returns the model's output."""
+    if isinstance(model, whole_steps.Step):
+        return model.run(x)
     output = model(x)
     output = output if isinstance(output, torch.Tensor) else output[0]
     rows = output.flatten(0, -2)

@@ -7,24 +7,28 @@ Contenders share their tensors and run in turn, queued behind a blocking kernel,
 default runs twice: the two times' difference is the noise. `pretune` is the plan that a `Runtime` runs, and `enabled`
 is PyTorch's own call with pretune enabled, which serves that plan only where it beats the baseline.
 
+For the ops of benchmarks/memory_bound.py, `floor_us` is the time to move the bytes that the algorithm must, at the
+bandwidth of a large copy. Their peers are torch.compile's default mode and, if they are installed, Liger and QuACK.
+
 Each suite's figures are saved in kernels.json, or with --compile in kernels_compile.json (see benchmarks/saving.py).
 """
 
 import sys
+import tempfile
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
-import cupy
-import nvmath
 import torch
 from msgspec.structs import replace
 
 import pretune
 import pretune.torch
+from benchmarks import memory_bound
 from benchmarks.common import check_result, in_turn, parser_for
 from benchmarks.saving import save
 from pretune.ops.pool import baseline as pool
@@ -39,6 +43,7 @@ from pretune.workloads import read_workloads
 ROUNDS = 11
 FLOOR = 0.98
 PAUSE_S = 0.005
+PEERS = ("compile", "liger", "quack")
 
 
 def allow_tf32(problem):
@@ -91,6 +96,8 @@ def in_pytorch(problem):
 
 
 def in_pretune(runtime, problem, tensors):
+    import cupy
+
     t = {}
     for operand in problem.operands():
         tensor = tensors[operand.name]
@@ -122,6 +129,8 @@ def in_pretune(runtime, problem, tensors):
 
 
 def in_nvmath(problem, tensors, stack):
+    import nvmath
+
     kinds = nvmath.linalg.advanced.MatmulComputeType
     compute = {"tf32": kinds.COMPUTE_32F_FAST_TF32, "f64": kinds.COMPUTE_64F}.get(problem.dtype, kinds.COMPUTE_32F)
     stream = torch.cuda.current_stream()
@@ -135,6 +144,8 @@ def in_nvmath(problem, tensors, stack):
 
 
 def measure(profiler, runtime, problem, second_thread=None, with_tuners=False, with_compile=False):
+    if memory_bound.covers(problem):
+        return in_turns(profiler, memory_bound.contenders(profiler, runtime, problem, with_compile))
     allow_tf32(problem)
     tensors, function = random_tensors(problem), in_pytorch(problem)
     launches = {"default": partial(function, tensors), "pretune": in_pretune(runtime, problem, tensors)}
@@ -157,28 +168,39 @@ def measure(profiler, runtime, problem, second_thread=None, with_tuners=False, w
             launches["compile"] = partial(
                 torch.compile(function, mode="max-autotune-no-cudagraphs", dynamic=False), tensors
             )
-        for name, launch in launches.items():
-            switch(name == "enabled")
-            launch()
-        switch(False)
-        default_us = profiler.time_us(launches["default"], 2)[-1]
-        repeats, times = max(1, min(12, round(500 / default_us))), {name: ([], []) for name in launches}
-        for turn in range(ROUNDS if default_us < 1e5 else 1):
-            names = list(launches)[turn % len(launches) :] + list(launches)[: turn % len(launches)]
-            for name in in_turn(names, turn):
-                switch(name == "enabled", PAUSE_S if repeats == 1 else 0.0)
-                times[name][0].append(profiler.time_us(launches[name], 2, repeats)[-1])
-                times[name][1].append(median(profiler.time_us(launches[name], min(3, repeats), flush=True)))
-        switch(False)
+        return in_turns(profiler, launches)
+
+
+def in_turns(profiler, launches):
+    """Each contender's microseconds, with L2 warm and flushed."""
+    for name, launch in launches.items():
+        switch(name == "enabled")
+        launch()
+    switch(False)
+    default_us = profiler.time_us(launches["default"], 2)[-1]
+    repeats, times = max(1, min(12, round(500 / default_us))), {name: ([], []) for name in launches}
+    for turn in range(ROUNDS if default_us < 1e5 else 1):
+        names = list(launches)[turn % len(launches) :] + list(launches)[: turn % len(launches)]
+        for name in in_turn(names, turn):
+            switch(name == "enabled", PAUSE_S if repeats == 1 else 0.0)
+            times[name][0].append(profiler.time_us(launches[name], 2, repeats)[-1])
+            times[name][1].append(median(profiler.time_us(launches[name], min(3, repeats), flush=True)))
+    switch(False)
     return {name: [round(median(taken), 2) for taken in pair] for name, pair in times.items()}
 
 
 def summary(rows):
     """Each contender's speedup over PyTorch's default. `warm` and `flushed` are geometric means, by the state of L2."""
     figures = {"problems": len(rows)}
-    for name in (name for name in rows[0]["us"] if name != "default"):
-        warm, flushed = ([speedup(row, name, state) for row in rows] for state in (0, 1))
+    for name in dict.fromkeys(name for row in rows for name in row["us"] if name != "default"):
+        timed = [row for row in rows if name in row["us"]]
+        warm, flushed = ([speedup(row, name, state) for row in timed] for state in (0, 1))
         found = {"warm": geometric_mean(warm), "flushed": geometric_mean(flushed), "median": median(warm)}
+        if multiples := [row["times_floor"][name] for row in timed if "floor_us" in row]:
+            found |= {"times_floor": geometric_mean(multiples), "most_times_floor": max(multiples)}
+        if name in PEERS:  # on how many of those that it ran the plan is level with it or ahead
+            level = sum(speedup(row) >= FLOOR * speedup(row, name) for row in timed)
+            found |= {"problems": len(timed), "pretune_level": level}
         figures[name] = {key: round(value, 3) for key, value in (found | {"least": min(warm)}).items()}
     return figures
 
@@ -210,48 +232,76 @@ def is_behind(row, name):
 
 
 @contextmanager
-def on_one_stream():
+def on_one_stream(device="cuda"):
     """A profiler and a runtime that share a stream with PyTorch. pretune is enabled, and off until `switch`."""
-    profiler, runtime, stream = open_profiler(0), pretune.Runtime(), cupy.cuda.Stream(non_blocking=True)
-    profiler.stream = stream.ptr
-    pretune.torch.enable(hand_back=False)
+    index = 0 if device == "cuda" else device
+    profiler, runtime = open_profiler(index), pretune.Runtime(device=index)
+    pretune.torch.enable(hand_back=False, device=device)
     switch(False)
-    with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+    with ExitStack() as stack:
+        if device == "cuda":
+            import cupy
+
+            profiler.stream = stack.enter_context(cupy.cuda.Stream(non_blocking=True)).ptr
+            stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(profiler.stream)))
         yield profiler, runtime
     pretune.torch.disable()
 
 
-def suite_rows(suite, runtime, measured):
-    for item in read_workloads([suite]).items:
-        problem, choice = item.problem, runtime.plan(item.problem)
-        if choice.source != "cache":
-            sys.exit(f"{describe_problem(problem)} is not tuned: run `pretune tune {suite}` first")
-        row = {"name": item.name, "op": problem.op, "direction": getattr(problem, "direction", "forward")}
-        row |= {"problem": describe_problem(problem), "plan": describe_plan(choice.plan, brief=True)}
-        row["us"] = measured(problem)
-        if is_behind(row, "pretune") or is_behind(row, "enabled"):
-            row["rerun"] = {"us": measured(problem)}
-        times = f"{speedup(row):6.3f} {speedup(row, 'enabled'):6.3f} {row['us']['pretune'][0]:9.1f} us"
-        print(times, row["problem"], file=sys.stderr)
-        yield row
-    assert runtime.stats()["misses"] == 0, "a call was not served from the cache"
+def row_of(item, runtime, measured, bandwidth_gbs):
+    problem, choice = item.problem, runtime.plan(item.problem)
+    assert choice.source == "cache", "it is not tuned: run `pretune tune` on the suite first"
+    row = {"name": item.name, "op": problem.op, "direction": getattr(problem, "direction", "forward")}
+    row |= {"problem": describe_problem(problem), "plan": describe_plan(choice.plan, brief=True)}
+    misses, row["us"] = runtime.stats()["misses"], measured(problem)
+    if is_behind(row, "pretune") or is_behind(row, "enabled"):
+        row["rerun"] = {"us": measured(problem)}
+    assert runtime.stats()["misses"] == misses, "a call was not served from the cache"
+    words = [f"{speedup(row):6.3f} {speedup(row, 'enabled'):6.3f} {row['us']['pretune'][0]:9.1f} us"]
+    if memory_bound.covers(problem):
+        row["floor_us"] = floor_us = memory_bound.bytes_to_move(problem) / bandwidth_gbs / 1e3
+        row["times_floor"] = {name: round(warm / floor_us, 2) for name, (warm, _) in row["us"].items()}
+        words += [f"{row['times_floor']['pretune']:.2f}x floor"]
+    words += [f"{name} {row['us'][name][0]:.1f} us" for name in PEERS if name in row["us"]]
+    print(*words, row["problem"], sep="  ", file=sys.stderr)
+    return row
 
 
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("suites", nargs="+")
-    parser.add_argument("--compile", action="store_true", help="add torch.compile's max-autotune, which takes minutes")
+    parser.add_argument("--compile", action="store_true", help="add torch.compile, which takes minutes")
     parser.add_argument("--no-tuners", dest="tuners", action="store_false", help="leave cudnn.benchmark and nvmath out")
-    arguments = parser.parse_args()
-    with (
-        on_one_stream() as (profiler, runtime),
-        ThreadPoolExecutor(1, initializer=torch.cuda.set_stream, initargs=[torch.cuda.current_stream()]) as thread,
-    ):
-        print(f"{runtime.target.id}, PyTorch {torch.__version__}")
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu tries the memory-bound ops out")
+    arguments, failed = parser.parse_args(), 0
+    suites = {suite: read_workloads([suite]).items for suite in arguments.suites}
+    with ExitStack() as stack:
+        ahead = [item.problem for items in suites.values() for item in items if memory_bound.covers(item.problem)]
+        if arguments.compile and ahead:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            memory_bound.compile_ahead(ahead, arguments.device, folder)
+        profiler, runtime = stack.enter_context(on_one_stream(arguments.device))
+        streams = getattr(torch, arguments.device)
+        thread = stack.enter_context(ThreadPoolExecutor(1, "", torch.cuda.set_stream, [streams.current_stream()]))
+        bandwidth_gbs = memory_bound.bandwidth_gbs(profiler)
+        print(f"{runtime.target.id}, PyTorch {torch.__version__}, {bandwidth_gbs} GB/s")
         options = {"second_thread": thread, "with_tuners": arguments.tuners, "with_compile": arguments.compile}
-        for suite in arguments.suites:
-            figures = suite_figures(list(suite_rows(suite, runtime, partial(measure, profiler, runtime, **options))))
-            save("kernels_compile" if arguments.compile else "kernels", Path(suite).stem, figures, runtime.target.id)
+        for suite, items in suites.items():
+            rows, left_out = [], []
+            for item in items:
+                try:
+                    rows.append(row_of(item, runtime, partial(measure, profiler, runtime, **options), bandwidth_gbs))
+                except Exception:
+                    switch(False)
+                    left_out.append(describe_problem(item.problem))
+                    print(f"{left_out[-1]} failed: {traceback.format_exc(-3)}", file=sys.stderr)
+            failed += len(left_out)
+            figures = suite_figures(rows) | ({"failed": left_out} if left_out else {})
+            if rows:
+                save(
+                    "kernels_compile" if arguments.compile else "kernels", Path(suite).stem, figures, runtime.target.id
+                )
+    sys.exit(f"{failed} problems failed" if failed else 0)
 
 
 if __name__ == "__main__":

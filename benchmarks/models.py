@@ -4,49 +4,69 @@
     pretune tune models.jsonl
     python -m benchmarks.models train resnet50 gpt2
     python -m benchmarks.models serve
+    python -m benchmarks.models whole mobilenet_v2 unet2d decoder convnext_t llama-small --budget 2m --top 15
+
+`whole` records, tunes and times the steps of benchmarks/whole_steps.py, with torch.compile as the peer. The peers
+compile at the same time as each other, so their first steps are longer than they would be alone.
 
 The processes stay alive and take turns, so their steady steps are interleaved. Each has an empty CUDA JIT cache. The
 first step is timed from just before pretune is imported, with PyTorch, the model and the CUDA context ready.
 `issue_ms` is the host's time to issue one step: a case is GPU-bound where that is well below `step_ms`.
 """
 
+import json
 import random
+import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import median, quantiles
 
-from benchmarks.common import gpu_target, in_turn, parser_for, relative_error
+from benchmarks.common import gpu_target, in_turn, parser_for, pretune_command, relative_error
 from benchmarks.remote import Remote, wait_until_ready
 from benchmarks.saving import save
 
 ROUNDS, TURN_MS, REQUESTS_IN_A_TURN = 15, 160, 20
 # In steps. pretune's include those in which operators are judged, and "again" is a second process with the default.
 WARM_UP = {"default": 8, "benchmark": 8, "pretune": 64, "again": 64}
+COMPILED_WARM_UP = 8
 
 
 class Trainer:
     """Lives in a process of its own."""
 
-    def __init__(self, case, mode):
+    def __init__(self, case, mode, device="cuda"):
         import torch
 
         from benchmarks import architectures
 
         self.torch, self.architectures, self.case, self.mode = torch, architectures, case, mode
+        self.device, self.synchronize = device, getattr(torch, device).synchronize
         architectures.build(case, "meta")  # the imports
 
     def load(self):
         self.torch.backends.cudnn.benchmark = self.mode == "benchmark"
-        self.model, self.x = self.architectures.build(self.case)
+        self.model, self.x = self.architectures.build(self.case, self.device)
         self.optimizer = self.torch.optim.SGD(self.model.parameters(), lr=1e-6)
-        self.torch.cuda.synchronize()
+        self.synchronize()
         self.outside_before = self.outside_bytes()
+
+    def compile_s(self):
+        """The first step's time. Its memory is given back, since the process then waits."""
+        self.load()
+        self.model.compile()
+        taken = self.first_step_s()
+        self.optimizer.zero_grad()
+        self.torch.cuda.empty_cache()
+        return taken
 
     def outside_bytes(self):
         """GPU memory that is not this process's allocator's."""
-        free, total = self.torch.cuda.mem_get_info()
+        free, total = self.torch.cuda.mem_get_info() if self.device == "cuda" else (0, 0)
         return total - free - self.torch.cuda.memory_reserved()
 
     def outside_mib(self):
@@ -63,21 +83,22 @@ class Trainer:
         if self.mode == "pretune":
             import pretune.torch
 
-            pretune.torch.enable(**options)
+            pretune.torch.enable(device=self.device, **options)
 
     def step_ms(self, steps):
-        self.torch.cuda.reset_peak_memory_stats()
+        if self.device == "cuda":
+            self.torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         for _ in range(steps):
             self.step()
-        self.torch.cuda.synchronize()
+        self.synchronize()
         return (time.perf_counter() - start) * 1e3 / steps
 
     def issue_ms(self):
         start = time.perf_counter()
         self.step()
         issued = time.perf_counter()
-        self.torch.cuda.synchronize()
+        self.synchronize()
         return (issued - start) * 1e3
 
     def step(self):
@@ -87,6 +108,18 @@ class Trainer:
 
     def peak_mib(self):
         return self.torch.cuda.max_memory_allocated() >> 20
+
+    def top_kernels(self, count):
+        """Lines for those that take the most of one step. With no GPU they are for operators."""
+        kind = self.device.upper()
+        with self.torch.profiler.profile(activities=[getattr(self.torch.profiler.ProfilerActivity, kind)]) as profile:
+            self.step_ms(1)
+        own_us = "self_device_time_total" if self.device == "cuda" else "self_cpu_time_total"
+        events = (each for each in profile.key_averages() if each.device_type.name == kind)
+        found = sorted(((getattr(each, own_us) / 1e3, each.count, each.key) for each in events), reverse=True)
+        total = (sum(each[0] for each in found), sum(each[1] for each in found), "all")
+        names = ("void ", "at::native::", "(anonymous namespace)::")
+        return [f"{ms:8.2f} ms {calls:5} {without(names, name):.130}" for ms, calls, name in [total, *found[:count]]]
 
     def stats(self):
         replayed, graphs = sys.modules["pretune.torch.control"].current.router.replay_counts()
@@ -99,10 +132,12 @@ class Trainer:
         for way in ("pretune", "default", "f32"):
             self.enable(hand_back=False) if way == "pretune" else sys.modules["pretune.torch"].disable()
             model = self.model.float() if way == "f32" else self.model
+            model.autocast = way != "f32" and getattr(model, "autocast", False)
             model.zero_grad()
             x = self.x.float() if way == "f32" and self.x.is_floating_point() else self.x
             output = self.architectures.forward_and_backward(model, x).detach().float()
-            found[way] = (output, torch.cat([each.grad.float().flatten() for each in model.parameters()]))
+            gradients = [each.grad.float().flatten() for each in model.parameters() if each.grad is not None]
+            found[way] = (output, torch.cat(gradients)) if gradients else (output,)
         return {
             way: [round(relative_error(ours, right), 5) for ours, right in zip(found[way], found["f32"], strict=True)]
             for way in ("pretune", "default")
@@ -118,6 +153,12 @@ class Trainer:
                 self.torch.cuda.synchronize()
                 times.append((time.perf_counter() - start) * 1e3)
         return times
+
+
+def without(parts, text):
+    for part in parts:
+        text = text.replace(part, "")
+    return text
 
 
 def train(cases, modes, turns=ROUNDS):
@@ -139,9 +180,57 @@ def train(cases, modes, turns=ROUNDS):
                 remote.end()
 
 
-def contest(remotes, turns=ROUNDS):
+def whole(arguments):
+    """Returns whether every case ran."""
+    cases, device, failed = arguments.cases, arguments.device, []
+    gpu = gpu_target() if device == "cuda" else None
+    modes = ["default", "pretune", *["compile"] * arguments.compile, *["again"] * arguments.control]
+    with ExitStack() as stack, ThreadPoolExecutor(2 * len(cases)) as pool:
+        everyone = {case: {mode: Remote(stack, Trainer, case, mode, device) for mode in modes} for case in cases}
+        compiles = {case: pool.submit(everyone[case]["compile"], "compile_s") for case in cases if arguments.compile}
+        lines = [line for some in pool.map(recorded, cases * arguments.tune, [device] * len(cases)) for line in some]
+        for case in [case for case, future in compiles.items() if future.exception()]:
+            print(f"{case} did not compile", file=sys.stderr)
+            del everyone[case]["compile"]
+        if arguments.tune:
+            tune([line for line in lines if not arguments.ops or json.loads(line)["op"] in arguments.ops], arguments)
+        for case, remotes in everyone.items():
+            try:
+                row = contest(remotes, arguments.turns, arguments.top)
+                if "compile" in remotes:
+                    row["first_step_s"]["compile"] = round(compiles[case].result(), 1)
+                save("models", case, row, gpu)
+            except (EOFError, OSError):  # its process has printed the cause
+                failed.append(case)
+            for remote in remotes.values():
+                remote.process.kill()
+                remote.process.join()
+    return not failed
+
+
+def recorded(case, device):
+    """The workload lines of one step."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "step.jsonl")
+        step = sys.executable, "-m", "benchmarks.models", "once", case, "--device", device
+        subprocess.run(pretune_command("run", "--device", device, "--record", path, "--", *step), check=False)
+        return [line for line in path.read_text().splitlines() if '"op"' in line] if path.exists() else []
+
+
+def tune(lines, arguments):
+    """Jobs that fail are left to PyTorch, so they do not end the benchmark."""
+    options = ["--effort", arguments.effort, "--device", "0" if arguments.device == "cuda" else "cpu"]
+    options += ["--budget", arguments.budget] if arguments.budget else []
+    command = pretune_command("tune", "-", *options)
+    subprocess.run(command, input="\n".join(lines), text=True, stdout=sys.stderr, check=False)
+
+
+def contest(remotes, turns=ROUNDS, top=0):
     row = defaultdict(dict)
     for mode, remote in remotes.items():
+        if mode == "compile":
+            remote("step_ms", COMPILED_WARM_UP)
+            continue
         remote("load")
         row["first_step_s"][mode] = round(remote("first_step_s"), 2)
         remote("step_ms", WARM_UP[mode])
@@ -158,6 +247,9 @@ def contest(remotes, turns=ROUNDS):
         row["speedup"][mode] = round(median(ratios), 3)
         row["speedup_quartiles"][mode] = [round(each, 3) for each in quantiles(ratios)[::2]]
         row["peak_mib"][mode] = remote("peak_mib")
+    print(json.dumps({name: row[name] for name in ("step_ms", "peak_mib")}), file=sys.stderr)
+    for mode in [mode for mode in ("pretune", "compile") if top and mode in remotes]:
+        print(f"{mode}:", *remotes[mode]("top_kernels", top), sep="\n", file=sys.stderr)
     return {**row, "calls": remotes["pretune"]("stats"), "errors": remotes["pretune"]("errors")}
 
 
@@ -202,13 +294,27 @@ def record(cases):
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    parser.add_argument("action", choices=["record", "train", "serve"])
-    parser.add_argument("cases", nargs="*", help="names from benchmarks/architectures.py")
+    parser.add_argument("action", choices=["record", "train", "serve", "whole", "once"])
+    parser.add_argument("cases", nargs="*", help="names from benchmarks/architectures.py and whole_steps.py")
     parser.add_argument("--no-benchmark", action="store_true", help="leave cudnn.benchmark out")
     parser.add_argument("--control", action="store_true", help="run the default twice, to show the noise")
     parser.add_argument("--turns", type=int, default=ROUNDS, help="host-bound steps vary, and need more")
+    group = parser.add_argument_group("options of `whole`")
+    group.add_argument("--budget", help="the most time for tuning, such as 2m")
+    group.add_argument("--effort", default="standard", choices=["quick", "standard", "exhaustive"])
+    group.add_argument("--ops", nargs="+", help="tune only these, such as norm resize")
+    group.add_argument("--no-tune", dest="tune", action="store_false", help="take the plans that are there")
+    group.add_argument("--no-compile", dest="compile", action="store_false", help="leave torch.compile out")
+    group.add_argument("--top", type=int, default=0, metavar="N", help="print the step's N longest kernels")
+    group.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu tries it out at tiny sizes")
     arguments = parser.parse_args()
-    if arguments.action == "train":
+    if arguments.action == "whole":
+        sys.exit(not whole(arguments))
+    elif arguments.action == "once":
+        trainer = Trainer(*arguments.cases, "default", arguments.device)
+        trainer.load()
+        trainer.step_ms(1)
+    elif arguments.action == "train":
         wanted = {"benchmark": not arguments.no_benchmark, "again": arguments.control}
         train(arguments.cases, [mode for mode in WARM_UP if wanted.get(mode, True)], arguments.turns)
     elif arguments.action == "serve":
