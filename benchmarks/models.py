@@ -222,7 +222,8 @@ def tune(lines, arguments):
     options = ["--effort", arguments.effort, "--device", "0" if arguments.device == "cuda" else "cpu"]
     options += ["--budget", arguments.budget] if arguments.budget else []
     command = pretune_command("tune", "-", *options)
-    subprocess.run(command, input="\n".join(lines), text=True, stdout=sys.stderr, check=False)
+    if subprocess.run(command, input="\n".join(lines), text=True, stdout=sys.stderr, check=False).returncode == 2:
+        sys.exit("the recorded problems were refused")
 
 
 def contest(remotes, turns=ROUNDS, top=0):

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from pretune.schema import fields
+from pretune.schema import fields, resize
 from pretune.schema.errors import ProblemError
 from pretune.schema.problem import ANNOTATIONS, OPS, Problem, parse_problems
 from pretune.workloads.other_columns import in_our_fields
@@ -22,7 +22,11 @@ _KNOWN = {op: frozenset(("op", *ANNOTATIONS, *kind.__struct_fields__)) for op, k
 _REQUIRED = {
     op: {field.name for field in msgspec.structs.fields(kind) if field.required} - {"dtype"} for op, kind in OPS.items()
 }
-_OP_WITH_MODE = re.compile(r"(?P<mode>max|avg|average)(?P<op>pool)(ing)?([123]d)?")
+_LONGER_NAMES = (  # of ops, which say what a field holds
+    re.compile(r"(adaptive|(?P<size>global))?(?P<mode>max|avg|average)(?P<op>pool)(ing)?([123]d)?"),
+    re.compile(r"(?P<kind>batch|instance|group|layer|rms)(?P<op>norm)(alization)?([123]d)?"),
+    re.compile(r"(?P<op>upsample)(?P<mode>nearest(exact)?|(bi|tri)?linear)([123]d)?"),
+)
 
 
 def add_entry(written: Sequence[tuple[str, Any]], tally: Tally, *, complete: bool = False) -> None:
@@ -32,13 +36,14 @@ def add_entry(written: Sequence[tuple[str, Any]], tally: Tally, *, complete: boo
     known = _KNOWN[op]
     if not entry.keys() <= known:
         entry = in_our_fields(op, entry, known, tally)
-    entry = {name: value if name == "name" else parse_value(name, value) for name, value in entry.items()}
+    entry = {name: value if name == "name" else parse_value(name, value, op) for name, value in entry.items()}
     recorded = "processes" in entry
     name, calls = _name(entry.pop("name", "")), _calls(entry, tally)
     if tally.assumable and not complete:
         given = {*entry, *ANNOTATIONS, *(field_name(key) for key, _ in written)}
         if unrecorded := (known & tally.assumable.keys()) - given:
-            entry |= tally.assume("", **dict.fromkeys(unrecorded))
+            assumed = tally.assume("", **dict.fromkeys(unrecorded))
+            entry |= {field: parse_value(field, value, op) for field, value in assumed.items()}
     for open_field in ("dtype", "layout"):
         if open_field in known and open_field not in entry and (value := tally.option(open_field)):
             entry[open_field] = value
@@ -69,19 +74,23 @@ def _add(tally: Tally, problems: Sequence[Problem], name: str, calls: tuple[int,
 
 
 def _op(entry: dict[str, Any]) -> str:
-    """The op that is named, or else the one of whose required fields, and then of whose others, the entry has most."""
+    """The op that is named, or else the one whose fields fit the entry best, the required ones first."""
     if "op" not in entry:
+        if canonical_word("mode", str(entry.get("mode"))) in resize.MODES:  # a pool has the same fields
+            return resize.Resize.op
         op = max(OPS, key=lambda op: (len(_REQUIRED[op] & entry.keys()), len(_KNOWN[op] & entry.keys())))
         if not _REQUIRED[op] & entry.keys():
             raise ProblemError("op", f"missing; it is one of {', '.join(OPS)}")
         return op
     if entry["op"] in tuple(OPS):
         return str(entry["op"])
-    if with_mode := _OP_WITH_MODE.fullmatch(normalized(str(entry["op"]))):
-        mode = canonical_word("mode", with_mode["mode"])
-        if parse_value("mode", entry.setdefault("mode", mode)) != mode:
-            raise ProblemError("mode", f"{reprlib.repr(entry['mode'])} does not agree with the op {entry['op']}")
-        return with_mode["op"]
+    for match in filter(None, (name.fullmatch(normalized(str(entry["op"]))) for name in _LONGER_NAMES)):
+        for field, word in match.groupdict().items():
+            if word and field != "op":
+                implied = 1 if field == "size" else canonical_word(field, word)
+                if parse_value(field, entry.setdefault(field, implied)) != implied:
+                    raise ProblemError(field, f"{reprlib.repr(entry[field])} does not agree with the op {entry['op']}")
+        return canonical_word("op", match["op"])
     return fields.choice("op", parse_value("op", entry["op"]), tuple(OPS))
 
 

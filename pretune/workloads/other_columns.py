@@ -5,10 +5,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from pretune.schema.cross_entropy import CrossEntropy
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import ProblemError
-from pretune.schema.fields import choice, flag
+from pretune.schema.fields import choice, flag, real
 from pretune.schema.gemm import EPILOGUES, Gemm
+from pretune.schema.norm import Norm
 from pretune.schema.pool import Pool
 from pretune.workloads.spellings import canonical_word, normalized, parse_value, renamed
 from pretune.workloads.tally import Tally, Unsupported
@@ -34,6 +36,7 @@ _GEMM_NAMES = {
     **dict.fromkeys(("wscaleblock", "scaleblock"), "scale_block"),
     "scaleab": "scaleAB",
 }
+_NORM_NAMES = dict.fromkeys(("affine", "elementwiseaffine"), "affine")
 
 
 def in_our_fields(op: str, entry: Entry, known: frozenset[str], tally: Tally) -> Entry:
@@ -98,4 +101,32 @@ def _pool(entry: Entry, tally: Tally) -> Entry:
     return entry
 
 
-_TRANSLATIONS: dict[str, Callable[[Entry, Tally], Entry]] = {Gemm.op: _gemm, Pool.op: _pool}
+def _norm(entry: Entry, tally: Tally) -> Entry:
+    """PyTorch's `affine` is a weight and a bias."""
+    entry = renamed(entry.items(), lambda name: _NORM_NAMES.get(normalized(name), name))
+    if "affine" in entry:
+        affine = flag("affine", parse_value("bias", entry.pop("affine")))
+        entry = {"weight": affine, "bias": affine} | entry | ({} if affine else {"bias": False})
+    return _without(("eps", "epsilon", "momentum"), entry, tally)
+
+
+def _cross_entropy(entry: Entry, tally: Tally) -> Entry:
+    for name in [name for name in entry if normalized(name) == "labelsmoothing"]:
+        share = real(name, parse_value("dropout", entry.pop(name)), 0, 1)
+        entry = renamed([*entry.items(), ("smoothing", share > 0)])
+    return _without(("ignoreindex",), entry, tally)
+
+
+def _without(scalars: tuple[str, ...], entry: Entry, tally: Tally) -> Entry:
+    for name in entry:
+        if normalized(name) in scalars:
+            tally.note(f"passed over {name[:50]}, since one plan serves every value of it")
+    return {name: value for name, value in entry.items() if normalized(name) not in scalars}
+
+
+_TRANSLATIONS: dict[str, Callable[[Entry, Tally], Entry]] = {
+    Gemm.op: _gemm,
+    Pool.op: _pool,
+    Norm.op: _norm,
+    CrossEntropy.op: _cross_entropy,
+}

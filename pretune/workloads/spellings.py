@@ -4,16 +4,17 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any, get_args
+from typing import Any, NamedTuple
 
 import msgspec
 
+from pretune.schema import norm, pool, resize
 from pretune.schema.attention import HEADS_FIRST, MASK_AXES, MASKS
 from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, RESIDUALS
+from pretune.schema.cross_entropy import REDUCTIONS
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import ProblemError
 from pretune.schema.gemm import EPILOGUES
-from pretune.schema.pool import MODES
 from pretune.schema.problem import ANNOTATIONS, OPS
 from pretune.schema.tensor import LAYOUTS
 from pretune.workloads.tally import Unsupported
@@ -41,7 +42,7 @@ _FIELDS = _table(
     stride="strides",
     dilation="dilations",
     padding="pad paddings",
-    groups="group",
+    groups="group num_groups",
     batch="batch_count batch_size",
     trans_a="transpose_a",
     trans_b="transpose_b",
@@ -60,6 +61,11 @@ _FIELDS = _table(
     dropout="dropout_p",
     ceil="ceil_mode",
     count_padding="count_include_pad count_include_padding include_padding",
+    kind="norm_type",
+    running="track_running_stats",
+    size="output_size",
+    scale="scale_factor",
+    classes="num_classes",
 )
 KNOWN = frozenset(_FIELDS.values())
 _DTYPES = _table(
@@ -79,14 +85,17 @@ WORDS = {
         gemm="matmul mm bmm",
         pool="pooling pool1d pool2d pool3d",
         attention="sdpa scaled_dot_product_attention",
+        norm="normalization",
+        resize="interpolate upsample",
+        cross_entropy="cross_entropy_loss softmax_cross_entropy softmax_cross_entropy_loss",
     ),
-    "mode": _table(MODES, max="maximum", average="avg ave mean"),
+    "mode": _table(pool.MODES + resize.MODES, max="maximum", average="avg ave mean", linear="bilinear trilinear"),
+    "kind": _table(norm.KINDS, **{kind: f"{kind}_norm" for kind in norm.KINDS}),
+    "reduction": _table(REDUCTIONS),
     "mask": _table(MASKS, none="false no", bool="boolean", additive="float bias"),
     "mask_axes": _table(MASK_AXES),
     "heads_first": _table(HEADS_FIRST, none="false no", qkv="true yes all"),
-    "dtype": _DTYPES,
-    "b_dtype": _DTYPES,
-    "out_dtype": _DTYPES,
+    **dict.fromkeys(("dtype", "b_dtype", "out_dtype", "weight_dtype", "loss_dtype"), _DTYPES),
     "direction": _table(
         (*DIRECTIONS, "backward"),
         backward="bwd bprop",
@@ -103,10 +112,6 @@ WORDS = {
     "residual": _table(RESIDUALS, none="false no", before_activation="before", after_activation="after"),
     "epilogue": _table(EPILOGUES, none="default", relu_bias="bias_relu", gelu_bias="bias_gelu"),
 }
-_TYPED = [(field.name, field.type) for kind in OPS.values() for field in msgspec.structs.fields(kind)]
-FLAGS = frozenset(name for name, kind in _TYPED if kind is bool)
-PER_AXIS = frozenset(name for name, kind in _TYPED if "tuple[" in str(kind))
-_FRACTIONS = frozenset(name for name, kind in _TYPED if float in (kind, *get_args(kind)))
 
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
@@ -117,6 +122,20 @@ _TOKEN = re.compile(r"[\[\]()]|[^\[\]()\s,;|\u00d7]+")
 _BETWEEN = re.compile(r"(\d{1,15}) ?~ ?(\d{1,15})")
 _BETWEEN_IN_JSON = re.compile(r"""\{ ?["']?between["']? ?: ?\[ ?(\d{1,15}) ?, ?(\d{1,15}) ?\] ?\}""")
 _BY = re.compile(r"(?<=\d)\s*+[xX]\s*(?=\d)")
+
+
+class Form(NamedTuple):
+    flag: bool
+    per_axis: bool
+    fraction: bool
+
+
+@lru_cache(maxsize=1024)
+def form_of(field: str, op: str | None = None) -> Form:
+    """What a field holds. A convolution's `weight` is a shape and a norm's a flag; with no op, the first op's."""
+    kinds = [OPS[op]] if op else OPS.values()
+    held = next((each.type for kind in kinds for each in msgspec.structs.fields(kind) if each.name == field), None)
+    return Form(held is bool, "tuple[" in str(held), "float" in str(held))
 
 
 @lru_cache(maxsize=1024)
@@ -148,36 +167,42 @@ def float_type(written: str) -> str:
     return dtype
 
 
-def parse_value(field: str, value: Any) -> Any:
+def parse_value(field: str, value: Any, op: str | None = None) -> Any:
     """A value as the schema spells it. Lists and ranges that are sweeps stay what they are."""
-    if type(value) is int and field not in FLAGS:
+    form = form_of(field, op)
+    if type(value) is int and not form.flag:
         return value
     if isinstance(value, str):
-        value = _from_text(field, _BETWEEN_IN_JSON.sub(r"\1~\2", value.strip()))
-    return _parse_nested(field, value, depth=2)
+        value = _from_text(field, form, _BETWEEN_IN_JSON.sub(r"\1~\2", value.strip()))
+    return _parse_nested(field, form, value, depth=2)
 
 
-def _parse_nested(field: str, value: Any, depth: int) -> Any:
+def _parse_nested(field: str, form: Form, value: Any, depth: int) -> Any:
     if isinstance(value, list) and depth:
-        as_it_is = () if field in FLAGS else (int,)
-        return [each if type(each) in as_it_is else _parse_nested(field, each, depth - 1) for each in value]
+        as_it_is = () if form.flag else (int,)
+        return [each if type(each) in as_it_is else _parse_nested(field, form, each, depth - 1) for each in value]
     if isinstance(value, str):
         if field in WORDS:
             return canonical_word(field, value)
-        return _TRUTH.get(value.lower(), value) if field in FLAGS else _number(value)
-    if field in FLAGS and value in (0, 1):
+        return _TRUTH.get(value.lower(), value) if form.flag else _number(value)
+    if form.flag and value in (0, 1):
         return bool(value)
     return "none" if field == "residual" and value is False else value
 
 
-def _from_text(field: str, text: str) -> Any:
+def _from_text(field: str, form: Form, text: str) -> Any:
     if field in WORDS and canonical_word(field, text) in WORDS[field].values():
         return text
-    if field in _FRACTIONS:
+    if form.fraction and form.per_axis:
+        text = _BY.sub(" ", re.sub(r"(?<![\d.])0,(?=\d)", "0.", text))
+        if pair := re.search(r"^\d+,\d+$|(?<![\d,.])\d+,\d+(?= \d)|(?<=\d )\d+,\d+", text):
+            written = f"{pair[0].replace(',', '.')} for that number, or {pair[0].replace(',', 'x')} for two axes"
+            raise ProblemError(field, f"{reprlib.repr(pair[0])} is ambiguous: write {written[:100]}")
+    elif form.fraction:
         text = text.replace(",", ".") if text.startswith("0,") else text
     elif field == "per_step" and ("." in text or not _GROUPED.fullmatch(text)):
         text = text.replace(",", ".")
-    elif field in PER_AXIS:
+    elif form.per_axis:
         text = _BY.sub(" ", text.removeprefix("torch.Size"))
     elif grouped := _GROUPED.fullmatch(text):
         mark, plain = grouped[1], text.replace(grouped[1], "")

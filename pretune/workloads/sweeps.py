@@ -9,11 +9,11 @@ from typing import Any
 
 from pretune.schema import fields
 from pretune.schema.errors import ProblemError
-from pretune.workloads.spellings import KNOWN, PER_AXIS
+from pretune.workloads.spellings import KNOWN, form_of
 
 MAX_SWEPT = 100_000  # problems from all the sweeps of one file
 
-_SWEEPABLE = KNOWN - PER_AXIS - {"op"}
+_SWEEPABLE = KNOWN - {"op"}
 _RANGE = re.compile(r"(\d{1,15}) ?\.\. ?(\d{1,15})(?: ?([:*]) ?(\d{1,15}))?")
 _FORMS = 'a range is "1..64", "8..64:8" or "1..64*2", {"from": 8, "to": 64} with "step" or "factor", or "1~64" for all'
 
@@ -25,11 +25,12 @@ class Sweep:
         self._entry = entry
         self.choices: dict[Place, list[Sequence[Any]]] = {}
         for name, value in entry.items():
-            if name in ("input", "weight") and isinstance(value, list) and len(value) <= 5:
+            per_axis = form_of(name, entry.get("op")).per_axis
+            if per_axis and name in ("input", "weight") and isinstance(value, list) and len(value) <= 5:
                 for axis, size in enumerate(value):
                     if type(size) is not int:
                         self._consider((name, axis), size)
-            elif type(value) is not int and name in _SWEEPABLE:
+            elif type(value) is not int and name in _SWEEPABLE and not per_axis:
                 self._consider((name, None), value)
 
     def too_large(self, reason: str) -> ProblemError:
