@@ -1,8 +1,9 @@
 """Bind a caller's arrays to a problem's operands, copying those that cannot be used where they lie."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from pretune.runtime.executor import Executor
@@ -10,9 +11,10 @@ from pretune.runtime.memory import HostMemory
 from pretune.schema.calls import Strided, looks_channels_last, pointer_alignment
 from pretune.schema.dtypes import LONG_NAMES, numpy_dtype
 from pretune.schema.errors import BadInput
+from pretune.schema.operation import scalar_words
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
-from pretune.schema.tensor import Operand
+from pretune.schema.tensor import Operand, Shape, packed_strides
 
 Arrays = Mapping[str, Any]
 
@@ -38,6 +40,20 @@ def dtype_of(name: str, array: Any, tf32: bool = False) -> str:
     if array.dtype not in BY_NUMPY:
         raise BadInput(f"{name} has dtype {array.dtype}; supported are {', '.join(map(str, BY_NUMPY))}")
     return "tf32" if tf32 and BY_NUMPY[array.dtype] == "f32" else BY_NUMPY[array.dtype]
+
+
+def dtype_name(option: Any) -> Any:
+    """An option may be our name of a type, NumPy's type, or None."""
+    if option is None or isinstance(option, str):
+        return option
+    return BY_NUMPY.get(np.dtype(option), str(np.dtype(option)))
+
+
+def packed_as(problem: Problem, shapes: Mapping[str, Shape]) -> Iterator[Operand]:
+    """Its operands, of which those named have the caller's axes."""
+    for operand in problem.operands():
+        shape = shapes.get(operand.name)
+        yield operand if shape is None else operand._replace(shape=shape, strides=packed_strides(shape))
 
 
 def bind(
@@ -71,10 +87,17 @@ def refuse_array_facts(fields: Mapping[str, Any]) -> None:
         raise BadInput("layout, dtype and alignment are read from the arrays, and cannot be given")
 
 
-def launch(executor: Executor, policy: Policy, binding: Binding, arrays: Arrays, memory: HostMemory) -> list[Any]:
-    """Run the call, and return its outputs."""
+def refuse_other_options(op: str, given: Mapping[str, Any], *known: str) -> None:
+    if unknown := given.keys() - known:
+        raise BadInput(f"{op} has no option {min(unknown)!r}; its options include {', '.join(known)}")
+
+
+def launch(
+    executor: Executor, policy: Policy, binding: Binding, arrays: Arrays, memory: HostMemory, scalars: Iterable[float]
+) -> dict[str, Any]:
+    """Run the call, and return its outputs by name."""
     given = {name: (memory.address(array), array) for name, array in arrays.items()}
-    pointers, outputs, copies_back = [], [], []
+    pointers, outputs, copies_back, kept = [], {}, [], []
     for operand in binding.operands:
         array = used = arrays.get(operand.name)
         if operand.name in binding.unwanted:
@@ -91,15 +114,23 @@ def launch(executor: Executor, policy: Policy, binding: Binding, arrays: Arrays,
             if operand.role != "in":
                 copies_back.append((array, used))
         if operand.role != "in":
-            outputs.append(array)
+            outputs[operand.name] = array
+        if operand.role == "inout" and operand.name != binding.problem.result.name:  # running statistics
+            kept.append((used, memory.new(operand, temporary=True)))
+            memory.copy(kept[-1][1], used)
         pointers.append(memory.address(used))
     alignment = pointer_alignment(*pointers)
     problem = binding.problem if alignment == 16 else replace(binding.problem, alignment=alignment)
     policy = replace(policy, capturable=True) if memory.capturing else policy
-    executor.run(problem, policy, [*pointers, *binding.only_pass], memory.workspace, memory.stream)
-    for array, used in copies_back:
-        memory.copy(array, used)
+    words = [*pointers, *binding.only_pass, *scalar_words(scalars)]
+    executor.run(problem, policy, words, memory.workspace, memory.stream, undo=lambda: _copy_each(memory, kept))
+    _copy_each(memory, copies_back)
     return outputs
+
+
+def _copy_each(memory: HostMemory, pairs: Iterable[tuple[Any, Any]]) -> None:
+    for target, source in pairs:
+        memory.copy(target, source)
 
 
 def _unusable(operand: Operand, given: Mapping[str, tuple[int, Any]]) -> bool:

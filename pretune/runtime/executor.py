@@ -94,9 +94,18 @@ class Executor:
         return self.choices.get((problem, policy)) or self._first(problem, policy, self._cached)
 
     def run(
-        self, problem: Problem, policy: Policy, pointers: Sequence[int], allocate: Callable[[int], int], stream: int
+        self,
+        problem: Problem,
+        policy: Policy,
+        pointers: Sequence[int],
+        allocate: Callable[[int], int],
+        stream: int,
+        undo: Callable[[], None] = lambda: None,
     ) -> None:
-        """Launch the chosen plan or, if that fails, the next. Demand `capturable` when the stream is capturing."""
+        """Launch the chosen plan or, if that fails, the next. Demand `capturable` when the stream is capturing.
+
+        A plan may fail between two of its kernels, so `undo` is called after each failure.
+        """
         self.backend.activate()
         while True:
             # A capture gets the plan of ordinary calls if it can, so that a graph repeats their results.
@@ -111,11 +120,13 @@ class Executor:
                 if self.launch(choice, pointers, workspace, stream, capturing=policy.capturable):
                     break
             except MemoryError:  # the moment's fault and not the plan's, so only this call takes a leaner one
+                undo()
                 self.source.count("fallbacks")
                 policy = replace(policy, workspace_limit=choice.workspace_bytes // 2)
                 if not choice.workspace_bytes or self._first(problem, policy, self._candidates) is None:
                     raise
             except PlanError as error:
+                undo()
                 self.give_up(choice, str(error))
                 if self._first(problem, policy, self._candidates) is None:
                     self.forget([problem])

@@ -12,8 +12,11 @@ from pretune.runtime.executor import MOST_BUILT, Executor
 from pretune.runtime.memory import device_of, memory_on
 from pretune.runtime.ops.attention import bind_attention, held_mask
 from pretune.runtime.ops.conv import bind_conv
+from pretune.runtime.ops.cross_entropy import bind_cross_entropy, loss_scalars
 from pretune.runtime.ops.gemm import bind_gemm
+from pretune.runtime.ops.norm import bind_norm, norm_scalars, take_vectors
 from pretune.runtime.ops.pool import bind_pool
+from pretune.runtime.ops.resize import bind_resize
 from pretune.schema.bounded import Recent
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import Problem, as_problem
@@ -95,7 +98,7 @@ class Runtime:
         negative_slope; `tf32` allows TF32 math on f32 data; `residual_at` is before_activation or after_activation.
         """
         arrays = {"x": x, "w": w, "y": out, "bias": bias, "residual": residual}
-        return self._call(bind_conv, arrays, options | {"direction": "forward"})[0]
+        return self._call(bind_conv, arrays, options | {"direction": "forward"})["y"]
 
     def conv_backward_data(
         self,
@@ -110,14 +113,14 @@ class Runtime:
     ) -> Any:
         """The gradient of x, which is also a transposed convolution. It takes what `conv` takes."""
         arrays = {"y": dy, "w": w, "x": out, "bias": bias, "residual": residual}
-        return self._call(bind_conv, arrays, options | {"direction": "backward_data", "input": input_shape})[0]
+        return self._call(bind_conv, arrays, options | {"direction": "backward_data", "input": input_shape})["x"]
 
     def conv_backward_filter(
         self, x: Any, dy: Any, weight_shape: Sequence[int], *, out: Any = None, **options: Any
     ) -> Any:
         """The gradient of w."""
         arrays = {"x": x, "y": dy, "w": out}
-        return self._call(bind_conv, arrays, options | {"direction": "backward_filter", "weight": weight_shape})[0]
+        return self._call(bind_conv, arrays, options | {"direction": "backward_filter", "weight": weight_shape})["w"]
 
     def matmul(
         self,
@@ -145,25 +148,81 @@ class Runtime:
         arrays = {"a": a, "b": b, "d": out, "bias": bias, "aux": aux, "scale_a": scale_a, "scale_b": scale_b}
         options = {"epilogue": epilogue, "accumulate": accumulate, "out_dtype": out_dtype, "tf32": tf32}
         options |= {"sm_count": sm_count, "fast_accum": fast_accum, "bf16_products": bf16_products}
-        outputs = self._call(bind_gemm, arrays, options)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return _one_or_all(self._call(bind_gemm, arrays, options))
 
     def pool(self, x: Any, *, out: Any = None, return_indices: bool = False, **options: Any) -> Any:
         """The maximum or average of each window, for x of [N, C, *spatial]. Strides tell the layout.
 
-        `options` are a problem's mode, window, stride, padding, ceil and count_padding. With `return_indices` a maximum
-        gives (y, indices), the int64 indices that `pool_backward` takes.
+        `options` are a problem's mode, window, stride, padding, ceil and count_padding, or for adaptive pooling mode
+        and size. With `return_indices` a maximum gives (y, indices), the int64 indices that `pool_backward` takes.
         """
         options |= {"direction": "forward", "return_indices": return_indices}
-        outputs = self._call(bind_pool, {"x": x, "y": out}, options, needed=1)
-        return tuple(outputs) if return_indices else outputs[0]
+        return _one_or_all(self._call(bind_pool, {"x": x, "y": out}, options, needed=1))
 
     def pool_backward(
         self, dy: Any, input_shape: Sequence[int], *, indices: Any = None, out: Any = None, **options: Any
     ) -> Any:
         """The gradient of x, with the options that `pool` had. A maximum's needs its `indices`."""
         arrays = {"y": dy, "indices": indices, "x": out}
-        return self._call(bind_pool, arrays, options | {"direction": "backward", "input": input_shape}, needed=1)[0]
+        return self._call(bind_pool, arrays, options | {"direction": "backward", "input": input_shape}, needed=1)["x"]
+
+    def resize(self, x: Any, *, out: Any = None, **options: Any) -> Any:
+        """x of [N, C, *spatial] at another size. `options` are a problem's mode, align_corners, and size or scale."""
+        return self._call(bind_resize, {"x": x, "y": out}, options | {"direction": "forward"}, needed=1)["y"]
+
+    def resize_backward(self, dy: Any, input_shape: Sequence[int], *, out: Any = None, **options: Any) -> Any:
+        """The gradient of x, with the options that `resize` had."""
+        options |= {"direction": "backward", "input": input_shape}
+        return self._call(bind_resize, {"y": dy, "x": out}, options, needed=1)["x"]
+
+    def norm(self, x: Any, *, kind: str, out: Any = None, return_stats: bool = False, **options: Any) -> Any:
+        """y = (x - mean) * rstd * weight + bias. Layer and RMS norm are over the last axis; the others take
+        [N, C, *spatial].
+
+        `options` are weight, bias, eps and a group norm's groups. A batch norm moves its running_mean and running_var
+        by `momentum`, in place, or with `training=False` normalizes by them. With `return_stats` it gives
+        (y, mean, rstd), which `norm_backward` takes. An RMS norm's mean is None.
+        """
+        arrays, scalars = {"x": x, "y": out, **take_vectors(options)}, norm_scalars(options)
+        outputs = self._call(bind_norm, arrays, options | {"kind": kind}, needed=1, scalars=scalars)
+        return tuple(map(outputs.get, ("y", "mean", "rstd"))) if return_stats else outputs["y"]
+
+    def norm_backward(
+        self, dy: Any, x: Any, mean: Any, rstd: Any, *, kind: str, out: Any = None, **options: Any
+    ) -> tuple[Any, ...]:
+        """(dx, dweight, dbias), with the options that `norm` had. Where there is no weight or bias, or with `frozen`,
+        those gradients are None."""
+        arrays = {"dy": dy, "x": x, "mean": mean, "rstd": rstd, "dx": out, **take_vectors(options)}
+        scalars = norm_scalars(options)
+        outputs = self._call(bind_norm, arrays, options | {"kind": kind}, scalars=scalars)
+        return tuple(map(outputs.get, ("dx", "dweight", "dbias")))
+
+    def cross_entropy(
+        self,
+        logits: Any,
+        target: Any,
+        *,
+        weight: Any = None,
+        out: Any = None,
+        return_stats: bool = False,
+        **options: Any,
+    ) -> Any:
+        """The loss of logits [rows, classes, *positions] against int64 class indices [rows, *positions].
+
+        `options` are reduction, ignore_index, label_smoothing and loss_dtype. With `return_stats` it gives
+        (loss, stats, total), which `cross_entropy_backward` takes. Only a mean has a total; else that is None.
+        """
+        arrays, scalars = {"logits": logits, "target": target, "weight": weight, "loss": out}, loss_scalars(options)
+        outputs = self._call(bind_cross_entropy, arrays, options, scalars=scalars)
+        return tuple(map(outputs.get, ("loss", "stats", "total"))) if return_stats else outputs["loss"]
+
+    def cross_entropy_backward(
+        self, dloss: Any, logits: Any, target: Any, stats: Any, total: Any, *, out: Any = None, **options: Any
+    ) -> Any:
+        """The gradient of the logits, with the weight and options that `cross_entropy` had."""
+        arrays = {"dloss": dloss, "logits": logits, "target": target, "stats": stats, "total": total, "dlogits": out}
+        arrays["weight"], scalars = options.pop("weight", None), loss_scalars(options)
+        return self._call(bind_cross_entropy, arrays, options, needed=4, scalars=scalars)["dlogits"]
 
     def attention(
         self, q: Any, k: Any, v: Any, *, mask: Any = None, seed: Any = None, out: Any = None, **options: Any
@@ -175,19 +234,23 @@ class Runtime:
         an int64 array of one element.
         """
         arrays = {"q": q, "k": k, "v": v, "mask": held_mask(mask), "seed": seed, "y": out}
-        outputs = self._call(bind_attention, arrays, options, needed=3)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return _one_or_all(self._call(bind_attention, arrays, options, needed=3))
 
     def attention_backward(
         self, dy: Any, q: Any, k: Any, v: Any, y: Any, stats: Any, *, mask: Any = None, seed: Any = None, **options: Any
     ) -> Any:
         """(dq, dk, dv), with the mask, seed and options that `attention` had."""
         arrays = {"dy": dy, "q": q, "k": k, "v": v, "y": y, "stats": stats, "mask": held_mask(mask), "seed": seed}
-        return tuple(self._call(bind_attention, arrays, options | {"training": True}, needed=6))
+        return tuple(self._call(bind_attention, arrays, options | {"training": True}, needed=6).values())
 
     def _call(
-        self, binder: Callable[..., Binding], arrays: Arrays, options: dict[str, Any], needed: int = 2
-    ) -> list[Any]:
+        self,
+        binder: Callable[..., Binding],
+        arrays: Arrays,
+        options: dict[str, Any],
+        needed: int = 2,
+        scalars: Iterable[float] = (),
+    ) -> dict[str, Any]:
         """The first `needed` arrays may not be None."""
         given = enumerate(arrays.items())
         arrays = {name: array for place, (name, array) in given if array is not None or place < needed}
@@ -201,7 +264,7 @@ class Runtime:
         )
         binding = self._bindings.get(signature) or self._bindings.add(signature, binder(arrays, **options))
         with memory_on(device) as memory:
-            return launch(self._executor(device), self._policy, binding, arrays, memory)
+            return launch(self._executor(device), self._policy, binding, arrays, memory, scalars)
 
     def _executor(self, device: Device | None) -> Executor:
         if device is None:
@@ -211,3 +274,8 @@ class Runtime:
             self._choices = executor.choices.hot
             return executor
         return self._executors.get(device) or self._executors.setdefault(device, Executor.on(device, self._settings))
+
+
+def _one_or_all(outputs: dict[str, Any]) -> Any:
+    first, *others = outputs.values()
+    return (first, *others) if others else first

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from pretune.runtime.binding import Arrays, Binding, bind, dtype_of, strided
+from pretune.runtime.binding import Arrays, Binding, bind, dtype_of, refuse_other_options, strided
 from pretune.schema.attention import BACKWARD, FORWARD
 from pretune.schema.attention_call import attention_call
 from pretune.schema.errors import BadInput
-
-_OPTIONS = {"causal", "scale", "dropout", "training"}
 
 
 def held_mask(mask: Any) -> Any:
@@ -20,8 +18,7 @@ def held_mask(mask: Any) -> Any:
 
 
 def bind_attention(arrays: Arrays, **fields: Any) -> Binding:
-    if unknown := fields.keys() - _OPTIONS:
-        raise BadInput(f"attention has no option {min(unknown)!r}; its options are {', '.join(sorted(_OPTIONS))}")
+    refuse_other_options("attention", fields, "causal", "dropout", "scale", "training")
     mask = arrays.get("mask")
     if fields.get("dropout") and "seed" not in arrays:
         raise BadInput("dropout needs a seed: an int64 array of one element, the same for both passes")

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
-from pretune.runtime.binding import BY_NUMPY, Arrays, Binding, bind, dtype_of, strided
+from pretune.runtime.binding import Arrays, Binding, bind, dtype_name, dtype_of, strided
 from pretune.schema.calls import gemm_call
 from pretune.schema.dtypes import FP8
 from pretune.schema.tensor import Operand
@@ -15,10 +13,7 @@ _SCALES = {"scale_a": 0, "scale_b": 1}  # the axis of the product that each runs
 def bind_gemm(arrays: Arrays, tf32: bool, out_dtype: Any, **fields: Any) -> Binding:
     a, b, out = arrays["a"], arrays["b"], arrays.get("d")
     dtype = dtype_of("a", a, tf32)
-    if out_dtype is None and out is not None:
-        out_dtype = dtype_of("out", out)
-    elif out_dtype is not None and not isinstance(out_dtype, str):
-        out_dtype = BY_NUMPY.get(np.dtype(out_dtype), str(np.dtype(out_dtype)))
+    out_dtype = dtype_of("out", out) if out_dtype is None and out is not None else dtype_name(out_dtype)
     fields |= {"dtype": dtype, "out_dtype": out_dtype, "b_dtype": dtype_of("b", b) if dtype in FP8 else None}
     fields["row_scales"] = dtype in FP8 and any(arrays[name].size > 1 for name in _SCALES if name in arrays)
     fits = out is not None and out.shape[-2:] == (*a.shape[-2:-1], *b.shape[-1:])
