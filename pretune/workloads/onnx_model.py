@@ -1,6 +1,7 @@
 """ONNX models. Needs the `onnx` extra."""
 
 import re
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -9,9 +10,13 @@ from msgspec.structs import replace
 
 from pretune.schema.calls import Strided, conv_call, gemm_call
 from pretune.schema.conv import Conv
+from pretune.schema.cross_entropy import CrossEntropy
+from pretune.schema.dtypes import COMMON_FLOATS
 from pretune.schema.errors import BadInput
+from pretune.schema.norm import Norm
 from pretune.schema.pool import Pool
 from pretune.schema.problem import Problem
+from pretune.schema.resize import Resize
 from pretune.schema.tensor import Shape, ceil_div, packed_strides
 from pretune.workloads.onnx_shapes import SMALL, fixed_tensors
 from pretune.workloads.source import Source
@@ -21,6 +26,13 @@ from pretune.workloads.tally import Tally, Unreadable, Unsupported
 TITLE = "an ONNX model"
 
 MAX_BYTES = 2**31  # protobuf's own limit; larger models keep their weights in other files, which are not read
+_NORMS = {f"{kind}Normalization": kind.lower() for kind in ("Batch", "Instance", "Group", "Layer", "RMS")}
+_RESIZE_MODES = {  # by ONNX's way to find coordinates, and its way to round them or else its mode
+    (b"asymmetric", b"floor"): "nearest",
+    (b"tf_half_pixel_for_nn", b"floor"): "nearest_exact",
+    (b"half_pixel", b"round_prefer_ceil"): "nearest_exact",
+    **dict.fromkeys(((way, b"linear") for way in (b"half_pixel", b"pytorch_half_pixel", b"align_corners")), "linear"),
+}
 
 
 def recognises(source: Source) -> bool:
@@ -47,7 +59,7 @@ def read(source: Source, tally: Tally) -> None:
 def _why_left_out(node: Any) -> str:
     if any(attribute.HasField("g") for attribute in node.attribute):
         return "control flow, with all inside it"
-    return "global and other pooling that pretune does not tune" if "Pool" in str(node.op_type) else "other ops"
+    return "pooling that pretune does not tune" if "Pool" in str(node.op_type) else "other ops"
 
 
 def _inferred(source: Source, tally: Tally) -> Any:
@@ -105,6 +117,24 @@ def _bind_sizes(graph: Any, tally: Tally) -> None:
 class _Graph:
     def __init__(self, model: Any, tally: Tally) -> None:
         self.nodes, self.tally, self._tensors = model.graph.node, tally, fixed_tensors(model)
+        self.opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+        self._constants = {each.name: each for each in model.graph.initializer}
+        for node in (node for node in self.nodes if node.op_type == "Constant"):
+            self._constants |= {name: each.t for name in node.output for each in node.attribute if each.name == "value"}
+
+    def numbers(self, name: str) -> list[float]:
+        """Those of a small constant, as they were written before ONNX made them f32. Of any other tensor, none."""
+        from onnx.numpy_helper import to_array
+
+        constant = self._constants.get(name)
+        if constant is None or constant.data_location or prod(constant.dims) > SMALL:
+            return []
+        return [float(str(number)) for number in to_array(constant).ravel()]
+
+    def image(self, name: str) -> Shape:
+        if len(self.shape(name)) > 5:
+            raise Unsupported("calls with more than 3 spatial axes")
+        return self.shape(name)
 
     def shape(self, name: str) -> Shape:
         if name not in self._tensors:
@@ -114,13 +144,24 @@ class _Graph:
         return self._tensors[name][1]
 
     def layout(self) -> str:
-        return self.tally.layout("assumed that convolutions and pooling run channels_first, as ONNX describes them")
+        return self.tally.layout("assumed that layers on images run channels_first, as ONNX describes them")
 
     def dtype(self, name: str, op: str) -> str:
         from onnx import TensorProto
 
         own = float_type(TensorProto.DataType.Name(self._tensors[name][0]))
         return self.tally.math_dtype(self.tally.option("dtype", own), op)
+
+    def common_dtype(self, name: str) -> str:
+        """For an op that has no kernels in f64 or FP8."""
+        if (dtype := self.dtype(name, "")) not in (*COMMON_FLOATS, "tf32"):
+            raise Unsupported("calls with an unsupported dtype", dtype)
+        return dtype
+
+    def is_wider(self, name: str, other: str) -> bool:
+        from onnx import TensorProto
+
+        return name in self._tensors and self._tensors[name][0] == TensorProto.FLOAT != self._tensors[other][0]
 
 
 def _attributes(node: Any) -> dict[str, Any]:
@@ -129,7 +170,7 @@ def _attributes(node: Any) -> dict[str, Any]:
     return {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def _has_addend(node: Any) -> bool:
+def _has_third_input(node: Any) -> bool:
     return len(node.input) > 2 and bool(node.input[2])
 
 
@@ -139,7 +180,7 @@ def _conv(node: Any, graph: _Graph) -> Problem:
     if axes > 3:
         raise Unsupported("convolutions with more than 3 spatial axes")
     stride, dilation = given.get("strides", [1] * axes), given.get("dilations", [1] * axes)
-    fields = {"stride": stride, "dilation": dilation, "groups": given.get("group", 1), "bias": _has_addend(node)}
+    fields = {"stride": stride, "dilation": dilation, "groups": given.get("group", 1), "bias": _has_third_input(node)}
     fields |= {"dtype": graph.dtype(node.input[0], "conv"), "layout": graph.layout()}
     wide = graph.shape(node.output[0]) if is_transposed else input
     pads, mode = given.get("pads", [0] * 2 * axes), given.get("auto_pad", b"NOTSET")
@@ -165,10 +206,8 @@ def _split(padding: int, mode: bytes) -> tuple[int, int]:
 
 
 def _pool(node: Any, graph: _Graph) -> Problem:
-    given, input = _attributes(node), graph.shape(node.input[0])
+    given, input = _attributes(node), graph.image(node.input[0])
     axes, window, mode = len(input) - 2, given.get("kernel_shape", []), given.get("auto_pad", b"NOTSET")
-    if axes > 3:
-        raise Unsupported("pooling over more than 3 axes")
     if set(given.get("dilations", [1])) != {1}:
         raise Unsupported("dilated pooling calls", node.op_type)
     stride, pads = given.get("strides", [1] * axes), given.get("pads", [0] * 2 * axes)
@@ -191,13 +230,68 @@ def _pool(node: Any, graph: _Graph) -> Problem:
     )
 
 
+def _global_pool(node: Any, graph: _Graph) -> Problem:
+    input, mode = graph.image(node.input[0]), "max" if node.op_type == "GlobalMaxPool" else "average"
+    return Pool(dtype=graph.dtype(node.input[0], Pool.op), mode=mode, input=input, size=(1,), layout=graph.layout())
+
+
+def _norm(node: Any, graph: _Graph) -> Problem:
+    given, kind, (x, weight, *_) = _attributes(node), _NORMS[node.op_type], node.input
+    if kind in ("layer", "rms"):
+        shape, axis = graph.shape(x), given.get("axis", -1)
+        fields = {"input": (prod(shape[:axis]), prod(shape[axis:])), "bias": _has_third_input(node)}
+        if prod(graph.shape(weight)) != prod(shape[axis:]):
+            raise Unsupported("norms whose weight is broadcast", node.op_type)
+    else:
+        fields = {"input": graph.image(x), "groups": given.get("num_groups"), "layout": graph.layout()}
+    training = kind != "batch" or bool(given.get("training_mode")) or len(node.output) > 1
+    wide = "f32" if graph.is_wider(weight, x) else None
+    return Norm(dtype=graph.common_dtype(x), kind=kind, training=training, weight_dtype=wide, **fields)
+
+
+def _resize(node: Any, graph: _Graph) -> Problem:
+    given, input, output = _attributes(node), graph.image(node.input[0]), graph.shape(node.output[0])
+    if len(input) < 3 or output[:2] != input[:2]:
+        raise Unsupported("resizing of the batch or the channels")
+    old, mode = graph.opset < 11, given.get("mode", b"nearest")
+    way = given.get("coordinate_transformation_mode", b"asymmetric" if old else b"half_pixel")
+    rounding = given.get("nearest_mode", b"floor" if old else b"round_prefer_floor")
+    whole = not any(new % size for size, new in zip(input, output, strict=True))
+    if whole and (way, rounding) == (b"half_pixel", b"round_prefer_floor"):  # no coordinate is halfway
+        rounding = b"round_prefer_ceil"
+    ours = _RESIZE_MODES.get((way, rounding if mode == b"nearest" else mode))
+    if not ours or given.get("antialias"):
+        raise Unsupported("resizing that is not PyTorch's nearest or linear", node.op_type)
+    scales = [each for name in node.input[1 if old else 2 :][:1] for each in graph.numbers(name)]
+    by_axis = {
+        axis % len(input): each for axis, each in zip(given.get("axes", range(len(input))), scales, strict=False)
+    }
+    fields = {"dtype": graph.common_dtype(node.input[0]), "mode": ours, "input": input, "layout": graph.layout()}
+    problem = Resize(size=output[2:], align_corners=way == b"align_corners", **fields)
+    scale = tuple(by_axis.get(axis, 1) for axis in range(2, len(input)))
+    scaled = replace(problem, size=(), scale=scale) if scales else problem
+    return scaled if scaled.output == output else problem  # ONNX rounds the scale to f32 first
+
+
+def _cross_entropy(node: Any, graph: _Graph) -> Problem:
+    rows, classes, *positions = graph.shape(node.input[0])
+    return CrossEntropy(
+        dtype=graph.common_dtype(node.input[0]),
+        rows=rows,
+        classes=classes,
+        positions=prod(positions),
+        reduction=bytes.decode(_attributes(node).get("reduction", b"mean")),
+        weight=_has_third_input(node),
+    )
+
+
 def _packed(*shape: int) -> Strided:
     return Strided(shape, packed_strides(shape))
 
 
 def _gemm(node: Any, graph: _Graph) -> Problem:
     given = _attributes(node)
-    adds = _has_addend(node) and given.get("beta", 1) != 0
+    adds = _has_third_input(node) and given.get("beta", 1) != 0
     if given.get("alpha", 1) != 1 or (adds and given.get("beta", 1) != 1):
         raise Unsupported("GEMMs whose alpha or beta is not 1")
     a, b = (
@@ -222,4 +316,13 @@ def _matmul(node: Any, graph: _Graph) -> Problem:
     return replace(problem, **graph.tally.assume(note, trans_b=False, epilogue="none")) if len(b) == 2 else problem
 
 
-_OPS = {"Conv": _conv, "ConvTranspose": _conv, "Gemm": _gemm, "MatMul": _matmul, "MaxPool": _pool, "AveragePool": _pool}
+_OPS: dict[str, Callable[[Any, _Graph], Problem]] = {
+    **dict.fromkeys(("Conv", "ConvTranspose"), _conv),
+    **dict.fromkeys(("MaxPool", "AveragePool"), _pool),
+    **dict.fromkeys(("GlobalMaxPool", "GlobalAveragePool"), _global_pool),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
+    **dict.fromkeys(_NORMS, _norm),
+    "Gemm": _gemm,
+    "MatMul": _matmul,
+    "SoftmaxCrossEntropyLoss": _cross_entropy,
+}

@@ -5,24 +5,29 @@ import numpy as np
 import pytest
 
 from pretune.schema.conv import Conv
+from pretune.schema.cross_entropy import CrossEntropy
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
+from pretune.schema.norm import Norm
 from pretune.schema.pool import Pool
+from pretune.schema.resize import Resize
 from tests.support.programs import need_module
 from tests.support.workloads import noted, read
 
 
-def model(op, *shapes, dtype=np.float16, **attributes):
-    """Relu, so that the op's input has to be inferred, then the op, whose other inputs are weights."""
+def model(op, *shapes, dtype=np.float16, opset=None, **attributes):
+    """Relu, so that a shape has to be inferred, then the op, whose other inputs are weights, or their shapes."""
     onnx = need_module("onnx")
     make, kind = onnx.helper, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    weights = [onnx.numpy_helper.from_array(np.zeros(shape, dtype), f"w{i}") for i, shape in enumerate(shapes[1:])]
+    arrays = (np.zeros(each, dtype) if isinstance(each, tuple) else each for each in shapes[1:])
+    weights = [onnx.numpy_helper.from_array(array, f"w{i}") for i, array in enumerate(arrays)]
     nodes = [
         make.make_node("Relu", ["x"], ["r"]),
         make.make_node(op, ["r", *(weight.name for weight in weights)], ["y"], name="layer", **attributes),
     ]
     ends = [make.make_tensor_value_info("x", kind, shapes[0])], [make.make_tensor_value_info("y", kind, None)]
-    return make.make_model(make.make_graph(nodes, "graph", *ends, weights)).SerializeToString()
+    versions = {"opset_imports": [make.make_opsetid("", opset)]} if opset else {}
+    return make.make_model(make.make_graph(nodes, "graph", *ends, weights), **versions).SerializeToString()
 
 
 X, W = (2, 16, 10, 10), (16, 16, 3, 3)
@@ -87,7 +92,7 @@ def test_pooling(op, attributes, fields):
 @pytest.mark.parametrize(
     ("op", "attributes", "reason"),
     [
-        ("GlobalAveragePool", {}, "global and other pooling"),
+        ("GlobalLpPool", {}, "pooling that pretune does not tune"),
         ("MaxPool", {"kernel_shape": [3, 3], "dilations": [2, 2]}, "dilated pooling"),
         ("MaxPool", {"kernel_shape": [3, 3], "pads": [2] * 4}, "more than half their window"),
     ],
@@ -95,6 +100,67 @@ def test_pooling(op, attributes, fields):
 def test_pooling_that_is_not_ours_is_named(op, attributes, reason):
     with pytest.raises(BadInput, match=reason):
         read(model(op, X, **attributes))
+
+
+C, WIDE, NONE = (16,), np.ones(16, "f4"), np.zeros(0, "f4")
+FLOOR = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+
+
+def scales(*values):
+    return np.array(values, "f4")
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "kind", "fields"),
+    [
+        ("GlobalAveragePool", (), {}, Pool, {"mode": "average", "size": 1}),
+        ("GlobalMaxPool", (), {}, Pool, {"mode": "max", "size": 1}),
+        ("BatchNormalization", [C] * 4, {}, Norm, {"kind": "batch", "training": False}),
+        ("BatchNormalization", [WIDE] * 4, {"training_mode": 1}, Norm, {"kind": "batch", "weight_dtype": "f32"}),
+        ("InstanceNormalization", (C, C), {}, Norm, {"kind": "instance"}),
+        ("GroupNormalization", (C, C), {"num_groups": 4}, Norm, {"kind": "group", "groups": 4}),
+        ("LayerNormalization", [(10,)], {}, Norm, {"kind": "layer", "bias": False}),
+        ("LayerNormalization", [(10, 10)] * 2, {"axis": 2}, Norm, {"kind": "layer", "input": (32, 100)}),
+        ("RMSNormalization", [(10,)], {}, Norm, {"kind": "rms"}),
+        ("Resize", (NONE, scales(1, 1, 1.75, 2.35)), FLOOR, Resize, {"mode": "nearest", "scale": (1.75, 2.35)}),
+        ("Resize", (NONE, scales(3)), {"axes": [-1]}, Resize, {"mode": "nearest_exact", "scale": (1, 3)}),
+        ("Resize", (NONE, NONE, np.array([2, 16, 7, 9])), {"mode": "linear"}, Resize, {"size": (7, 9)}),
+        (
+            "Resize",
+            (NONE, scales(1, 1, 2, 2)),
+            {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
+            Resize,
+            {"scale": 2, "align_corners": True},
+        ),
+        ("Upsample", [scales(1, 1, 2, 2)], {"opset": 9}, Resize, {"mode": "nearest", "scale": 2}),
+    ],
+)
+def test_norms_resizing_and_global_pooling(op, inputs, attributes, kind, fields):
+    expected = kind(**{"dtype": "f16", "input": X} | ({"mode": "linear"} if kind is Resize else {}) | fields)
+    assert read(model(op, X, *inputs, **attributes)).problems == [expected]
+
+
+def test_the_loss():
+    data = model("SoftmaxCrossEntropyLoss", X, np.zeros((2, 10, 10), "i8"), C, reduction="sum")
+    fields = {"rows": 2, "classes": 16, "positions": 100, "weight": True, "reduction": "sum"}
+    assert read(data).problems == [CrossEntropy(dtype="f16", **fields)]
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "reason"),
+    [
+        ("Resize", (NONE, scales(1, 1, 2, 2)), {"mode": "cubic"}, "not PyTorch's nearest or linear"),
+        ("Resize", (NONE, scales(1, 1, 0.5, 0.5)), {}, "not PyTorch's nearest or linear"),
+        ("Resize", (NONE, scales(1, 1, 0.5, 0.5)), {"mode": "linear", "antialias": 1}, "not PyTorch's"),
+        ("Resize", (NONE, scales(1, 2, 2, 1)), FLOOR, "the batch or the channels"),
+        ("Upsample", [scales(1, 1, 2, 2)], {"opset": 9, "mode": "linear"}, "not PyTorch's"),
+        ("LayerNormalization", [(1,)], {}, "weight is broadcast"),
+        ("InstanceNormalization", (C, C), {"dtype": np.float64}, r"unsupported dtype: 1 \(f64 1\)"),
+    ],
+)
+def test_norms_and_resizing_that_are_not_ours_are_named(op, inputs, attributes, reason):
+    with pytest.raises(BadInput, match=reason):
+        read(model(op, X, *inputs, **attributes))
 
 
 @pytest.mark.parametrize("opset", [11, 13, 17])
@@ -116,6 +182,7 @@ def test_shapes_that_the_model_computes_are_worked_out(opset):
     file, names = io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
     torch.onnx.export(Model(), (torch.ones(1, 3, 5, 5),), file, dynamo=False, opset_version=opset, **names)
     assert read(file.getvalue(), batch=6).problems == [
+        Resize(dtype="f32", mode="nearest", input=(6, 3, 5, 5), size=(10, 9)),
         Conv(dtype="tf32", input=(6, 3, 11, 12), weight=(4, 3, 3, 3), bias=True),
         Gemm(dtype="f32", m=6, n=5, k=360, trans_b=True, epilogue="bias"),
     ]
