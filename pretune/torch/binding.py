@@ -28,7 +28,7 @@ def address_of(tensor: Tensor) -> int:
 
 class BoundProblem:
     def __init__(self, posed: CallBinding, arguments: Sequence[Any], policy: Policy) -> None:
-        """`arguments` are the call's, described."""
+        """`arguments` are the call's, described. Any that are added at a launch must lie as the problem needs."""
         self.problem, self.policy = posed.problem, policy
         self.results = [(each.shape, each.strides, TORCH_DTYPES[each.dtype]) for each in posed.returns.values()]
         self.relaid: dict[int, tuple[int, ...]] = {}  # arguments to copy first, as PyTorch would, and to what strides
@@ -38,7 +38,8 @@ class BoundProblem:
             place, strides = posed.reads.get(operand.name, (None, ()))
             self._places.append((place, itemsize(operand.dtype)))
             self._updated += [place] if place is not None and operand.role == "inout" else []
-            if place is not None and max((given := arguments[place]).shape, default=1) > 1:
+            given = None if place is None or place >= len(arguments) else arguments[place]
+            if place is not None and given and max(given.shape, default=1) > 1:
                 strides = strides[len(strides) - len(given.shape) :]
                 if not operand._replace(shape=given.shape, strides=strides).laid_out_as(given.strides):
                     self.relaid[place] = strides

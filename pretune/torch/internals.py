@@ -84,6 +84,33 @@ def described(argument: Any) -> Any:
     return DTYPES.get(argument, "other") if isinstance(argument, torch.dtype) else argument
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values as its strides say: it is no wrapper, and is not batched or negated."""
+    return C._dispatch_keys(tensor).raw_repr() in _plain_keys()
+
+
+@cache
+def _plain_keys() -> frozenset[int]:
+    """On each device, of an ordinary tensor and of one made in inference mode."""
+    found = set()
+    for device in ("CPU", "CUDA"):
+        keys = C.DispatchKeySet(getattr(C.DispatchKey, device)).add(getattr(C.DispatchKey, f"Autocast{device}"))
+        recorded = keys.add(C.DispatchKey.ADInplaceOrView).add(getattr(C.DispatchKey, f"Autograd{device}"))
+        found |= {keys.raw_repr(), recorded.raw_repr()}
+    return frozenset(found)
+
+
+def is_transformed() -> bool:
+    """By vmap, forward-mode differentiation or a dispatch mode, none of which could see into a plan."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return bool(C._are_functorch_transforms_active() or C._len_torch_dispatch_stack() or dual)
+
+
+def is_under_hooks() -> bool:
+    """On saved tensors, as checkpointing and offloading set them."""
+    return bool(C._autograd._top_saved_tensors_default_hooks(False))
+
+
 def overload(name: str) -> Any:
     operator, _, form = name.partition(".")
     return getattr(getattr(torch.ops.aten, operator), form or "default")

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pretune.schema.aten import ATEN, NotServed, TensorMeta, attention, gemm
+from pretune.schema.aten import ATEN, NotServed, TensorMeta, attention, cross_entropy, gemm
 from pretune.schema.dtypes import FP8
 from pretune.schema.errors import BadInput
 from pretune.schema.fields import flag
@@ -47,9 +47,10 @@ class Arguments(msgspec.Struct):
 
 
 def problems_of(
-    name: str, recorded: bytes, tally: Tally, tf32: Mapping[str, bool], transposes: Transposes | None
+    name: str, recorded: bytes, tally: Tally, tf32: Mapping[str, bool], transposes: Transposes | None, wide_loss: bool
 ) -> list[Problem]:
-    """`recorded` is the call's arguments as a JSON object. `tf32`, by op, and `transposes` are what else is known."""
+    """`recorded` is the call's arguments as a JSON object. What else is known is `tf32`, by op, `transposes`, and
+    whether losses are f32 whatever their logits are."""
     operator = name.removeprefix("aten::")
     if operator not in ATEN:
         raise Unsupported("calls that bypass the operators that the runtime serves", name)
@@ -59,6 +60,8 @@ def problems_of(
             problems = _product(operator, arguments, tally, transposes)
         elif operator == attention.NAME:
             problems = _attention(arguments, tally)
+        elif operator == cross_entropy.NAME:
+            problems = _plain(operator, arguments, tally, training=arguments.with_gradients, autocast=wide_loss)
         else:
             problems = _plain(operator, arguments, tally)
     except NotServed as call:
@@ -83,16 +86,16 @@ def why_left_out(name: str) -> str | None:
     return next(reason for pattern, reason in _REASONS.items() if re.search(pattern, name))
 
 
-def _plain(operator: str, arguments: Arguments, tally: Tally) -> list[Problem]:
-    if not any(arguments.scalars or ()):
+def _plain(operator: str, arguments: Arguments, tally: Tally, **context: bool) -> list[Problem]:
+    if not any(arguments.scalars or ()) and not re.fullmatch(r"_?adaptive_\w+_backward", operator):  # it has none
         raise Unsupported("calls whose options are not recorded (PyTorch 2.1 and later do)", operator)
     values = _real_values(arguments)
-    if arguments.strides is None and not re.search("(layer|rms|group)_norm", operator):
+    if arguments.strides is None and not re.search("(layer|rms|group)_norm|loss", operator):
         layout = tally.layout("the trace has no strides: assumed channels_first")
         for place, value in enumerate(values):
             if isinstance(value, TensorMeta) and len(value.shape) > 2:
                 values[place] = value._replace(strides=layout_strides(value.shape, layout))
-    return [posed.problem for posed in ATEN[operator](True, *values)]
+    return [posed.problem for posed in ATEN[operator](True, *values, **context)]
 
 
 def _attention(arguments: Arguments, tally: Tally) -> list[Problem]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pretune.schema.aten import ATEN, attention
+from pretune.schema.aten import ATEN, attention, cross_entropy
 from pretune.schema.conv import Conv
 from pretune.schema.errors import BadInput
 from pretune.schema.gemm import Gemm
@@ -29,6 +29,7 @@ _RECORDED = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _INNER_CONVOLUTION = "aten::_convolution"  # its last argument is cuDNN's allow_tf32
 _ATTENTION, _MATH_BACK_END = f"aten::{attention.NAME}", "aten::_scaled_dot_product_attention_math"
 _BACK_ENDS = {f"aten::_scaled_dot_product_{name}_attention" for name in ("cudnn", "flash", "efficient")}
+_LOSS, _INSIDE_LOSS = f"aten::{cross_entropy.NAME}", ("aten::nll_loss_forward", "aten::nll_loss2d_forward")
 _NO_ARGUMENTS = b'{"Input Dims":[],"Input type":[]}'
 _CALLS = {_INNER_CONVOLUTION, _MATH_BACK_END, *_BACK_ENDS, *(f"aten::{operator}" for operator in ATEN)}
 _ROUNDING_US = 0.01
@@ -64,6 +65,7 @@ class _Trace:
         self._op_starts = array("d")
         self._marks: list[tuple[str, float, float]] = []
         self._conv_tf32: set[bool] = set()
+        self._loss_is_f32: set[bool] = set()  # only the calls inside a loss show autocast
         self._kernels = Kernels()
 
     def see(self, numbered: tuple[int, Any]) -> None:
@@ -87,6 +89,8 @@ class _Trace:
         elif category in ("cpu_op", "operator"):
             if "::" in name:  # some PyTorch releases put annotations in this category too
                 self._op_starts.append(_span(event)[0])
+            if name in _INSIDE_LOSS:
+                self._loss_is_f32.add(str(args.get("Input type")).startswith("['float'"))
             if reason := why_left_out(name[:200]):
                 self._tally.skip(reason, name)
 
@@ -96,7 +100,7 @@ class _Trace:
         if "Input Dims" not in args:
             raise Unsupported("calls with no shapes (profile with record_shapes=True)", name)
         fields = {key: args[key] for key in _RECORDED if key in args}
-        if name == _ATTENTION:  # autograd numbers the calls that it may have to record
+        if name in (_ATTENTION, _LOSS):  # autograd numbers the calls that it may have to record
             fields["with_gradients"] = args.get("Sequence number", -1) != -1
         recorded = json.dumps(fields, separators=(",", ":")).encode()
         if name == _MATH_BACK_END:  # attention as plain GEMMs: only those count, not the call around them
@@ -121,11 +125,12 @@ class _Trace:
         with_tf32 = (calls[index] for index, traits in counts if traits & TF32)
         if any(name.removeprefix("aten::") in PRODUCTS and b'"float"' in recorded for name, recorded in with_tf32):
             tf32[Gemm.op] = True
+        wide_loss = self._loss_is_f32 == {True}
 
         def take(call: tuple[int, int]) -> None:
             index, traits = call
             try:
-                for problem in problems_of(*calls[index], self._tally, tf32, transposes(traits)):
+                for problem in problems_of(*calls[index], self._tally, tf32, transposes(traits), wide_loss):
                     self._tally.add(problem, count=counts[call])
             except Unsupported as left_out:
                 self._tally.skip(left_out.reason, left_out.kind, counts[call])

@@ -55,6 +55,7 @@ def check_part(device, source, part, environment, quick=None):
             cases = random.Random(0).sample(varied_cases(source._replace(parts=1), 0, quick), quick)
         else:
             cases = varied_cases(source, part - 1) if part else plain_cases(source)
+            cases = random.Random(0).sample(cases, source.most) if part and source.most else cases
         return check(device, source, cases)
 
 

@@ -27,6 +27,7 @@ class Source(NamedTuple):
     parts: int = 1  # tests on a GPU. They hold every sample once, and then more variants until each has its share
     dtypes: tuple[str, ...] = tuple(DTYPES)  # the first is that of the plain cases
     plain: int = 4  # samples that also run as they are given
+    most: int | None = None  # varied cases in a part on a GPU, where each compiles kernels of its own
     alike: int = 1  # samples in a row that get one dtype and layout, and so share problems that are dear to compile
     call: Callable | None = None  # takes the samples in place of the OpInfo's function
     variants: tuple[str, ...] = ("", "decomposed")  # most others are for PyTorch's overrides of its own kernels
@@ -37,7 +38,8 @@ class Source(NamedTuple):
 
     @property
     def label(self):
-        return self.call.__name__ if self.call else self.name.removeprefix("nn.functional.")
+        name = f"{self.name.removeprefix('nn.functional.')}-{self.variants[0]}".rstrip("-")
+        return self.call.__name__ if self.call else name
 
 
 class Sample(NamedTuple):

@@ -18,6 +18,7 @@ from pretune.schema.record import Policy
 from pretune.torch import control
 from pretune.torch.measure.recording import Recorder
 from tests.support import records
+from tests.support.forced_plans import forced
 from tests.support.tuning import keep
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu, id="gpu")]
@@ -42,6 +43,27 @@ def winners(device, problems, time_us=10.0):
     with backend.building():
         plans = {problem: next(planner.defaults(backend, problem, policy)).plan for problem in problems}
     return [records.tuned(problem, backend.target.id, [plan], time_us) for problem, plan in plans.items()]
+
+
+@contextmanager
+def serving(device, function, wanted=lambda problem: True):
+    """Enabled, with any plan for each wanted problem of the function. Gives PyTorch's own result of it."""
+    theirs, problems = recorded(device, function)
+    keep(*(forced(device, problem) for problem in problems if wanted(problem)))
+    pretune.torch.enable(device=device, hand_back=False)
+    try:
+        yield theirs
+    finally:
+        pretune.torch.disable()
+
+
+def check_calls(device, function, served, tolerance=1e-4, wanted=lambda problem: True):
+    """Assert that so many calls are served, with PyTorch's results."""
+    with serving(device, function, wanted) as theirs:
+        ours = function()
+    assert pretune.torch.stats()["served"] == served
+    assert_same(ours, theirs, tolerance)
+    return ours
 
 
 def check_served(device, function, tolerance=1e-4, *, declined=0, values=None):

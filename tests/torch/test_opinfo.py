@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from pretune.ops.gemm.cpu import ALGORITHMS
+from pretune.schema.aten.resize import operator_name
 from pretune.torch.operators import ADAPTERS
 from tests.support.opinfo import check, check_part
 from tests.support.opinfo_cases import Case, Sample, Source
@@ -18,13 +19,27 @@ F = "nn.functional."
 QUICK_CASES = 32  # of a source's varied ones, on the cpu target
 FP8 = {"dtypes": ("f32",), "gpu_only": True, "aligned": True}  # the dtype is the scales'
 WIDE = ("f32", "f64")  # in a narrow type, rounding flips a ReLU and with it a gradient
+RESIZING = {"nearest": ("nearest",), "nearest_exact": ("nearest-exact",), "linear": ("linear", "bilinear", "trilinear")}
 AXES = (1, 2, 3)
-NARROW = {"dtypes": ("f32", "bf16", "f16")}
+NARROW = {"dtypes": ("f32", "bf16", "f16"), "most": 8}
 NORM = NARROW | {"compound": True}
 
 
 def both(*operators):
     return " ".join(f"{name} {name}_backward" for name in operators)
+
+
+def cudnn_batch_norm(x, running_mean, running_var, *_, **options):
+    """With the weights that PyTorch needs to choose cuDNN."""
+    weight = torch.linspace(0.5, 2, x.shape[1], dtype=x.dtype, device=x.device)
+    options |= {"weight": weight, "bias": weight - 1}
+    return batch_norm(x, running_mean, running_var, **options)
+
+
+def batch_norm(x, running_mean, running_var, *rest, **options):
+    """The running statistics take no gradient."""
+    running = [each if each is None else each.detach() for each in (running_mean, running_var)]
+    return torch.nn.functional.batch_norm(x, *running, *rest, **options)
 
 
 def addmm_relu(c, a, b, beta=1, alpha=1, **out):
@@ -61,11 +76,17 @@ SOURCES = [
     Source(F + "avg_pool3d", "avg_pool3d avg_pool3d_backward", plain=8),
     *(Source(F + f"adaptive_max_pool{axes}d", both(f"adaptive_max_pool{max(axes, 2)}d"), **NARROW) for axes in AXES),
     *(Source(F + f"adaptive_avg_pool{axes}d", both(f"_adaptive_avg_pool{max(axes, 2)}d"), **NARROW) for axes in AXES),
-    Source(F + "batch_norm", both("native_batch_norm"), **NORM),
-    Source(F + "instance_norm", both("native_batch_norm"), **NORM),
+    Source(F + "batch_norm", both("native_batch_norm"), call=batch_norm, plain=8, **NORM),
+    Source(F + "instance_norm", **NORM),
     Source(F + "group_norm", both("native_group_norm"), **NORM),
     Source(F + "layer_norm", both("native_layer_norm"), **NORM),
-    Source(F + "interpolate", variants=("nearest", "nearest-exact", "linear", "bilinear", "trilinear")),
+    Source(F + "rms_norm", both("_fused_rms_norm"), gpu_only=True, **NORM),
+    Source(F + "batch_norm", both("cudnn_batch_norm"), call=cudnn_batch_norm, gpu_only=True, plain=12,
+           dtypes=("f32",), most=4, compound=True),
+    *(Source(F + "interpolate", both(*(operator_name(mode, axes) for axes in AXES)), variants=variants, plain=12,
+             **NARROW) for mode, variants in RESIZING.items()),
+    Source(F + "cross_entropy", "cross_entropy_loss", plain=8, **NORM),
+    *(Source(f"nn.{name}", **NORM) for name in ("BatchNorm2d", "InstanceNorm1d", "GroupNorm", "LayerNorm")),
     Source("mm", "mm mm.out"),
     Source("bmm", "bmm bmm.out"),
     Source("addmm", "addmm addmm.out addmm_", 3, plain=12),

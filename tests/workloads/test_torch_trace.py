@@ -96,6 +96,30 @@ def test_each_op(event, problems):
     assert read(trace(event)).problems == problems
 
 
+@pytest.mark.parametrize(("inner", "loss_dtype"), [("float", "f32"), ("c10::Half", None)])
+def test_a_loss_has_the_type_of_the_call_inside_it_and_a_gradient_if_autograd_numbered_it(inner, loss_dtype):
+    loss = op("cross_entropy_loss", A, ([6], [1]), None, "2", "-100", "0.", **{"Sequence number": 3})
+    loss["args"]["Input type"][1] = "long int"
+    found = read(trace(loss, op("nll_loss_forward", A, dtype=inner))).problems
+    assert [(each.direction, each.reduction, each.classes, each.loss_dtype) for each in found] == [
+        (direction, "sum", 14, loss_dtype) for direction in ("forward", "backward")
+    ]
+
+
+def test_cudnns_batch_norm_poses_the_same_problems_as_pytorchs_own():
+    vector, training = ([4], [1]), ("True", "0.1", "1e-05")
+    events = [
+        op("cudnn_batch_norm", X, *[vector] * 4, *training, dtype="float"),
+        op("cudnn_batch_norm_backward", X, X, *[vector] * 5, "1e-05", ([0], [1]), dtype="float"),
+        op("native_batch_norm", X, *[vector] * 4, *training, dtype="float"),
+        op("native_batch_norm_backward", X, X, *[vector] * 5, "True", "1e-05", "[True, True, True]", dtype="float"),
+    ]
+    found = counts(read(trace(*events)))
+    assert [(each.direction, each.layout, count) for each, count in found.items()] == [
+        (direction, "channels_last", 2) for direction in ("forward", "backward")
+    ]
+
+
 def test_nested_ops_count_once_in_any_order():
     events = [
         op("conv2d", X, W, None, ts=0, dur=100),

@@ -7,11 +7,13 @@ poses, or raises NotServed, or another BadInput for a call that PyTorch would re
 
 from collections.abc import Callable
 
-from pretune.schema.aten import attention, conv, gemm, norm, pool, resize
+from pretune.schema.aten import attention, conv, cross_entropy, gemm, norm, pool, resize
 from pretune.schema.aten.call import CallBinding, NotServed, TensorMeta
 
 __all__ = ["ATEN", "CallBinding", "NotServed", "TensorMeta"]
 
 ATEN: dict[str, Callable[..., list[CallBinding]]] = {
-    name: pose for op in (conv, gemm, pool, attention, norm, resize) for name, pose in op.OPERATORS.items()
+    name: pose
+    for op in (conv, gemm, pool, attention, norm, resize, cross_entropy)
+    for name, pose in op.OPERATORS.items()
 }

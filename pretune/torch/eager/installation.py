@@ -12,10 +12,11 @@ from functools import partial
 from multiprocessing import util
 from typing import Any
 
-from pretune.schema.aten import attention
+from pretune.schema.aten import attention, cross_entropy
 from pretune.schema.problem import Problem
 from pretune.torch.eager.attention.override import AttentionOverride
 from pretune.torch.eager.call_counts import CallCounts
+from pretune.torch.eager.composite import CompositeOverride
 from pretune.torch.eager.override import MOST_ROUTES, NOT_TUNED, Override
 from pretune.torch.eager.payoff import SharedSamples
 from pretune.torch.eager.router import Router
@@ -27,7 +28,7 @@ from pretune.torch.operators import ADAPTERS
 TICK_S = 1.0
 RETRY_TICKS = 10
 FIRST_REST_S, _LONGEST_REST_S = 30.0, 600.0
-_OVERRIDES = {attention.NAME: AttentionOverride}
+_OVERRIDES = {attention.NAME: AttentionOverride, cross_entropy.NAME: CompositeOverride}
 
 MakeCounter = Callable[[Sequence[Problem]], Callable[[], None]]  # gives what to run at each call that poses these
 

@@ -5,11 +5,13 @@ from typing import Any
 
 from pretune.schema.aten import ATEN, CallBinding, NotServed
 from pretune.torch.internals import Switches, described
-from pretune.torch.operators import attention, conv, gemm, norm, pool, resize
+from pretune.torch.operators import attention, conv, cross_entropy, gemm, norm, pool, resize
 from pretune.torch.operators.adapter import Adapter
 
 ADAPTERS: dict[str, Adapter] = {
-    name: adapter for op in (conv, gemm, pool, attention, norm, resize) for name, adapter in op.ADAPTERS.items()
+    name: adapter
+    for op in (conv, gemm, pool, attention, norm, resize, cross_entropy)
+    for name, adapter in op.ADAPTERS.items()
 }
 
 
@@ -19,6 +21,7 @@ class AtenCall:
     def __init__(self, name: str, arguments: Sequence[Any], named: dict[str, Any]) -> None:
         self.name, self.switches = name, Switches(*ADAPTERS[name].switches(arguments[0].dtype))
         self.arguments = [described(each) for each in arguments]
+        named = ADAPTERS[name].context(*arguments) | named
         self._named = {keyword: described(each) for keyword, each in named.items()}
 
     def posed(self) -> list[CallBinding]:

@@ -58,3 +58,4 @@ class Adapter(NamedTuple):
     # A quick guess at what the calls of a family share, and the elements that grow with its size. It picks no plan.
     family: Callable[..., tuple[Hashable, int]] = by_channels
     gpu_only: bool = False  # PyTorch has no kernel of it for the CPU
+    context: Callable[..., dict[str, Any]] = lambda *arguments: {}  # what else the ATen table is told of a call

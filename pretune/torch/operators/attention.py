@@ -1,6 +1,5 @@
 """aten::scaled_dot_product_attention. `training` is added to its arguments, and `torch/attention` serves it."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -29,22 +28,6 @@ def is_ours_to_choose() -> bool:
     if order == _CUDNN_FIRST and torch.cuda.is_initialized():
         _usual_order = order
     return order == _usual_order and not C._get_deterministic_algorithms()
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values as its strides say: it is no wrapper, and is not batched or negated."""
-    return C._dispatch_keys(tensor).raw_repr() in _plain_keys()
-
-
-@cache
-def _plain_keys() -> frozenset[int]:
-    """On each device, of an ordinary tensor and of one made in inference mode."""
-    found = set()
-    for device in ("CPU", "CUDA"):
-        keys = C.DispatchKeySet(getattr(C.DispatchKey, device)).add(getattr(C.DispatchKey, f"Autocast{device}"))
-        recorded = keys.add(C.DispatchKey.ADInplaceOrView).add(getattr(C.DispatchKey, f"Autograd{device}"))
-        found |= {keys.raw_repr(), recorded.raw_repr()}
-    return frozenset(found)
 
 
 def signature(

@@ -26,15 +26,25 @@ def _transposes_its_forward(
     return True
 
 
-_FORWARD = Adapter(whole_signature, plain_switches)
+def _rounds_as_on_a_gpu(x: Tensor, size: Sequence[int], *scales: float | None) -> bool:
+    """The CPU's exact nearest mode takes half an element off each coordinate, rounds, and adds it again."""
+    for old, new, scale in zip(x.shape[2:], size, (*scales, None, None, None), strict=False) if x.is_cpu else ():
+        exact = (np.arange(new) + 0.5) * np.float32(1 / scale if scale else old / new)
+        if not np.array_equal(np.floor(exact.astype(np.float32)), np.floor((exact - 0.5).astype(np.float32) + 0.5)):
+            return False
+    return True
+
+
+_PLAIN = Adapter(whole_signature, plain_switches)
+_FORWARD = {"nearest": _PLAIN, "nearest_exact": _PLAIN._replace(matches_pytorch=_rounds_as_on_a_gpu), "linear": _PLAIN}
 _BACKWARD = {
-    "nearest": _FORWARD._replace(matches_pytorch=partial(_transposes_its_forward, 0.0)),
-    "nearest_exact": _FORWARD._replace(matches_pytorch=partial(_transposes_its_forward, 0.5)),
-    "linear": _FORWARD._replace(switches=scattering_switches),
+    "nearest": _PLAIN._replace(matches_pytorch=partial(_transposes_its_forward, 0.0)),
+    "nearest_exact": _PLAIN._replace(matches_pytorch=partial(_transposes_its_forward, 0.5)),
+    "linear": _PLAIN._replace(switches=scattering_switches),
 }
 ADAPTERS = {
     operator_name(mode, axes) + suffix: adapter
     for mode in MODES
     for axes in (1, 2, 3)
-    for suffix, adapter in (("", _FORWARD), ("_backward", _BACKWARD[mode]))
+    for suffix, adapter in (("", _FORWARD[mode]), ("_backward", _BACKWARD[mode]))
 }

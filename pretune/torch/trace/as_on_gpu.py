@@ -16,26 +16,33 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from pretune.ops.attention.pytorch.calls import ordered_like
+from pretune.schema.aten import attention, cross_entropy
+from pretune.schema.calls import looks_channels_last
+from pretune.schema.cross_entropy import REDUCTIONS
+from pretune.torch.internals import C, described
 from pretune.torch.operators.attention import is_in_usual_order
 from pretune.torch.trace.known_values import KnownValues
 
 # Where CUDA's autocast differs from the CPU's. It decides the dtype of a pooling that follows.
-_NOT_CAST = {"max_pool3d", "max_pool3d_with_indices", "avg_pool3d", "pad"}
+_NOT_CAST = {"max_pool3d", "max_pool3d_with_indices", "avg_pool3d", "pad", "adaptive_avg_pool3d", "adaptive_max_pool3d"}
+_NOT_CAST |= {"adaptive_max_pool3d_with_indices"}
 _CAST_TO_F32 = {"group_norm", "layer_norm", "softmax", "log_softmax", "softplus", "interpolate", "exp", "log", "pow"}
+if C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA"):
+    _CAST_TO_F32.add("rms_norm")
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
-    """`in_one_kernel` says that the calls now made stand for a kernel that poses no problem. `attend` is given
-    the arguments of each attention that a GPU would fuse."""
+    """`in_one_kernel` says that the calls now made stand for a kernel that poses no problem. `pose` is given
+    the name and arguments of each operator that a GPU would run whole, and the CPU takes apart."""
 
-    def __init__(self, known: KnownValues, leave_out: Callable[[str], None], attend: Callable[..., None]) -> None:
+    def __init__(self, known: KnownValues, leave_out: Callable[[str], None], pose: Callable[..., Any]) -> None:
         super().__init__()
         self.in_one_kernel = False
         self.dropout = 0.0  # of the nn.MultiheadAttention that is running
-        self._known, self._leave_out, self._attend = known, leave_out, attend
         self._meta_tensors: dict[int, tuple[Tensor, Tensor]] = {}
+        self._known, self._leave_out, self._pose = known, leave_out, pose
 
     def to_meta(self, tensor: Tensor) -> Tensor:
         """Whether a weight requires a gradient decides how `matmul` folds a batch, even in inference."""
@@ -72,10 +79,58 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
             args, kwargs = pytree.tree_map_only(
                 Tensor, lambda x: x.float() if x.dtype in _HALVES else x, (args, kwargs)
             )
+        if name == "cross_entropy":
+            self._loss(*args, **kwargs)
+        if name == "rms_norm":
+            return self._rms_norm(function(*args, **kwargs), *args, **kwargs)
+        if args and (name == "group_norm" or (name == "batch_norm" and _is_made_contiguous(*args, **kwargs))):
+            args = (args[0].contiguous(), *args[1:])
         if name in _NOT_CAST:
             with torch.autocast("cpu", enabled=False):
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        attn_mask: Tensor | None = None,
+        **named: Any,
+    ) -> None:
+        training = torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v))
+        if attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled():
+            self._leave_out(f"attention calls whose mask needs a gradient (aten::{attention.NAME})")
+        else:
+            self._pose(attention.NAME, q, k, v, attn_mask, dropout_p, is_causal, **named, training=training)
+
+    def _loss(self, input: Tensor, target: Tensor, weight: Tensor | None, **named: Any) -> None:
+        reduction = named["reduction"]
+        if named["size_average"] is not None or named["reduce"] is not None:
+            reduction = torch.nn._reduction.legacy_get_string(named["size_average"], named["reduce"], False)
+        options = REDUCTIONS.index(reduction), named["ignore_index"], named["label_smoothing"]
+        self._pose(cross_entropy.NAME, input, target, weight, *options, autocast=torch.is_autocast_enabled("cpu"))
+
+    def _rms_norm(
+        self, y: Tensor, input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
+    ) -> Tensor:
+        is_last = input.dim() in (4, 5) and looks_channels_last(described(input).strided)
+        if is_last or (weight is not None and weight.dtype != input.dtype):
+            self._leave_out("RMS norms that PyTorch spells out, for their layout or their weight's type")
+            return y
+        x, row, y = input.contiguous(), list(normalized_shape), y.contiguous()
+        self._pose("_fused_rms_norm", x, row, weight, eps)
+        if y.requires_grad:
+            rstd = x.new_empty((*x.shape[: -len(row)], *[1] * len(row)), dtype=torch.float32)
+            wanted = [input.requires_grad, weight is not None and weight.requires_grad]
+
+            def backward(dy: Tensor) -> None:
+                self._pose("_fused_rms_norm_backward", dy, x, row, rstd, weight, wanted)
+
+            y.register_hook(backward)
+        return y
 
     def _off_the_gpu(self, tensor: Tensor) -> Tensor:
         """A CPU tensor that is no parameter, buffer or input keeps its values, which control flow may read."""
@@ -101,7 +156,7 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
         with self._one_kernel(gradients=torch.is_grad_enabled()):
             cast = pytree.tree_map_only(Tensor, partial(_autocast, dtype), ((query, key, value), given))
         if dtype in _HALVES or is_in_usual_order(query):
-            self._attend(*cast[0], **cast[1])
+            self.attend(*cast[0], **cast[1])
         else:
             self._leave_out("f32 attention calls whose q does not lie as [batch, length, heads, size]")
         masks = (each for each in (*rest, *named.values()) if isinstance(each, Tensor))
@@ -115,6 +170,12 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
                 yield
         finally:
             self.in_one_kernel = False
+
+
+def _is_made_contiguous(x: Tensor, *_: Any, weight: Tensor | None = None, **named: Any) -> bool:
+    """For cuDNN's batch norm, where one spatial axis has only one layout."""
+    takes_types = x.dtype != torch.bfloat16 and weight is not None and weight.dtype == torch.float32
+    return bool(x.dim() == 3 and takes_types and torch.backends.cudnn.enabled)
 
 
 def _autocast(dtype: torch.dtype, tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch._subclasses import fake_tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from pretune.schema.aten import NotServed, attention
+from pretune.schema.aten import CallBinding, NotServed
 from pretune.torch.internals import TORCH_DTYPES, described
 from pretune.torch.operators import ADAPTERS, AtenCall
 from pretune.torch.trace.as_on_gpu import AsOnGpu
@@ -26,7 +26,7 @@ def without_data(
 ) -> tuple[ModelProblems, bool]:
     """The eager problems, and whether any is posed under torch.compile."""
     found, known = ModelProblems(), KnownValues()
-    as_on_gpu = AsOnGpu(known, lambda reason: found.left_out.update([reason]), partial(_attend, found))
+    as_on_gpu = AsOnGpu(known, lambda reason: found.left_out.update([reason]), partial(_pose, found))
     recorder = _Recorder(found, as_on_gpu)
     state = dict((*model.named_parameters(), *model.named_buffers()))
     with (
@@ -53,24 +53,15 @@ def without_data(
     return found, recorder.compiled
 
 
-def _attend(
-    found: ModelProblems,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    attn_mask: Tensor | None = None,
-    **named: Any,
-) -> None:
-    training = torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v))
+def _pose(found: ModelProblems, name: str, *arguments: Any, **named: Any) -> list[CallBinding]:
     try:
-        if attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled():
-            raise NotServed("attention calls whose mask needs a gradient")
-        call = AtenCall(attention.NAME, (q, k, v, attn_mask, dropout_p, is_causal), named | {"training": training})
-        found.add(call.posed()[0].problem)
+        posed = AtenCall(name, arguments, named).posed()
     except NotServed as reason:
-        found.left_out[f"{reason} (aten::{attention.NAME})"] += 1
+        found.left_out[f"{reason} (aten::{name})"] += 1
+        return []
+    for each in posed:
+        found.add(each.problem)
+    return posed
 
 
 def _copied(given: Any) -> Any:
@@ -92,11 +83,11 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             return _as_really_viewed(args[0], result)
         if name == "aten::_scaled_dot_product_flash_attention_for_cpu":  # inside nn.MultiheadAttention
             given: tuple[Any, ...] = (*args[:3], self._as_on_gpu.dropout, *args[4:])
-            _attend(self._found, *given, **kwargs or {})
+            self._as_on_gpu.attend(*given, **kwargs or {})
         if self._as_on_gpu.in_one_kernel or name.startswith(("prim::", "profiler::")) or "_for_cpu" in name:
             return result
         if (operator := name.removeprefix("aten::")) in ADAPTERS:
-            return self._posed(AtenCall(operator, args, kwargs or {}), result)
+            return self._as_posed(_pose(self._found, operator, *args, **kwargs or {}), result)
         if operator.partition(".")[0] in ADAPTERS:
             self._found.left_out[f"calls of an overload that the runtime does not serve ({name})"] += 1
         elif not name.startswith("aten::"):
@@ -105,15 +96,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._found.left_out[f"{reason} ({name})"] += 1
         return result
 
-    def _posed(self, call: AtenCall, result: Any) -> Any:
+    def _as_posed(self, posed: list[CallBinding], result: Any) -> Any:
         self.compiled |= any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None))
-        try:
-            posed = call.posed()
-        except NotServed as reason:
-            self._found.left_out[f"{reason} (aten::{call.name})"] += 1
-            return result
-        for each in posed:
-            self._found.add(each.problem)
         # The CPU chooses other layouts and types than the GPU, and the calls after it would follow.
         returned = iter([meta for each in posed for meta in each.returns.values()])
 

@@ -131,7 +131,10 @@ def test_steps_are_found_in_loops_of_many_kinds(monkeypatch, capfd):
     output = capfd.readouterr().err
     assert "Traceback" not in output and "Warning" not in output, output
     found = {
-        problem.m: (count, log.steps, log.steps and log.marker) for log in logs for problem, count in log.calls.items()
+        problem.m: (count, log.steps, log.steps and log.marker)
+        for log in logs
+        for problem, count in log.calls.items()
+        if problem.op == "gemm"
     }
     assert found == {
         2: (15, 5, "the optimizer SGD"),

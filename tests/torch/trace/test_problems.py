@@ -45,6 +45,16 @@ def recurrent():
     return Calling(lambda first, lstm, x: lstm(first(x))[0], nn.Linear(8, 16), nn.LSTM(16, 24))
 
 
+def segmenting():
+    def forward(conv, batch, rms, x):
+        y = functional.interpolate(batch(conv(x)), scale_factor=2.0, mode="bilinear")
+        y = functional.adaptive_avg_pool2d(functional.group_norm(y, 2), 3)
+        loss = functional.cross_entropy(y, torch.zeros_like(y[:, 0], dtype=torch.long), label_smoothing=0.1)
+        return loss + rms(y.flatten(1)).sum()
+
+    return Calling(forward, nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.RMSNorm(72))
+
+
 def llama(device):
     transformers = need_module("transformers")
     with torch.device(device):
@@ -63,6 +73,24 @@ def test_it_needs_no_gpu_and_leaves_the_model_alone(where):
     assert [(each.heads, each.q_len, each.dropout) for each in found if each.op == "attention"] == [(2, 16, 0.1)]
     assert not found.left_out
     assert not model.training and all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_norms_resizing_and_the_loss_are_those_of_a_real_run_and_of_its_trace():
+    model, x = segmenting(), torch.randn(2, 3, 5, 5)
+    found = pretune.torch.problems(model, x, training=True)
+    assert not found.left_out
+    rms = {each: found.pop(each) for each in list(found) if getattr(each, "kind", "") == "rms"}
+    assert [(each.input, each.direction) for each in rms] == [((2, 72), "forward"), ((2, 72), "backward")]
+    assert len(found) == 12 and found == recorded("cpu", lambda: model(x).backward())[1]
+    assert profiled(model, (x,), {}, True, None) == found | {next(iter(rms)): 1}  # the CPU spells its gradient out
+
+
+def test_a_gpus_group_norm_is_channels_first_and_its_autocast_widens_only_the_loss():
+    model = Calling(lambda x, target: functional.cross_entropy(functional.group_norm(x, 2).to(BF16), target))
+    x, target = torch.empty(2, 5, 5, 8).permute(0, 3, 1, 2), torch.zeros(2, 5, 5, dtype=torch.long)
+    norm, loss = pretune.torch.problems(model, x, target, autocast=BF16)
+    assert (norm.layout, loss.dtype, loss.loss_dtype, loss.positions) == ("channels_first", "bf16", "f32", 25)
 
 
 def test_autocast_and_tf32_are_a_gpus():
@@ -262,10 +290,12 @@ def test_the_result_goes_into_a_file_and_into_tune(tmp_path):
         (mixed, (4, 3, 17, 17), BF16),
         (volumes, (2, 8, 10, 10, 10), torch.float16),
         (volumes, (2, 8, 10, 10, 10), None),
+        (segmenting, (2, 3, 5, 5), BF16),
+        (segmenting, (2, 3, 5, 5), None),
         (recurrent, (5, 2, 8), None),
         (lambda: torch.compile(mixed()), (4, 3, 17, 17), BF16),
     ],
-    ids=["mixed", "autocast", "f32", "recurrent", "compiled"],
+    ids=["mixed", "autocast", "f32", "loss", "f32 loss", "recurrent", "compiled"],
 )
 def test_a_training_step_has_the_keys_that_the_gpu_is_asked(build, shape, autocast):
     model, x = build().cuda(), torch.randn(shape, device="cuda")

@@ -1,7 +1,6 @@
 """The override of scaled_dot_product_attention."""
 
 from collections.abc import Hashable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,39 +8,21 @@ import torch
 from pretune.schema.bounded import Recent
 from pretune.torch.eager.attention.dispatch import AttentionDispatch, Kernel
 from pretune.torch.eager.attention.new_lengths import BUILD_US, NewLengths
-from pretune.torch.eager.attention.planned import is_transformed
-from pretune.torch.eager.override import MOST_ROUTES, Override, Owner, are_plain
-from pretune.torch.eager.registration import Registration
+from pretune.torch.eager.composite import CompositeOverride
+from pretune.torch.eager.override import MOST_ROUTES, Owner, are_plain
 from pretune.torch.eager.routes import Route
-from pretune.torch.internals import C, hidden_from_dynamo, overload
-from pretune.torch.operators.attention import is_ours_to_choose, is_plain, signature
+from pretune.torch.internals import C, hidden_from_dynamo, is_plain, is_transformed, is_under_hooks
+from pretune.torch.operators.attention import is_ours_to_choose, signature
 
 
-class AttentionOverride(Override):
-    """The operator is a composite, which PyTorch takes apart before autograd unless `inference_mode` skips that."""
-
+class AttentionOverride(CompositeOverride):
     needs_plans = False  # it also spares the builds for new lengths
 
     def __init__(self, name: str, device: str, owner: Owner) -> None:
         super().__init__(name, device, owner)
-        self._before_autograd = Registration(name, f"Autograd{device.upper()}", self.kernel)
         self._lengths, self._runs = NewLengths(), Recent[Hashable, Route](MOST_ROUTES)
         self._missed_forwards = False  # since the latest recomputation, as it was handed back
         self._stays = False  # once a call is checkpointed
-
-    def switch(self, *, on: bool) -> None:
-        """In this order, the operator is never left with a kernel for the device and none for autograd."""
-        if on and not (self.registration.is_contested() or self._before_autograd.is_contested()):
-            self._before_autograd.install()
-            self.registration.install()
-        elif not on:
-            self.registration.remove()
-            if not self.registration.installed:
-                self._before_autograd.remove()
-        if self._before_autograd.installed:
-            self._original_kernel = partial(self._before_autograd.original, self._keys)
-        overload(self.name)._dispatch_cache.clear()  # torch.compile remembers under which keys there are kernels
-        self._active = on
 
     def watch(self) -> None:
         super().watch()
@@ -79,7 +60,7 @@ class AttentionOverride(Override):
             y = self._run(dispatch.kernel, given, route.index, training=known[-1])
             route.served -= dispatch.is_plan and y is None
         y = self._original_kernel(*arguments, **named) if y is None else y
-        if dispatch.awaited and y.requires_grad and _is_under_hooks() and C._current_graph_task_id() == -1:
+        if dispatch.awaited and y.requires_grad and is_under_hooks() and C._current_graph_task_id() == -1:
             y.register_hook(dispatch.stop_awaiting)  # hooks that only offload never repeat the call
         return y
 
@@ -111,15 +92,11 @@ class AttentionOverride(Override):
         saved tensors. It makes the first call under hooks on those, or else without gradients."""
         if C._current_graph_task_id() != -1:
             self._missed_forwards, self._stays = False, True
-            if not _is_under_hooks():
+            if not is_under_hooks():
                 dispatch.stop_awaiting()
             return False
         is_free = not dispatch.awaited
-        if not C.is_grad_enabled() or _is_under_hooks():
+        if not C.is_grad_enabled() or is_under_hooks():
             dispatch.awaited, self._stays = dispatch.awaited + 1, True
             return is_free and not self._missed_forwards
         return is_free
-
-
-def _is_under_hooks() -> bool:
-    return bool(C._autograd._top_saved_tensors_default_hooks(False))

@@ -12,8 +12,7 @@ from pretune.schema.attention import BACKWARD, FORWARD
 from pretune.schema.errors import PlanError
 from pretune.schema.tensor import round_up
 from pretune.torch.binding import OUT_OF_MEMORY, BoundProblem, address_of
-from pretune.torch.internals import TORCH_DTYPES, C
-from pretune.torch.operators.attention import is_plain
+from pretune.torch.internals import TORCH_DTYPES, C, is_plain, is_transformed
 
 _SAVED = ("q", "k", "v", "y", "stats", "mask", "seed")
 
@@ -123,12 +122,6 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
 
 
 _record = super(torch.autograd.Function, _Recorded).apply  # past the checks for transforms, under which no plan runs
-
-
-def is_transformed() -> bool:
-    """By vmap, forward-mode differentiation or a dispatch mode, none of which could see into a plan."""
-    dual = torch.autograd.forward_ad._current_level >= 0
-    return bool(C._are_functorch_transforms_active() or C._len_torch_dispatch_stack() or dual)
 
 
 def _by_operator(planned: int, *given: Any) -> tuple[Tensor, ...]:
