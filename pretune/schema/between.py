@@ -56,6 +56,11 @@ def spans(kind: type[Exact], given: Mapping[str, Any]) -> list[Exact | Span]:
 
     largest = at(high for _, high in ranges.values())
     varying = {place for place, (low, high) in ranges.items() if low < high}
+    if (rank := len(getattr(largest, "input", ()))) < len(given.get("input", ())):  # axes were merged or dropped
+        smallest = at(low for low, _ in ranges.values())
+        if len(getattr(smallest, "input", ())) == rank:
+            axes = tuple(("input", axis) for axis in range(rank))
+            varying = {axis for axis in axes if smallest.sizes((axis,)) != largest.sizes((axis,))}
     if not varying:
         return [largest]
     if not any(varying <= set(family.places) for family in families(largest)):

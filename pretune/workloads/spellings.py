@@ -195,9 +195,9 @@ def _from_text(field: str, form: Form, text: str) -> Any:
         return text
     if form.fraction and form.per_axis:
         text = _BY.sub(" ", re.sub(r"(?<![\d.])0,(?=\d)", "0.", text))
-        if pair := re.search(r"^\d+,\d+$|(?<![\d,.])\d+,\d+(?= \d)|(?<=\d )\d+,\d+", text):
-            written = f"{pair[0].replace(',', '.')} for that number, or {pair[0].replace(',', 'x')} for two axes"
-            raise ProblemError(field, f"{reprlib.repr(pair[0])} is ambiguous: write {written[:100]}")
+        if pair := re.fullmatch(r"(?:[\d.]+ )?(\d{1,9}),(\d{1,9})(?: [\d.]+)?", text):
+            ways = "write {0}.{1} for that number, or {0}x{1} for two axes".format(*pair.groups())
+            raise ProblemError(field, f"{reprlib.repr(text)} is ambiguous: {ways}")
     elif form.fraction:
         text = text.replace(",", ".") if text.startswith("0,") else text
     elif field == "per_step" and ("." in text or not _GROUPED.fullmatch(text)):

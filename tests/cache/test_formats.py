@@ -31,12 +31,20 @@ CAUSAL |= {"groups": 8, "stride": [1], "dilation": [1], "padding": [[2, 0]]}
 FUSED = {"op": "conv", "dtype": "bf16", "input": [1, 8, 4, 4, 4], "weight": [8, 8, 1, 1, 1], "bias": True}
 FUSED |= {"stride": [1] * 3, "dilation": [1] * 3, "padding": [[0, 0]] * 3}
 FUSED |= {"activation": "leaky_relu", "negative_slope": 0.2, "residual": "after_activation"}
+NORM = {"op": "norm", "dtype": "bf16", "kind": "batch", "input": [8, 32, 56, 56], "weight_dtype": "f32"}
+RESIZE = {"op": "resize", "dtype": "f16", "mode": "linear", "input": [2, 8, 16, 16], "scale": [2.0, 1.5]}
+ADAPTIVE = {"op": "pool", "dtype": "f32", "mode": "average", "input": [2, 8, 16, 16], "size": [6, 6]}
+LOSS = {"op": "cross_entropy", "dtype": "f32", "rows": 64, "classes": 1000, "direction": "backward", "smoothing": True}
 KEYS = {
     "52153ac05857e57983396c6507ea38c5": LINEAR,
     "a74b50143d2b94ab065514a56202d0f8": STEM,
     "a85703c21f07492e8c3149ffb052562c": FP8,
     "0f99ac5a37121d540777f2e1c6d6b737": CAUSAL,
     "dcdbd62086b62fb4c56c8d205992eb72": FUSED,
+    "99359a1e5b14817acfae1e16062ea061": NORM,
+    "58fe31233d9583bff2d3667e2e614aed": RESIZE,
+    "edc5bb1df373cbd10402d999f06ddd6d": ADAPTIVE,
+    "aeecfac52726a87f519bbf7805e4bff4": LOSS,
 }
 PLANS = (
     CudnnPlan(46, (("STAGES", 3), ("TILEK", 1))),

@@ -14,6 +14,9 @@ LINEAR = {"op": "gemm", "dtype": "bf16", "m": 8, "n": 24, "k": 16, "trans_b": Tr
 WEIGHT_GRADIENT = {"op": "gemm", "dtype": "bf16", "m": 24, "n": 16, "k": 8, "trans_a": True}
 CONV = {"op": "conv", "dtype": "f16", "input": [2, 3, 9, 9], "weight": [8, 3, 3, 3]}
 POOL = {"op": "pool", "dtype": "f16", "mode": "max", "input": [2, 3, 9, 9], "window": 3, "stride": 2}
+NORM = {"op": "norm", "dtype": "f16", "kind": "batch", "input": [2, 3, 9, 9]}
+RESIZE = {"op": "resize", "dtype": "f16", "mode": "linear", "input": [2, 3, 9, 9]}
+LOSS = {"op": "cross_entropy", "dtype": "f16", "rows": 2, "classes": 7}
 
 
 def between(low, high):
@@ -55,6 +58,22 @@ RANGED = [
     POOL | IMAGES,
     POOL | IMAGES | {"ceil": True, "padding": 1, "direction": "backward"},
     POOL | {"input": [2, 3, between(1, 9), between(2, 9)], "window": [1, 2], "stride": [1, 2]},
+    POOL | {"input": [2, 3, 1, between(2, 9)], "window": [1, 2], "stride": [1, 2]},
+    POOL | {"input": [between(1, 3), 3, between(1, 9), between(1, 9)], "window": None, "stride": None, "size": 1},
+    POOL | IMAGES | {"window": None, "stride": None, "size": 6, "direction": "backward"},
+    NORM | IMAGES,
+    NORM | IMAGES | {"kind": "instance", "layout": "channels_last", "direction": "backward"},
+    NORM | {"kind": "group", "groups": 2, "input": [between(1, 3), 4, between(1, 12)], "layout": "channels_last"},
+    NORM | {"input": [1, between(1, 12), 4, 4], "running": False},
+    NORM | {"kind": "layer", "input": [between(1, 4), between(1, 16), 32]},
+    NORM | {"kind": "rms", "input": [3, between(2, 16), 32]},
+    RESIZE | IMAGES | {"scale": 2},
+    RESIZE | IMAGES | {"scale": 2, "align_corners": True},
+    RESIZE | IMAGES | {"scale": 0.5},
+    RESIZE | IMAGES | {"scale": 1.7, "mode": "nearest", "direction": "backward"},
+    RESIZE | IMAGES | {"size": 12},
+    LOSS | {"rows": between(1, 20)},
+    LOSS | {"rows": between(1, 3), "positions": between(1, 20), "reduction": "none"},
 ]
 
 
