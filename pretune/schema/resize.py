@@ -48,9 +48,10 @@ class Resize(Operation, frozen=True, kw_only=True, tag="resize"):
         force_setattr(self, "input", fields.shape("input", self.input))
         if fields.flag("align_corners", self.align_corners) and self.mode != "linear":
             raise ProblemError("align_corners", "is only for the linear mode")
+        given = "scale" if self.size in fields.UNSET else "size"
         self._settle_size()
-        fields.bounded("size", prod(self.output))
-        for field, shape in (("input", self.input), ("scale" if self.scale else "size", self.output)):
+        fields.bounded(given, prod(self.output))
+        for field, shape in (("input", self.input), (given, self.output)):
             for size in shape[2:]:
                 fields.whole(field, size, most=LONGEST_AXIS)
         if self.input[1] == 1 or prod(self.input[2:]) == prod(self.output[2:]) == 1:
