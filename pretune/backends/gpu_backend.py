@@ -87,10 +87,6 @@ class GpuBackend(Backend):
     def restore(self, before: Any) -> None:
         cu.cuThreadExchangeStreamCaptureMode(before)
 
-    def is_idle(self, stream: int) -> bool:
-        with self._entered():
-            return not cu.cuStreamQuery(stream)[0]
-
     @contextmanager
     def building(self) -> Iterator[None]:
         with self._lock, self._entered():

@@ -164,10 +164,6 @@ class Backend(ABC):
     def restore(self, before: Any) -> None:  # noqa: B027
         """`before` is what `relax` gave."""
 
-    def is_idle(self, stream: int) -> bool:
-        """Whether the stream has run dry. Asking harms no capture on another thread."""
-        return False
-
     @contextmanager
     def building(self) -> Iterator[None]:
         """Surrounds planning and building, from any thread and at any time, a graph capture included."""

@@ -11,7 +11,7 @@ from pretune.schema import fields
 from pretune.schema.problem import Problem, as_problem
 from pretune.torch import internals
 from pretune.torch.eager.installation import Installation, MakeCounter
-from pretune.torch.eager.router import REPLAY, Router, warn
+from pretune.torch.sites.router import REPLAY, Router, warn
 
 current: Installation | None = None
 _latest: Installation | None = None
@@ -48,7 +48,7 @@ def enable(
     if reason := internals.unsupported(device):
         warn(reason)
     elif recorder or not Disabled(config.disable).everything:
-        new_router = partial(Router, config, device, limit, wait, problems, replay)
+        new_router = partial(Router, config, device, limit, wait, problems, replay, hand_back)
         _install(lambda: Installation(new_router(), recorder, device, hand_back and not recorder, list_plans))
 
 

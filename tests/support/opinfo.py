@@ -101,7 +101,8 @@ def _served(device, cases, results):
     pretune.torch.enable(device=device, hand_back=False)
     try:
         outcomes = _outcomes(cases, device)
-        served = {it.name: sum(route.served for route in it.routes.values()) for it in control.current.overrides}
+        operators = control.current.operators.values()
+        served = {it.name: sum(route.served for route in it.routes.values()) for it in operators}
         return outcomes, +Counter(served)
     finally:
         pretune.torch.disable()

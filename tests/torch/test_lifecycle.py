@@ -7,12 +7,12 @@ import torch
 from msgspec.structs import replace
 
 import pretune.torch
-from pretune import CacheWarning, Gemm, problem_key
-from pretune.cache.misses import most_called
+from pretune import BadInput, CacheWarning, Gemm, problem_key
 from pretune.cache.plans import PlanStore
 from pretune.torch import control
-from pretune.torch.eager import installation, override
-from pretune.torch.eager.payoff import Ledger, gain_us
+from pretune.torch.eager import hand_back, installation
+from pretune.torch.sites import site
+from pretune.torch.sites.site import FixedSite, Site
 from tests.support.pytorch import DEVICES, winners
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
@@ -48,14 +48,17 @@ def test_a_plan_that_is_no_better_is_not_served():
     assert multiply() == {"served": 0, "passed": 1, "missed": 0, "handed_back": []}
 
 
-@pytest.mark.parametrize("host_bound", [False, True])
-def test_a_plan_that_saves_compiling_is_served_until_it_has_cost_the_host_as_much(host_bound, monkeypatch):
-    monkeypatch.setattr(Ledger, "gain_us", lambda ledger, window, served, *_: -1000 * served * host_bound)
-    (tuned,) = winners("cpu", [SQUARE], time_us=20.0)
-    keep(replace(tuned, record=replace(tuned.record, baseline=replace(tuned.record.baseline, compiled=True))))
+def keep_square(time_us, baseline_us, **baseline):
+    (tuned,) = winners("cpu", [SQUARE], time_us=time_us)
+    times = {"time_us": baseline_us, "flushed_us": 2 * baseline_us}
+    keep(replace(tuned, record=replace(tuned.record, baseline=replace(tuned.record.baseline, **times, **baseline))))
+
+
+@pytest.mark.parametrize(("build_us", "stays"), [(10**4, False), (10**6, True)])
+def test_a_plan_that_saves_compiling_is_served_until_it_has_cost_the_host_as_much(build_us, stays):
+    keep_square(20.0, 20.0, compiled=True, build_us=build_us)
     pretune.torch.enable(device="cpu")
-    assert multiply(1000) == {"served": 1000, "passed": 0, "missed": 0, "handed_back": []}
-    assert multiply(700)["handed_back"] == ["mm"] * host_bound
+    assert multiply(3000)["served"] == (3000 if stays else 2 * hand_back.PERIOD_CALLS)
 
 
 def test_more_sizes_of_what_was_missed_do_not_put_off_handing_back():
@@ -80,50 +83,61 @@ def test_another_pytorch_is_passed_through_with_a_warning(monkeypatch):
     assert control.current is None
 
 
-def test_what_pays_depends_on_who_is_waiting():
-    assert gain_us(saved_us=500, served=10, passed=200, idle_share=0.0) > 0
-    assert gain_us(saved_us=500, served=10, passed=200, idle_share=0.6) <= 0
-    assert gain_us(saved_us=50_000, served=10, passed=200, idle_share=0.6) > 0
-    assert gain_us(saved_us=0, served=0, passed=200, idle_share=0.0) <= 0
+def test_a_mistyped_replay_is_refused():
+    with pytest.raises(BadInput, match=r"replay.*auto"):
+        pretune.torch.enable(device="cpu", replay="sometimes")
 
 
-def test_an_operator_that_does_not_pay_is_handed_back_and_its_misses_are_still_found(
-    redis_url, redis_client, monkeypatch
-):
-    monkeypatch.setattr(installation, "TICK_S", 0.02)
-    monkeypatch.setattr(installation, "FIRST_REST_S", 1.0)
-    pretune.torch.enable(redis_url, device="cpu")
-    stats = multiply(1000)
-    assert stats["handed_back"] == ["mm"] and stats["missed"] < 600
-
-    def misses():
-        A[:8] @ A  # a shape that comes only after the operator was handed back
-        return {miss.problem.m: miss.calls for miss in most_called(redis_client, "cpu", 10)}
-
-    eventually(lambda: misses().keys() == {8, 16})
-    assert misses()[16] >= stats["missed"]
-
-
-def test_an_operator_that_pays_stays():
-    keep(*winners("cpu", [SQUARE]))
+@pytest.mark.parametrize(("time_us", "baseline_us", "stays"), [(10, 20, False), (10, 40, True), (285, 300, True)])
+def test_an_operator_stays_if_it_saves_far_more_than_it_can_cost(time_us, baseline_us, stays, capsys):
+    keep_square(time_us, baseline_us)
     pretune.torch.enable(device="cpu")
-    assert multiply(1000) == {"served": 1000, "passed": 0, "missed": 0, "handed_back": []}
+    assert multiply(3000)["served"] == (3000 if stays else 2 * hand_back.PERIOD_CALLS)
+    pretune.torch.disable()
+    assert ("handed back to PyTorch: mm (its plans save too little)" in capsys.readouterr().err) != stays
 
 
-def test_nothing_is_handed_back_while_other_threads_call():
+def test_in_training_an_operator_is_judged_as_the_third_step_begins():
+    before, weight = torch._C._dispatch_dump("aten::mm"), A.clone().requires_grad_()
     pretune.torch.enable(device="cpu")
-    thread = threading.Thread(target=multiply, args=(1000,))
+    for _ in range(5):
+        (A @ weight).sum().backward()
+    assert pretune.torch.stats() == {"served": 0, "passed": 0, "missed": 5, "handed_back": ["mm"]}
+    assert torch._C._dispatch_dump("aten::mm") == before
+
+
+def test_while_other_threads_call_an_override_stays_in_the_table_and_serves_the_same_calls():
+    keep_square(10, 20)
+    pretune.torch.enable(device="cpu")
+    table = torch._C._dispatch_dump("aten::mm")
+    thread = threading.Thread(target=multiply, args=(3000,))
     thread.start()
     thread.join()
-    assert pretune.torch.stats()["handed_back"] == []
+    assert multiply() == {"served": 2 * hand_back.PERIOD_CALLS, "passed": 0, "missed": 0, "handed_back": ["mm"]}
+    assert torch._C._dispatch_dump("aten::mm") == table
+
+
+@pytest.mark.parametrize("kind", [Site, FixedSite])
+@pytest.mark.parametrize("overridden", [True, False])
+def test_a_site_serves_and_counts_each_call_once_with_or_without_the_override(kind, overridden):
+    keep(*winners("cpu", [SQUARE]))
+    pretune.torch.enable(device="cpu")
+    for override in control.current.overrides:
+        override.register(on=overridden)
+    tuned, untuned = (kind(control.current.operators["mm"], torch.mm) for _ in range(2))
+    for _ in range(2):
+        assert tuned.call(A, A, out=torch.empty(16, 16)).eq(16).all() and untuned.call(A[:8], A).eq(16).all()
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    assert tuned.call(A, A, out=torch.empty(16, 16)).eq(16).all()
+    assert pretune.torch.stats() == {"served": 2, "passed": 0, "missed": 3, "handed_back": []}
 
 
 def test_endless_new_shapes_stay_bounded(monkeypatch):
-    monkeypatch.setattr(override, "MOST_ROUTES", 20)
+    monkeypatch.setattr(site, "MOST_ROUTES", 20)
     pretune.torch.enable(device="cpu", hand_back=False)
     for rows in range(1, 200):
         torch.ones(rows, 16) @ A
-    assert max(len(each.routes) for each in control.current.overrides) == 20
+    assert max(len(each.routes) for each in control.current.operators.values()) == 20
     assert pretune.torch.stats()["missed"] == 199
 
 

@@ -12,7 +12,6 @@ from pretune.ops.gemm import cpu
 from pretune.runtime.executor import Executor
 from pretune.torch import binding, control
 from pretune.torch.eager import override
-from pretune.torch.eager.threads import note_caller
 from tests.support import records
 from tests.support.pytorch import DEVICES, check_served, recorded, replaying_at_once, winners
 from tests.support.redis_server import eventually
@@ -148,30 +147,18 @@ def test_a_plan_that_was_not_timed_against_pytorch_is_a_miss():
 
 
 def test_a_server_with_nothing_tuned_is_handed_back_early_and_a_late_plan_takes_it_again(capsys):
-    with ThreadPoolExecutor(1) as ended:
-        ended.submit(note_caller).result()
     a = served_on("cpu", wait=False)
-    for rows in range(17, 17 + override.FRUITLESS_ROUTES):
+    with ThreadPoolExecutor(1) as ended:
+        ended.submit(torch.mm, torch.ones(17, 16), a).result()
+    for rows in range(17, 17 + override.MOST_SIGNATURES_AWAITED):
         torch.ones(rows, 16) @ a
     assert pretune.torch.stats()["handed_back"] == ["mm"]
     pretune.torch.disable()
-    assert "64 missed; handed back to PyTorch: mm (not tuned)" in capsys.readouterr().err
+    assert "65 missed; handed back to PyTorch: mm (not tuned)" in capsys.readouterr().err
     served_on("cpu", wait=False)
-    for rows in range(15 + override.FRUITLESS_ROUTES, 15, -1):
+    for rows in range(15 + override.MOST_SIGNATURES_AWAITED, 15, -1):
         torch.ones(rows, 16) @ a
     eventually(lambda: (a @ a)[0, 0] == 16 and served())
-
-
-@pytest.mark.parametrize("tuned", [False, True])
-def test_a_servers_rarer_operators_are_handed_back_with_the_first_unless_any_has_a_plan(tuned):
-    a, image = served_on("cpu", wait=False), torch.ones(1, 2, 8, 8)
-    if tuned:
-        eventually(lambda: (a @ a)[0, 0] == 16 and served())
-    torch.nn.functional.avg_pool2d(image, 2)
-    torch.nn.functional.scaled_dot_product_attention(image, image, image)
-    for batch in range(1, 1 + override.FRUITLESS_ROUTES):
-        torch.conv2d(torch.ones(batch, 2, 8, 8), image)
-    assert pretune.torch.stats()["handed_back"] == ["convolution"] + ["avg_pool2d"] * (not tuned)
 
 
 @pytest.mark.gpu

@@ -1,23 +1,23 @@
 """The override of a composite operator, which PyTorch takes apart before autograd except in `inference_mode`."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
 from torch import Tensor
 
-from pretune.torch.eager.override import Override, Owner
+from pretune.torch.eager.override import Override
 from pretune.torch.eager.registration import Registration
-from pretune.torch.internals import hidden_from_dynamo, is_plain, is_transformed, overload
+from pretune.torch.internals import is_plain, is_transformed, overload
+from pretune.torch.sites.site import Arguments, Named, Operator
 
 
 class CompositeOverride(Override):
     """What serves the call has to record its backward pass too."""
 
-    def __init__(self, name: str, device: str, owner: Owner) -> None:
-        super().__init__(name, device, owner)
-        self._before_autograd = Registration(name, f"Autograd{device.upper()}", self.kernel)
+    def __init__(self, operator: Operator, device: str, on_call: Callable[[bool], None]) -> None:
+        super().__init__(operator, device, on_call)
+        self._before_autograd = Registration(self.name, f"Autograd{device.upper()}", self.call)
 
-    def switch(self, *, on: bool) -> None:
+    def register(self, *, on: bool) -> None:
         """In this order, the operator is never left with a kernel for the device and none for autograd."""
         if on and not (self.registration.is_contested() or self._before_autograd.is_contested()):
             self._before_autograd.install()
@@ -26,13 +26,9 @@ class CompositeOverride(Override):
             self.registration.remove()
             if not self.registration.installed:
                 self._before_autograd.remove()
-        if self._before_autograd.installed:
-            self._original_kernel = partial(self._before_autograd.original, self._keys)
         overload(self.name)._dispatch_cache.clear()  # torch.compile remembers under which keys there are kernels
-        self._active = on
+        self._use(self._before_autograd, on=on)
 
-    @hidden_from_dynamo
-    def kernel(self, *arguments: Any, **named: Any) -> Any:
-        if is_transformed() or not all(is_plain(each) for each in arguments if isinstance(each, Tensor)):
-            return self._original_kernel(*arguments, **named)
-        return super().kernel(*arguments, **named)
+    def takes(self, arguments: Arguments, named: Named) -> bool:
+        tensors = (each for each in arguments if isinstance(each, Tensor))
+        return super().takes(arguments, named) and not is_transformed() and all(map(is_plain, tensors))

@@ -1,89 +1,66 @@
-"""The overrides of one process, with the thread that counts their calls and takes back those that were handed back."""
+"""The sites of one process, with the thread that adds up their calls."""
 
 import atexit
-import ctypes
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from multiprocessing import util
 from typing import Any
 
 from pretune.schema.aten import attention, cross_entropy
 from pretune.schema.problem import Problem
 from pretune.torch.eager.attention.override import AttentionOverride
-from pretune.torch.eager.call_counts import CallCounts
 from pretune.torch.eager.composite import CompositeOverride
-from pretune.torch.eager.override import MOST_ROUTES, NOT_TUNED, Override
-from pretune.torch.eager.payoff import SharedSamples
-from pretune.torch.eager.router import Router
-from pretune.torch.eager.routes import Route
-from pretune.torch.eager.threads import has_one_caller
-from pretune.torch.internals import hidden_from_dynamo
+from pretune.torch.eager.hand_back import HandBack
+from pretune.torch.eager.override import Override
 from pretune.torch.operators import ADAPTERS
+from pretune.torch.sites.call_counts import CallCounts
+from pretune.torch.sites.router import Router
+from pretune.torch.sites.routes import Route
+from pretune.torch.sites.site import MOST_ROUTES, Operator
 
 TICK_S = 1.0
 RETRY_TICKS = 10
-FIRST_REST_S, _LONGEST_REST_S = 30.0, 600.0
 _OVERRIDES = {attention.NAME: AttentionOverride, cross_entropy.NAME: CompositeOverride}
 
 MakeCounter = Callable[[Sequence[Problem]], Callable[[], None]]  # gives what to run at each call that poses these
-
-_errands: deque[Callable[[], None]] = deque()
-
-
-@hidden_from_dynamo
-def _run_errands(_: int) -> int:
-    while _errands:
-        _errands.popleft()()
-    return 0
-
-
-_RUN_ERRANDS = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_run_errands)
-
-
-def _on_main_thread(errand: Callable[[], None]) -> None:
-    """PyTorch's dispatch table must not change while another thread reads it. Between two of the main thread's
-    bytecodes, neither it nor a backward pass of its own is in an operator."""
-    _errands.append(errand)
-    ctypes.pythonapi.Py_AddPendingCall(_RUN_ERRANDS, None)
 
 
 class Installation:
     def __init__(
         self, router: Router, recorder: MakeCounter | None, device: str, hands_back: bool, list_plans: bool
     ) -> None:
-        self.router, self.recorder, self.hands_back, self._list_plans = router, recorder, hands_back, list_plans
-        self.counts, self.samples = CallCounts(), SharedSamples(router.replay_counts)
+        self.router, self.recorder, self._list_plans = router, recorder, list_plans
+        self.counts, self._retired = CallCounts(), deque[Route](maxlen=MOST_ROUTES)
         names = [name for name, adapter in ADAPTERS.items() if device == "cuda" or not adapter.gpu_only]
-        self.overrides = [_OVERRIDES.get(name, Override)(name, device, self) for name in names]
-        router.on_late_plan = self._take_back_for
-        self._retired: deque[Route] = deque(maxlen=MOST_ROUTES)
-        self._resting: dict[Override, tuple[float, str]] = {}  # handed back: until when, and why
-        self._rest_s: dict[Override, float] = {}
-        self._active = False
+        self.operators = {name: Operator(name, router, self._learn, self._retire) for name in names}
+        self._hand_back = HandBack(lambda: None, allowed=hands_back)
+        self.overrides = self._hand_back.overrides = [
+            _OVERRIDES.get(name, Override)(operator, device, self._hand_back.note_call)
+            for name, operator in self.operators.items()
+        ]
+        router.on_late_plan = self._hand_back.note_late_plan
         self._closed = threading.Event()
         self._keeper: threading.Thread | None = None
 
     @property
     def handed_back(self) -> list[str]:
-        return [override.name for override in list(self._resting)]
+        return [override.name for override in self.overrides if override.handed_back]
 
     @property
     def was_called(self) -> bool:
         return self._keeper is not None
 
     def switch(self, *, on: bool) -> None:
-        self._active = on
-        for override in self.overrides:
-            override.switch(on=on and override not in self._resting)
+        for operator in self.operators.values():
+            operator.is_on = on
+        self._hand_back.switch(on=on)
 
     def settle(self) -> list[Route]:
         routes = [self._retired.popleft() for _ in range(len(self._retired))]
-        routes += [route for override in self.overrides for route in override.routes.values()]
+        routes += [route for operator in self.operators.values() for route in operator.routes.values()]
         return self.counts.settle(routes, self.router.executors)
 
     def close(self) -> None:
@@ -110,7 +87,7 @@ class Installation:
         self._closed.set()
         self.switch(on=False)
 
-    def learn(self, name: str, arguments: Any, named: dict[str, Any]) -> Route:
+    def _learn(self, name: str, arguments: Any, named: dict[str, Any]) -> Route:
         if self._keeper is None:
             self._keeper = threading.Thread(target=self._keep, name="pretune-counts", daemon=True)
             self._keeper.start()
@@ -122,37 +99,9 @@ class Installation:
             route.on_call = self.recorder([each.problem for each in route.bound])
         return route
 
-    def retire(self, route: Route) -> None:
+    def _retire(self, route: Route) -> None:
+        route.is_retired = True
         self._retired.append(route)
-
-    def hand_back(self, override: Override, reason: str) -> None:
-        if self.hands_back and has_one_caller() and override not in self._resting:
-            # It is watched again later, ever more rarely: the program may have come to other shapes.
-            rest_s = self._rest_s[override] = min(_LONGEST_REST_S, 2 * self._rest_s.get(override, FIRST_REST_S / 2))
-            self._resting[override] = (time.monotonic() + rest_s, reason)
-            _on_main_thread(partial(self._refresh, override))
-
-    def hand_back_untuned(self, override: Override) -> None:
-        """An operator with one call in a request would take as many requests to tell, so with no plans all go."""
-        override.give_back(NOT_TUNED)
-        if not any(other.has_plans for other in self.overrides):
-            for other in self.overrides:
-                if other.needs_plans and any(route.missed or route.pending for route in other.routes.values()):
-                    other.give_back(NOT_TUNED)
-
-    def _take_back_for(self, route: Route) -> None:
-        """A plan has come for a call whose operator may have been handed back while it was looked up."""
-        for override in list(self._resting):
-            if route in override.routes.values():
-                self._take_back(override)
-
-    def _take_back(self, override: Override) -> None:
-        if has_one_caller() and self._resting.pop(override, None) is not None:
-            override.watch()
-            _on_main_thread(partial(self._refresh, override))
-
-    def _refresh(self, override: Override) -> None:
-        override.switch(on=self._active and override not in self._resting)
 
     def _summary(self) -> list[str]:
         parts = ["{served} calls served, {passed} passed through, {missed} missed".format(**self.counts.totals)]
@@ -160,7 +109,7 @@ class Installation:
             parts.append(
                 f"about {self.counts.saved_us / 1e3:,.{3 if self.counts.saved_us < 1e4 else 0}f} ms of GPU time saved"
             )
-        reasons = [f"{override.name} ({reason})" for override, (_, reason) in self._resting.items()]
+        reasons = [f"{each.name} ({each.handed_back})" for each in self.overrides if each.handed_back]
         parts += [f"handed back to PyTorch: {', '.join(reasons)}"] if reasons else []
         contested = [override.name for override in self.overrides if override.registration.is_contested()]
         parts += [f"left to another library's override: {', '.join(contested)}"] if contested else []
@@ -179,6 +128,3 @@ class Installation:
                 missing |= dict.fromkeys(missed)
                 while missing and ticks % RETRY_TICKS == 0:
                     self.router.resolve_soon(missing.popitem()[0])
-            for override, (until, _) in list(self._resting.items()):
-                if time.monotonic() > until:
-                    self._take_back(override)

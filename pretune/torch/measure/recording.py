@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pretune.programs.call_log import CallLog
 from pretune.schema.problem import Problem
-from pretune.torch.eager.router import warn
 from pretune.torch.measure.steps import MarkerCall
+from pretune.torch.sites.router import warn
 
 
 class Recorder:

@@ -12,10 +12,10 @@ import torch
 from pretune.programs.handover import REPORT, Schedule, StepReport, TimedTurn
 from pretune.programs.holding import hold, hold_for_good, refuse
 from pretune.torch import control
-from pretune.torch.eager.router import warn
-from pretune.torch.eager.threads import has_one_caller
+from pretune.torch.eager.hand_back import has_one_caller
 from pretune.torch.measure.steps import MarkerCall
 from pretune.torch.measure.stopwatch import Stopwatch, when_idle
+from pretune.torch.sites.router import warn
 
 
 class StepTimer:

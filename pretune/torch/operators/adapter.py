@@ -1,6 +1,6 @@
 """How one ATen operator is served."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,19 +43,14 @@ def scattering_switches(dtype: torch.dtype) -> tuple[bool, ...]:
     return not C._get_deterministic_algorithms(), False
 
 
-def by_channels(x: Tensor, *_: Any, **named: Any) -> tuple[Hashable, int]:
-    return x.shape[1:2], x.numel()
-
-
 class Adapter(NamedTuple):
-    """`signature`, `family` and `matches_pytorch` take the operator's arguments. The last runs only once."""
+    """`signature` and `matches_pytorch` take the operator's arguments. The last runs only once."""
 
     signature: Callable[..., Any]  # all that decides the problems; it runs at every call
     switches: Callable[[Any], tuple[bool, ...]]  # from the first argument's dtype, the fields of Switches
     serve: Callable[[list[BoundProblem], PyTorchKernel, Sequence[Any], dict[str, Any]], Any] = serve_plainly
     matches_pytorch: Callable[..., bool] = lambda *arguments, **named: True
     as_permitted: Callable[[Any], Any] = lambda problem: problem  # with what pretune's own settings allow
-    # A quick guess at what the calls of a family share, and the elements that grow with its size. It picks no plan.
-    family: Callable[..., tuple[Hashable, int]] = by_channels
+    plans_each_size: bool = False  # PyTorch does, which takes it as long as building a plan takes us
     gpu_only: bool = False  # PyTorch has no kernel of it for the CPU
     context: Callable[..., dict[str, Any]] = lambda *arguments: {}  # what else the ATen table is told of a call

@@ -73,4 +73,8 @@ def is_in_usual_order(q: Tensor) -> bool:
     return strides == sorted(strides, reverse=True)
 
 
-ADAPTERS = {NAME: Adapter(signature, lambda dtype: (is_ours_to_choose(), False), matches_pytorch=_is_fused)}
+ADAPTERS = {
+    NAME: Adapter(
+        signature, lambda dtype: (is_ours_to_choose(), False), matches_pytorch=_is_fused, plans_each_size=True
+    )
+}

@@ -60,17 +60,12 @@ def _serve_backward(bound: list[BoundProblem], pytorchs: PyTorchKernel, argument
 
 
 ADAPTERS = {
-    "convolution": Adapter(
-        _signature,
-        conv_switches,
-        matches_pytorch=_has_our_layout,
-        family=lambda x, w, bias, stride, *_: ((w.shape, *stride), x.numel()),
-    ),
+    "convolution": Adapter(_signature, conv_switches, matches_pytorch=_has_our_layout, plans_each_size=True),
     "convolution_backward": Adapter(
         lambda grad, x, w, bias_sizes, *rest: _signature(x, w, grad, *rest),
         conv_switches,
         _serve_backward,
         lambda grad, x, w, bias_sizes, *rest: _has_our_layout(x, w, None, *rest[:6]),
-        family=lambda grad, x, w, bias_sizes, stride, *rest: ((w.shape, *stride, *rest[-1]), x.numel()),
+        plans_each_size=True,
     ),
 }

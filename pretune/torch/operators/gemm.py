@@ -1,6 +1,6 @@
 """ATen's matrix products, and their out= forms."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -34,12 +34,6 @@ def _scaled_signature(a: Tensor, b: Tensor, *rest: Any, out: Tensor | None = Non
 def _listed_signature(a: Tensor, b: Tensor, *rest: Any, out: Tensor | None = None) -> Any:
     lists = (each if isinstance(each, list) else [each] for each in rest)
     return _scaled_signature(a, b, *(item for each in lists for item in (len(each), *each)), out=out)
-
-
-def _family(a: Tensor, b: Tensor, *_: Any, **named: Any) -> tuple[Hashable, int]:
-    """Tokens run along m, or along k if A is transposed."""
-    by_rows = a.stride()[-1:] == (1,)
-    return (by_rows, a.shape[-1:] if by_rows else a.shape[-2:-1], b.shape[-1:], b.stride()[-1:] == (1,)), a.numel()
 
 
 def _serve_listed(
@@ -76,16 +70,16 @@ def _as_permitted(problem: Gemm) -> Gemm:
     return replace(problem, bf16_products=True) if problem.dtype == "f32" and allows_bf16_products() else problem
 
 
-_PRODUCT = Adapter(_signature, gemm_switches, as_permitted=_as_permitted, family=_family)
-_SUM = _PRODUCT._replace(signature=_sum_signature, serve=_serve_sum, family=lambda c, a, b, *_, **named: _family(a, b))
+_PRODUCT = Adapter(_signature, gemm_switches, as_permitted=_as_permitted)
+_SUM = _PRODUCT._replace(signature=_sum_signature, serve=_serve_sum)
 _WITH_OUT_FORMS = {
     "mm": _PRODUCT,
     "bmm": _PRODUCT,
     "addmm": _SUM,
     "baddbmm": _SUM,
     "_addmm_activation": _SUM._replace(matches_pytorch=_gelu_is_the_tanh_form),
-    "_scaled_mm": Adapter(_scaled_signature, gemm_switches, matches_pytorch=_is_on_gpu, family=_family),
-    "_scaled_mm_v2": Adapter(_listed_signature, gemm_switches, _serve_listed, _is_on_gpu, family=_family),
+    "_scaled_mm": Adapter(_scaled_signature, gemm_switches, matches_pytorch=_is_on_gpu),
+    "_scaled_mm_v2": Adapter(_listed_signature, gemm_switches, _serve_listed, _is_on_gpu),
 }
 ADAPTERS = {name + form: adapter for name, adapter in _WITH_OUT_FORMS.items() for form in ("", ".out")}
 ADAPTERS["addmm_"] = _SUM._replace(serve=_serve_in_place)

@@ -1,6 +1,6 @@
 """ATen's batch, group, layer and RMS norm, and their backward."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -83,10 +83,6 @@ def _is_group_as_on_a_gpu(x: Tensor, *_: Any) -> bool:
     return bool(x.is_cuda or x.dim() < 4 or not looks_channels_last(described(x).strided))
 
 
-def _by_row(x: Tensor, *_: Any) -> tuple[Hashable, int]:
-    return x.shape[-1:], x.numel()
-
-
 _FORWARD = Adapter(whole_signature, plain_switches, _serve_with_eps)
 _BACKWARD = Adapter(whole_signature, plain_switches, _serve_backward)
 ADAPTERS = {
@@ -96,8 +92,8 @@ ADAPTERS = {
     "cudnn_batch_norm_backward": _BACKWARD._replace(serve=_serve_cudnn_backward, gpu_only=True),
     "native_group_norm": _FORWARD._replace(matches_pytorch=_is_group_as_on_a_gpu),
     "native_group_norm_backward": _BACKWARD._replace(matches_pytorch=lambda dy, x, *_: _is_group_as_on_a_gpu(x)),
-    "native_layer_norm": _FORWARD._replace(matches_pytorch=_has_f32_statistics, family=_by_row),
-    "native_layer_norm_backward": _BACKWARD._replace(matches_pytorch=_has_f32_statistics, family=_by_row),
-    "_fused_rms_norm": _FORWARD._replace(family=_by_row, gpu_only=True),
-    "_fused_rms_norm_backward": _BACKWARD._replace(family=_by_row, gpu_only=True),
+    "native_layer_norm": _FORWARD._replace(matches_pytorch=_has_f32_statistics),
+    "native_layer_norm_backward": _BACKWARD._replace(matches_pytorch=_has_f32_statistics),
+    "_fused_rms_norm": _FORWARD._replace(gpu_only=True),
+    "_fused_rms_norm_backward": _BACKWARD._replace(gpu_only=True),
 }

@@ -122,7 +122,7 @@ def test_an_operator_with_only_equal_plans_is_handed_back():
     a = torch.ones(64, 64, device="cuda")
     keep(*winners("cuda", recorded("cuda", lambda: a @ a)[1], time_us=20.0))
     pretune.torch.enable(replay="always")
-    assert all((a @ a)[0, 0] == 64 for _ in range(1000))
+    assert all((a @ a)[0, 0] == 64 for _ in range(3000))
     assert (pretune.torch.stats()["served"], pretune.torch.stats()["handed_back"]) == (0, ["mm"])
 
 

@@ -14,9 +14,9 @@ from pretune.torch.binding import address_of
 from pretune.torch.eager.attention.new_lengths import RUN, AttentionSize, NewLengths, Visits
 from pretune.torch.eager.attention.planned import PlannedAttention
 from pretune.torch.eager.attention.substitutes import substitute
-from pretune.torch.eager.routes import Route
 from pretune.torch.internals import C
 from pretune.torch.operators.attention import pytorchs_choice
+from pretune.torch.sites.routes import Route
 
 # It takes q, k, v, mask, dropout, causal and scale, and gives y, or None if PyTorch has to make the call.
 Kernel = Callable[..., Tensor | None]
@@ -26,7 +26,7 @@ class AttentionDispatch:
     def __init__(self, lengths: NewLengths, arguments: tuple[Any, ...], enable_gqa: bool, training: bool) -> None:
         """`arguments` are those of a kernel."""
         self.kernel: Kernel | None = None
-        self.is_plan = False
+        self.training, self.is_plan = training, False
         self.awaited = 0  # calls that checkpointing has yet to repeat, with the same kernel
         self.run: Hashable | None = None  # signatures that have the same one may share a dispatch, which has no plan
         self.visits: Visits | None = None  # of its family, if PyTorch would give the call to cuDNN

@@ -342,7 +342,7 @@ def test_decoding_looks_few_lengths_up_and_runs_no_plan_of_another_length(masked
     pretune.torch.enable()
     torch.testing.assert_close([run(keys).float() for keys in range(61, 100)], theirs, atol=4e-3, rtol=4e-3)
     assert kernels(partial(run, 100)) == {"efficient" if masked else "flash"}
-    assert len({route for each in control.current.overrides for route in each.routes.values()}) == 5
+    assert len({route for each in control.current.overrides for route in each.operator.routes.values()}) == 5
 
 
 @pytest.mark.gpu
@@ -353,7 +353,7 @@ def test_a_server_with_nothing_tuned_keeps_avoiding_cudnn_at_new_lengths():
     if kernels(partial(run, 40)) != {"cudnn"}:
         pytest.skip("on this GPU, PyTorch does not choose cuDNN")
     pretune.torch.enable(wait=False)
-    for length in range(40, 40 + 2 * override.FRUITLESS_ROUTES):
+    for length in range(40, 40 + 2 * override.MOST_SIGNATURES_AWAITED):
         run(length)
     assert pretune.torch.stats()["handed_back"] == [] and kernels(partial(run, 300)) == {"flash"}
 
@@ -496,7 +496,10 @@ def test_a_workspace_that_cannot_be_had_fails_no_call(device, training):
     def forward(*inputs):
         y = sdpa(*inputs)
         (bound,) = (
-            each for override in control.current.overrides for it in override.routes.values() for each in it.bound
+            each
+            for override in control.current.overrides
+            for it in override.operator.routes.values()
+            for each in it.bound
         )
         bound._borrow, bound.choice.workspace_bytes = refuse, bound.choice.workspace_bytes + 256
         return y

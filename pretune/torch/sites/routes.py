@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from math import inf
 from typing import Any
 
 from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
-from pretune.schema.family import Family, families
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Policy, Ranked, Record
 from pretune.schema.serving import admitted, baseline_of, is_no_worse, is_worth_serving
 from pretune.torch.binding import BoundProblem
 from pretune.torch.operators import ADAPTERS, AtenCall
 
-_USUAL_BUILD_US = 1e6  # where a record does not say
+_USUAL_BUILD_US = 1e6  # PyTorch's, where it compiles and a record does not say
+_RANGE_BUILD_US = 500.0  # the host's time for building a range's plan at one size
+# An override adds about half of this to a call's host time, which the GPU's work hides the more the longer it takes.
+_TOLL_US, _HIDDEN_SHARE = 20.0, 0.1
 
 
 class Route:
@@ -23,21 +26,15 @@ class Route:
         """`call` is None for calls that PyTorch always makes."""
         self._call, self.index = call, index
         self.bound: list[BoundProblem] = []
-        self.serving = self.pending = self.wants_check = False
+        self.serving = self.pending = self.wants_check = self.is_retired = False
         self.on_call: Callable[[], None] | None = None  # a recording's counter
         self.dispatch: Any = None  # attention's
         self.calls = self.served = 0  # not locked: a lost count harms nothing
-        self._reported = self._windowed = (0, 0)
+        self.build_at = inf  # the number of calls at which a plan that was not worth building yet is
+        self.saved_us, self.toll_us = 0.0, _TOLL_US  # for a call: what its plans save, and what an override costs
+        self.spared_build_us = 0.0  # what PyTorch would spend compiling, once
+        self._reported = (0, 0)
         self._posed = self._checked = False
-        self._build_us = 0.0
-
-    @property
-    def saved_us(self) -> float:
-        return sum(each.saved_us for each in self.bound if each.choice)
-
-    @property
-    def baseline_us(self) -> float:
-        return sum(each.baseline_us for each in self.bound if each.choice)
 
     @property
     def missed(self) -> bool:
@@ -47,19 +44,10 @@ class Route:
     def must_stay(self) -> bool:
         return self.serving and any(each.must_stay for each in self.bound)
 
-    @property
-    def families(self) -> tuple[Family | None, ...]:
-        return tuple(next(families(each.problem), None) for each in self.bound)
-
-    def take_build_us(self) -> float:
-        """Once, what PyTorch would have spent compiling for the calls that were served."""
-        spared_us, self._build_us = (self._build_us, 0.0) if self.served else (0.0, self._build_us)
-        return spared_us
-
-    def take_window(self) -> tuple[int, int]:
-        """Calls, and those of them served, since this was last asked."""
-        before, self._windowed = self._windowed, (self.calls, self.served)
-        return self._windowed[0] - before[0], self._windowed[1] - before[1]
+    def count(self) -> None:
+        self.calls += 1
+        if self.on_call:
+            self.on_call()
 
     def take_unreported(self) -> tuple[int, int]:
         before, self._reported = self._reported, (self.calls, self.served)
@@ -82,15 +70,17 @@ class Route:
         self._checked = True
         self._decide()
 
-    def resolve(self, executor: Executor, device: str, timeout_s: float | None = None) -> None:
-        """Look the problems up, and build their plans if one of them has beaten PyTorch's own call."""
-        bound, better = self.bound, False
+    def resolve(self, executor: Executor, device: str, timeout_s: float | None = None, *, frugal: bool = False) -> None:
+        """Look the problems up, and build their plans if one of them has beaten PyTorch's own call. If `frugal`, a size
+        in a range, which may never come again, waits until its calls have forgone as much time as its build takes."""
+        bound, better, baseline_us, spared_us = self.bound, False, 0.0, 0.0
         offers: dict[BoundProblem, list[Ranked]] = {}
         for each, found in zip(bound, executor.fetch([each.problem for each in bound], timeout_s), strict=True):
             if not isinstance(found, Record):
                 each.missed, each.in_range = executor.is_worth_tuning(found), False
                 continue
             baseline = baseline_of(found)
+            baseline_us += baseline.time_us
             plans = admitted(found, each.policy) if baseline.source == "pytorch" else []
             each.missed = baseline.source != "pytorch" or any(ranked.is_unchecked for ranked in found.plans)
             each.in_range = isinstance(found, RangedRecord) and baseline.source == "pytorch"
@@ -98,8 +88,14 @@ class Route:
                 offers[each] = [ranked for ranked in plans if baseline.wrong or is_no_worse(ranked, baseline)]
                 each.baseline_us, each.saved_us = baseline.time_us, baseline.time_us - plans[0].time_us
                 each.must_stay |= baseline.wrong
-                self._build_us += (baseline.build_us or _USUAL_BUILD_US) * baseline.compiled
+                spared_us += (baseline.build_us or _USUAL_BUILD_US) * baseline.compiled
                 better |= is_worth_serving(plans[0], baseline)
+        self.toll_us, self.build_at = max(0.0, _TOLL_US - _HIDDEN_SHARE * baseline_us), inf
+        if better and frugal and not spared_us and all(each.in_range and not each.must_stay for each in offers):
+            calls = _RANGE_BUILD_US / max(1.0, sum(each.saved_us for each in offers)) - 1
+            if self.calls < calls:
+                self.build_at, better = calls, False
+        self.spared_build_us = spared_us
         # Once a call is served, an equal plan for its other gradient is cheaper than a second trip through PyTorch.
         for each, acceptable in offers.items() if better else ():
             each.serve_with(executor, acceptable, device, self.index)
@@ -107,5 +103,6 @@ class Route:
 
     def _decide(self) -> None:
         planned = any(each.choice for each in self.bound)
+        self.saved_us = sum(each.saved_us for each in self.bound if each.choice)
         self.wants_check = planned and not self._checked
         self.serving = planned and self._checked

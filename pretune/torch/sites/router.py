@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from math import inf
 from typing import Any
 
 from torch import Tensor
@@ -16,9 +17,8 @@ from pretune.schema.family import Span
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 from pretune.settings import Settings
-from pretune.torch.eager.routes import Route
-from pretune.torch.internals import C
-from pretune.torch.operators import AtenCall
+from pretune.torch.operators import ADAPTERS, AtenCall
+from pretune.torch.sites.routes import Route
 
 _MOST_PENDING = 1024
 _BACKGROUND_TIMEOUT_S = 5.0
@@ -43,10 +43,11 @@ class Router:
         workspace_limit: int | None,
         wait: bool,
         prefetch: Sequence[Problem],
-        replay: str = "auto",
+        replay: str,
+        frugal: bool,
     ) -> None:
         self._settings, self._device, self._limit, self._prefetch = settings, device, workspace_limit, prefetch
-        self.waits = wait
+        self.waits, self._frugal = wait, frugal
         self.on_late_plan: Callable[[Route], None] = lambda route: None
         self._may_replay = REPLAY[replay] and device == "cuda"
         self.executors: dict[int, Executor | None] = {}
@@ -61,19 +62,27 @@ class Router:
         """Without waiting, the calling thread only describes the call, unless its problems are wanted now or a
         range may hold them."""
         devices = {each.device for each in (*arguments, *named.values()) if isinstance(each, Tensor)}
-        route = Route(AtenCall(name, arguments, named) if len(devices) == 1 else None, arguments[0].get_device())
+        is_ours = [each.type for each in devices] == [self._device]
+        route = Route(AtenCall(name, arguments, named) if is_ours else None, arguments[0].get_device())
+        frugal = self._frugal and not ADAPTERS[name].plans_each_size
         with self._contained():
             executor = self.executors.get(route.index)
             if self.waits or pose_now or (executor and executor.source.families):
                 route.pose(self._limit)
                 route.check(arguments, named)
             if self.waits:
-                self._resolve(route)
+                self._resolve(route, frugal=frugal)
             elif executor and route.bound and executor.fetch_from_ranges(each.problem for each in route.bound):
-                route.resolve(executor, self._device)  # a size may come only once
+                route.resolve(executor, self._device, frugal=frugal)  # a size may come only once
             else:
                 self.resolve_soon(route)
         return route
+
+    def build(self, route: Route) -> None:
+        """The plans that were not worth building at the route's first call."""
+        route.build_at = inf
+        with self._contained():
+            self._resolve(route)
 
     def resolve_soon(self, route: Route) -> None:
         if self._fetcher is None:
@@ -87,18 +96,9 @@ class Router:
             for each in route.bound:
                 each.missed = True  # and so asked for again later, if it is still being called
 
-    def is_idle(self, index: int) -> bool:
-        """Whether that GPU's current stream has run dry."""
-        executor = self.executors.get(index)
-        return bool(executor and index >= 0 and executor.backend.is_idle(C._cuda_getCurrentRawStream(index)))
-
     def replay_counts(self) -> tuple[int, int]:
         """Launches replayed, and recordings made, so far."""
-        replayed = recorded = 0
-        for each in self.replays:  # a plain loop, since every watched call runs it twice
-            replayed += each.replayed
-            recorded += each.recorded
-        return replayed, recorded
+        return sum(each.replayed for each in self.replays), sum(each.recorded for each in self.replays)
 
     def close(self) -> None:
         """Lookups that are still in line are made at once, so that their misses are reported."""
@@ -125,10 +125,10 @@ class Router:
             elif (misses := misses + 1) % _MISSES_IN_A_ROW == 0:
                 self._closing.wait(_REST_S)
 
-    def _resolve(self, route: Route, timeout_s: float | None = None) -> None:
+    def _resolve(self, route: Route, timeout_s: float | None = None, *, frugal: bool = False) -> None:
         if route.bound and (executor := self._executor(route.index)):
             executor.forget([each.problem for each in route.bound if each.missed])
-            route.resolve(executor, self._device, timeout_s)
+            route.resolve(executor, self._device, timeout_s, frugal=frugal)
 
     @contextmanager
     def _contained(self) -> Iterator[None]:

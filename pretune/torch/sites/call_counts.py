@@ -8,7 +8,7 @@ from pretune.runtime.executor import Executor
 from pretune.schema.bounded import tally
 from pretune.schema.plan import Plan, describe_plan, plan_id
 from pretune.schema.problem import Problem, describe_problem, problem_key
-from pretune.torch.eager.routes import Route
+from pretune.torch.sites.routes import Route
 
 _MOST_LISTED = 4096
 
