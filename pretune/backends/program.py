@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 THREADS = 256
+_SHARED = b"pretune shared bytes"
 
 
 class Pointer(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="pointer"):
-    operand: int | None  # its place among the plan's pointers, or None for the workspace
+    operand: int | None  # its place among the plan's pointers and scalars, or None for the workspace
     offset: int = 0  # in bytes
 
 
@@ -43,7 +44,7 @@ class VaryingSizes(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """CUDA source, and how it is to be launched."""
+    """CUDA source or a `TritonSource`, and how it is to be launched."""
 
     source: str
     name: str
@@ -59,6 +60,15 @@ class ProgramSource(NamedTuple):
 
     kernels: tuple[Kernel, ...]
     workspace_bytes: int = 0
+
+
+def with_shared_bytes(cubin: bytes, shared_bytes: int) -> bytes:
+    """Machine code whose compiler chose how much dynamic shared memory it takes. The driver ignores the trailer."""
+    return cubin + shared_bytes.to_bytes(4, "little") + _SHARED
+
+
+def shared_bytes_of(cubin: bytes) -> int:
+    return int.from_bytes(cubin.removesuffix(_SHARED)[-4:], "little") if cubin.endswith(_SHARED) else 0
 
 
 def pointers(count: int) -> tuple[Pointer, ...]:

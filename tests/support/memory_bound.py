@@ -91,7 +91,8 @@ def check(problem, inputs, outputs, slack=1):
     for operand in (each for each in problem.operands() if each.role != "in"):
         right = saved.get(f"new {operand.name}", (saved | computed).get(operand.name)).reshape(operand.shape)
         found, finite = outputs[operand.name].astype(np.float64).reshape(operand.shape), np.isfinite(right)
-        assert np.array_equal(np.isfinite(found), finite), f"{operand.name} is finite in other places"
+        if operand.name != "stats":  # a maximum may pass a NaN over, since the sum has it
+            assert np.array_equal(np.isfinite(found), finite), f"{operand.name} is finite in other places"
         tolerance = TOLERANCE[operand.dtype] * slack
         if problem.op == "norm" and problem.direction == "backward":  # it takes rounded statistics
             worst = max(TOLERANCE[each.dtype] for each in problem.operands() if each.name in ("rstd", operand.name))

@@ -1,4 +1,4 @@
-"""Compile generated kernels with NVRTC, unless their machine code is at hand."""
+"""Compile generated kernels with NVRTC or Triton, unless their machine code is at hand."""
 
 import hashlib
 import weakref
@@ -10,16 +10,20 @@ from functools import cached_property, partial
 import msgspec
 from cuda.bindings import nvrtc
 
-from pretune.backends.cuda.code_store import CodeStore, spare_cores
+from pretune.backends.cuda.code_store import CodeStore, HelperProcesses, spare_cores
 from pretune.backends.cuda.driver import CudaError
 from pretune.backends.cuda.loading import Module, ProgramExecutable
 from pretune.backends.interface import Code, Compiling, Executable
-from pretune.backends.program import KernelLaunch, Program, ProgramSource
+from pretune.backends.program import KernelLaunch, Program, ProgramSource, shared_bytes_of
+from pretune.backends.triton.compiler import compile_triton, require_triton, start_helper
+from pretune.backends.triton.source import is_triton
 from pretune.schema.errors import PlanError
 
 
 def compile_source(source: str, compute_capability: tuple[int, int]) -> bytes:
-    """Machine code for that architecture. This needs no GPU, and lets other threads run."""
+    """Machine code for that architecture. This needs no GPU. NVRTC lets other threads run."""
+    if is_triton(source):
+        return compile_triton(source, compute_capability)
     suffix = b"a" if compute_capability == (9, 0) else b""  # Hopper's own instructions, such as wgmma
     flags = [
         b"--gpu-architecture=sm_%d%d" % compute_capability + suffix,
@@ -51,6 +55,11 @@ class Compiler:
     def _threads(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(spare_cores(), "pretune-nvrtc")
 
+    @cached_property
+    def _triton_helpers(self) -> HelperProcesses:
+        require_triton()
+        return HelperProcesses(start_helper)
+
     def precompile(self, source: ProgramSource) -> Compiling:
         texts = {self.digest(kernel.source): kernel.source for kernel in source.kernels}
         return [self._start(digest, text) for digest, text in texts.items() if digest not in self._modules]
@@ -61,7 +70,10 @@ class Compiler:
         return {digest: future.result() for digest, future in futures.items() if not future.exception()}
 
     def _start(self, digest: str, source: str) -> Future[bytes]:
-        return self._store.start(digest, partial(self._threads.submit, compile_source, source, self._capability))[0]
+        submit: Callable[..., Future[bytes]] = partial(self._threads.submit, compile_source)
+        if is_triton(source):
+            submit = partial(self._triton_helpers.submit, compile_triton)
+        return self._store.start(digest, partial(submit, source, self._capability))[0]
 
     def build(self, key: str, generate: Callable[[], ProgramSource], code: Code) -> Executable:
         """The program that `code` describes under this key. Only without one is its source generated."""
@@ -72,7 +84,14 @@ class Compiler:
         names = [self.digest(kernel.source) for kernel in source.kernels]
         modules = {name: self.module(kernel.source, code) for name, kernel in zip(names, source.kernels, strict=True)}
         launches = (
-            KernelLaunch(name, each.name, (each.blocks, 1, 1), (each.threads, 1, 1), each.shared_bytes, each.arguments)
+            KernelLaunch(
+                name,
+                each.name,
+                (each.blocks, 1, 1),
+                (each.threads, 1, 1),
+                each.shared_bytes or shared_bytes_of(modules[name].cubin),
+                each.arguments,
+            )
             for name, each in zip(names, source.kernels, strict=True)
         )
         return ProgramExecutable(key, Program(tuple(launches), source.workspace_bytes), modules.__getitem__)
@@ -83,7 +102,7 @@ class Compiler:
         if module := self._modules.get(digest):
             return module
         with suppress(CudaError):  # compiled for a newer driver than this one
-            if cubin := code.get(digest) or self._store.result(digest):
+            if cubin := code.get(digest) or self._store.result(digest, wait=is_triton(source)):
                 return self._loaded(digest, cubin)
         return self._loaded(digest, compile_source(source, self._capability))
 

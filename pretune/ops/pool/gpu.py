@@ -5,11 +5,12 @@ from functools import partial
 from pretune.backends.interface import Libraries
 from pretune.backends.kernels.library import OwnKernels
 from pretune.ops.pool.cudnn import CudnnPooling
+from pretune.ops.pool.kernels import any_window
 from pretune.ops.pool.kernels.windows import loop, tiled
 from pretune.schema.plan import (
     CudnnPoolPlan,
     KernelPlan,
 )
 
-KERNELS = (tiled.KERNEL, loop.KERNEL)
+KERNELS = (tiled.KERNEL, loop.KERNEL, any_window.KERNEL)
 LIBRARIES: Libraries = {KernelPlan: partial(OwnKernels, KERNELS), CudnnPoolPlan: lambda backend: CudnnPooling()}

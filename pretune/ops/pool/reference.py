@@ -99,9 +99,9 @@ class PoolReference(Reference[Pool]):
 
         values, pixel = gathered("x" if forward else "y"), np.ravel_multi_index(in_x, problem.input[2:])
         if forward and problem.mode == "max":
-            first = (np.arange(len(points)), np.where(real, values, -np.inf).argmax(axis=1))
+            best = (np.arange(len(points)), np.where(real, values, -np.inf).argmax(axis=1))
             exact = np.zeros(len(points))
-            return {"y": Expected(values[first], exact), "indices": Expected(pixel[first], exact)}
+            return {"y": Expected(values[best], exact), "indices": Expected(pixel[best], exact)}
         terms = (
             np.where(real & (gathered("indices") == pixel), values, 0)
             if problem.mode == "max"

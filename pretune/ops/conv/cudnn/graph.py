@@ -78,6 +78,16 @@ def add_plan(graph: Graph, plan: CudnnPlan) -> int:
     return int(graph.get_execution_plan_count() - 1)
 
 
+def compiled(problem: Conv, plan: CudnnPlan, device_properties: str) -> bytes:
+    """The plan, built with no GPU, or no bytes if cuDNN refuses it."""
+    try:
+        graph = operation_graph(problem, device_property=bindings.create_device_properties(device_properties))
+        graph.build_plan_at_index(add_plan(graph, plan))
+        return bytes(graph.serialize(as_bytes=True))
+    except ERRORS:
+        return b""
+
+
 def is_compiled(graph: Graph, index: int) -> bool:
     return cudnn.behavior_note.RUNTIME_COMPILATION in graph.get_behavior_notes_for_plan_at_index(index)
 

@@ -3,12 +3,13 @@
 import ctypes
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import cudnn
 
-from pretune.backends.cuda.code_store import CodeStore
+from pretune.backends.cuda import libraries
+from pretune.backends.cuda.code_store import CodeStore, HelperProcesses
 from pretune.backends.cuda.cudnn import ERRORS, CudnnHandle, Graph, bindings, refusals, release_at_exit
 from pretune.backends.interface import Code, Compiling, Executable, Library, Traits
 from pretune.backends.knobs import in_turn, nearest_first
@@ -75,7 +76,8 @@ class Cudnn(Library[Conv]):
             return []
         with refusals():
             conv_graph.add_plan(self._graph(problem), plan)  # most neighbours are refused here, at no cost
-        return self._store.start(self._digest(problem, plan), lambda: self._pool.submit(problem, plan))
+        submit = partial(self._helpers.submit, conv_graph.compiled, problem, plan, self.device.device_properties)
+        return self._store.start(self._digest(problem, plan), submit)
 
     def compiles(self, problem: Conv, plan: CudnnPlan) -> bool:
         return _accepts(problem) and self._engine_is_compiled(problem, plan.engine)
@@ -125,10 +127,8 @@ class Cudnn(Library[Conv]):
             graph.check_support()
 
     @cached_property
-    def _pool(self) -> Any:
-        from pretune.ops.conv.cudnn.compile_pool import CompilePool  # only workers need it
-
-        return CompilePool(self.device.device_properties)
+    def _helpers(self) -> HelperProcesses:
+        return HelperProcesses(libraries.frontend_version)
 
     def _graph(self, problem: Conv, **context: Any) -> Graph:
         return conv_graph.operation_graph(problem, handle=self.device.handle, **context)

@@ -1,0 +1,1 @@
+"""Kernels written in Triton. Only compiling one imports Triton: listing and launching do not."""

@@ -1,0 +1,59 @@
+"""What the Triton kernels share. A tile is [channels, positions].
+
+Channels first, a tile's channels run over all planes, and its positions over one. Channels last, its positions run
+over the pixels of all samples. Either way, what is worked out for a position serves all the tile's channels.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def program(WIDE: tl.constexpr) -> tl.tensor:
+    number = tl.program_id(0)
+    if WIDE:
+        number = number.to(tl.int64)
+    return number
+
+
+@triton.jit
+def load(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0.0) -> tl.tensor:
+    """In the type that arithmetic is done in."""
+    values = tl.load(pointers, mask, other)
+    if values.dtype != tl.float64:
+        values = values.to(tl.float32)
+    return values
+
+
+@triton.jit
+def load_or(vector: tl.tensor, index: tl.tensor, mask: tl.tensor, default: tl.constexpr) -> tl.tensor:
+    """From a vector that the problem may not have."""
+    return tl.full(index.shape, default, tl.float32) if vector is None else load(vector + index, mask)
+
+
+@triton.jit
+def tile(
+    channels: int, positions: int, TILE_C: tl.constexpr, TILE_P: tl.constexpr, LAST: tl.constexpr, WIDE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's channels and positions. Programs follow each other as their tiles do in memory."""
+    number = program(WIDE)
+    if LAST:
+        across = tl.cdiv(channels, TILE_C)
+        channel, position = number % across, number // across
+    else:
+        across = tl.cdiv(positions, TILE_P)
+        channel, position = number // across, number % across
+    return channel * TILE_C + tl.arange(0, TILE_C), position * TILE_P + tl.arange(0, TILE_P)
+
+
+@triton.jit
+def offsets(channel: tl.tensor, position: tl.tensor, channels: int, positions: int, LAST: tl.constexpr) -> tl.tensor:
+    return position * channels + channel if LAST else channel * positions + position
+
+
+@triton.jit
+def coordinates(position: tl.tensor, depth: int, height: int, width: int) -> tuple[tl.tensor, ...]:
+    """The sample, and the index along each of those axes."""
+    row = position // width
+    slab = row // height
+    return slab // depth, slab % depth, row % height, position % width

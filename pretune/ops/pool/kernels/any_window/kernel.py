@@ -1,0 +1,126 @@
+"""Pooling over large or adaptive windows. A maximum has `indices`, whose pointer may be null.
+
+An AXIS is its window, stride, and padding before and after; or None where the windows are adaptive. With WHOLE, the
+one window is the whole plane.
+"""
+
+import triton
+import triton.language as tl
+
+from pretune.backends.triton.tiles import coordinates, load, offsets, tile
+
+_NONE = tl.constexpr(2**31 - 1)  # the index of a lane that has met no element
+
+
+@triton.jit
+def _window(
+    output: tl.tensor, size: int, outputs: int, AXIS: tl.constexpr, COUNT_PADDING: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Along one axis: its first element, the one after its last, and its factor of an average's count."""
+    if AXIS is None:
+        start, stop = output * size // outputs, tl.cdiv((output + 1) * size, outputs)
+    else:
+        start = output * AXIS[1] - AXIS[2]
+        stop = tl.minimum(start + AXIS[0], size + AXIS[3])
+    first, end = tl.maximum(start, 0), tl.minimum(stop, size)
+    return first, end, stop - start if COUNT_PADDING else end - first
+
+
+@triton.jit
+def _reader(
+    index: tl.tensor, tap: int, size: int, outputs: int, AXIS: tl.constexpr, COUNT_PADDING: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Along one axis: an output that may read this element, whether it does, and its factor of the count."""
+    if AXIS is None:
+        output = index * outputs // size + tap
+    else:
+        output = tl.maximum(index + AXIS[2] - AXIS[0] + AXIS[1], 0) // AXIS[1] + tap
+    first, end, count = _window(output, size, outputs, AXIS, COUNT_PADDING)
+    return output, (output < outputs) & (first <= index) & (index < end), tl.maximum(count, 1)
+
+
+@triton.jit
+def pool_windows(
+    x: tl.tensor, y: tl.tensor, indices: tl.tensor, channels: int, positions: int, source_positions: int,
+    depth: int, height: int, width: int, source_depth: int, source_height: int, source_width: int,
+    taps_d: int, taps_h: int, taps_w: int, AXIS_D: tl.constexpr, AXIS_H: tl.constexpr, AXIS_W: tl.constexpr,
+    WHOLE: tl.constexpr, COUNT_PADDING: tl.constexpr, LAST: tl.constexpr,
+    TILE_C: tl.constexpr, TILE_P: tl.constexpr, LANES: tl.constexpr, UNROLL: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """A tile's third axis has LANES of a window's elements."""
+    channel, position = tile(channels, positions, TILE_C, TILE_P, LAST, WIDE)
+    channel, position = channel[:, None, None], position[None, :, None]
+    inside = (channel < channels) & (position < positions)
+    sample, d, h, w = coordinates(position, depth, height, width)
+    first_d, end_d, count_d = _window(d, source_depth, depth, AXIS_D, COUNT_PADDING)
+    first_h, end_h, count_h = _window(h, source_height, height, AXIS_H, COUNT_PADDING)
+    first_w, end_w, count_w = _window(w, source_width, width, AXIS_W, COUNT_PADDING)
+    real: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
+    held = tl.full((TILE_C, TILE_P, LANES), 0.0 if indices is None else -float("inf"), real)
+    where = tl.full((TILE_C, TILE_P, LANES), _NONE, tl.int32)
+    plane, taps = source_depth * source_height * source_width, taps_d * taps_h * taps_w
+    for start in range(0, taps, LANES * UNROLL):
+        for turn in tl.static_range(UNROLL):
+            pixel = start + turn * LANES + tl.arange(0, LANES)[None, None, :]
+            mask = inside & (pixel < taps)
+            if not WHOLE:
+                _, tap_d, tap_h, tap_w = coordinates(pixel, taps_d, taps_h, taps_w)
+                mask &= (first_d + tap_d < end_d) & (first_h + tap_h < end_h) & (first_w + tap_w < end_w)
+                pixel = ((first_d + tap_d) * source_height + first_h + tap_h) * source_width + first_w + tap_w
+            values = load(
+                x + offsets(channel, sample * plane + pixel if LAST else pixel, channels, source_positions, LAST), mask
+            )
+            if indices is None:
+                held += values
+            else:
+                wins = mask & ((values > held) | (values != values) | (where == _NONE))
+                held, where = tl.where(wins, values, held), tl.where(wins, pixel.to(tl.int32), where)
+    to = offsets(channel, position, channels, positions, LAST)
+    if indices is None:
+        tl.store(y + to, tl.sum(held, 2, keep_dims=True) / (count_d * count_h * count_w), inside)
+    else:
+        last_nan = tl.max(tl.where(held != held, where, -1), 2, keep_dims=True)
+        best = tl.max(tl.where(held != held, -float("inf"), held), 2, keep_dims=True)
+        first_best = tl.min(tl.where(held == best, where, _NONE), 2, keep_dims=True)
+        tl.store(y + to, tl.where(last_nan < 0, best, float("nan")), inside)
+        if indices.to(tl.int64) != 0:
+            tl.store(indices + to, tl.where(last_nan < 0, first_best, last_nan), inside)
+
+
+@triton.jit
+def pool_gradient(
+    y: tl.tensor, indices: tl.tensor, x: tl.tensor, channels: int, positions: int, source_positions: int,
+    depth: int, height: int, width: int, source_depth: int, source_height: int, source_width: int,
+    taps_d: int, taps_h: int, taps_w: int, AXIS_D: tl.constexpr, AXIS_H: tl.constexpr, AXIS_W: tl.constexpr,
+    WHOLE: tl.constexpr, COUNT_PADDING: tl.constexpr, LAST: tl.constexpr,
+    TILE_C: tl.constexpr, TILE_P: tl.constexpr, UNROLL: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """An axis's `taps` bound the windows that hold one element."""
+    channel, position = tile(channels, positions, TILE_C, TILE_P, LAST, WIDE)
+    channel, position = channel[:, None], position[None, :]
+    inside = (channel < channels) & (position < positions)
+    sample, d, h, w = coordinates(position, depth, height, width)
+    real: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
+    taps, total = taps_d * taps_h * taps_w, tl.zeros((TILE_C, TILE_P), real)
+    for start in range(0, taps, UNROLL):
+        for turn in tl.static_range(UNROLL):
+            if WHOLE:
+                at = offsets(channel, sample, channels, 1, LAST) if LAST else channel
+                mask, count = inside if LAST else channel < channels, tl.cast(width, real)
+            else:
+                _, tap_d, tap_h, tap_w = coordinates(start + turn, taps_d, taps_h, taps_w)
+                at_d, has_d, count_d = _reader(d, tap_d, depth, source_depth, AXIS_D, COUNT_PADDING)
+                at_h, has_h, count_h = _reader(h, tap_h, height, source_height, AXIS_H, COUNT_PADDING)
+                at_w, has_w, count_w = _reader(w, tap_w, width, source_width, AXIS_W, COUNT_PADDING)
+                output = ((sample * source_depth + at_d) * source_height + at_h) * source_width + at_w
+                at = offsets(channel, output, channels, source_positions, LAST)
+                mask, count = (
+                    inside & (has_d & has_h & has_w & (start + turn < taps)),
+                    (count_d * count_h * count_w).to(real),
+                )
+            if indices is None:
+                total += load(y + at, mask) * (1 / count)
+            else:
+                is_chosen = tl.load(indices + at, mask, -1).to(tl.int32) == (d * height + h) * width + w
+                total += tl.where(is_chosen, load(y + at, mask), 0)
+    tl.store(x + offsets(channel, position, channels, positions, LAST), total, inside)
