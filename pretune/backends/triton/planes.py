@@ -8,6 +8,9 @@ from pretune.backends.triton.source import Constant, in_vectors, power_of_two
 from pretune.schema.problem import Problem
 from pretune.schema.tensor import Shape, ceil_div
 
+WARPS = 4
+THREADS = 32 * WARPS
+
 
 class Planes(NamedTuple):
     """The source and the result as [outer, *their spatial axes, inner]."""
@@ -30,7 +33,8 @@ class Planes(NamedTuple):
         tile_c = min(elements, power_of_two(channels), 16 * planes) if last else min(elements, planes)
         return {
             "channels": in_vectors(problem, channels) if last else channels,
-            "positions": positions if last else in_vectors(problem, positions),
+            # Wider stores would give a thread more positions than it must have, and positions are what costs.
+            "positions": positions if last else in_vectors(problem, positions, max(1, elements // tile_c // THREADS)),
             "source_positions": None if last else in_vectors(problem, prod(self.source)),
             **per_axis("depth height width", self.result),
             **per_axis("source_depth source_height source_width", self.source),

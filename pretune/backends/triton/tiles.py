@@ -1,5 +1,7 @@
-"""What the Triton kernels share. A tile is [channels, positions].
+"""What the Triton kernels share.
 
+Kernels that gather work on tiles of [positions, channels]: where no axis is known to be contiguous, Triton spreads its
+threads along the first.
 Channels first, a tile's channels run over all planes, and its positions over one. Channels last, its positions run
 over the pixels of all samples. Either way, what is worked out for a position serves all the tile's channels.
 """

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pretune.backends.kernels.library import OwnKernel
 from pretune.backends.program import ProgramSource
-from pretune.backends.triton.planes import Planes, per_axis
+from pretune.backends.triton.planes import WARPS, Planes, per_axis
 from pretune.backends.triton.source import Constant, arguments_of, in_vectors, power_of_two, triton_kernel
 from pretune.schema.pool import Pool
 from pretune.schema.tensor import MOST_IN_32_BITS, ceil_div
@@ -24,15 +24,21 @@ def configs(problem: Pool) -> list[Config]:
     if not (problem.size or window >= _LARGE) or prod(problem.input[2:]) >= MOST_IN_32_BITS:
         return []
     if problem.direction == "backward":
-        return [Config(*each, 1) for each in ((2048, 16), (2048, 8), (1024, 8), (4096, 32), (1024, 32), (1024, 2))]
+        return [Config(*each, 1) for each in ((2048, 16), (1024, 8), (4096, 32), (2048, 8), (1024, 32), (1024, 2))]
     if problem.layout == "channels_last" and problem.input[1] > 1:
         found = [Config(1024, planes, lanes) for lanes in (1, 4, 16, 64) for planes in (1, 4)]
         fitting = min(window, (1 << 20) / prod(problem.output))
     else:
-        found = [
-            Config(1024, planes, lanes)
-            for lanes, planes in ((1, 8), (8, 8), (32, 8), (32, 32), (128, 8), (256, 4), (1024, 1))
-        ]
+        tiles = (
+            (1024, 8, 1),
+            (2048, 16, 8),
+            (2048, 16, 32),
+            (1024, 32, 32),
+            (2048, 16, 128),
+            (1024, 4, 256),
+            (1024, 1, 1024),
+        )
+        found = [Config(*each) for each in tiles]
         fitting = window / 2
     return sorted(found, key=lambda config: max(config.lanes / fitting, fitting / config.lanes))
 
@@ -58,13 +64,15 @@ def source(problem: Pool, config: Config) -> ProgramSource:
     given |= per_axis("taps_d taps_h taps_w", [Constant(count) if count <= 3 else count for count in taps])
     if whole and forward:
         given["taps_w"] = in_vectors(problem, taps[0])
+    elif whole and planes.inner == 1:
+        given["positions"] = in_vectors(problem, planes.result[0])
     given |= {"WHOLE": whole, "COUNT_PADDING": problem.count_padding, "LANES": config.lanes}
-    given["UNROLL"] = 4 if forward else min(4, power_of_two(prod(taps)))
+    given["UNROLL"] = min(4, power_of_two(ceil_div(prod(taps), config.lanes)))
     given["WIDE"] |= any(
         (old + 1) * (new + 4) > MOST_IN_32_BITS for old, new in zip(problem.input[2:], problem.size, strict=False)
     )
     return ProgramSource(
-        (triton_kernel(__package__, "pool_windows" if forward else "pool_gradient", given["programs"], 4, given),)
+        (triton_kernel(__package__, "pool_windows" if forward else "pool_gradient", given["programs"], WARPS, given),)
     )
 
 

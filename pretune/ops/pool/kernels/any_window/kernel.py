@@ -47,21 +47,21 @@ def pool_windows(
     WHOLE: tl.constexpr, COUNT_PADDING: tl.constexpr, LAST: tl.constexpr,
     TILE_C: tl.constexpr, TILE_P: tl.constexpr, LANES: tl.constexpr, UNROLL: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile's third axis has LANES of a window's elements."""
+    """A tile's first axis has LANES of a window's elements."""
     channel, position = tile(channels, positions, TILE_C, TILE_P, LAST, WIDE)
-    channel, position = channel[:, None, None], position[None, :, None]
+    channel, position = channel[None, None, :], position[None, :, None]
     inside = (channel < channels) & (position < positions)
     sample, d, h, w = coordinates(position, depth, height, width)
     first_d, end_d, count_d = _window(d, source_depth, depth, AXIS_D, COUNT_PADDING)
     first_h, end_h, count_h = _window(h, source_height, height, AXIS_H, COUNT_PADDING)
     first_w, end_w, count_w = _window(w, source_width, width, AXIS_W, COUNT_PADDING)
     real: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
-    held = tl.full((TILE_C, TILE_P, LANES), 0.0 if indices is None else -float("inf"), real)
-    where = tl.full((TILE_C, TILE_P, LANES), _NONE, tl.int32)
+    held = tl.full((LANES, TILE_P, TILE_C), 0.0 if indices is None else -float("inf"), real)
+    where = tl.full((LANES, TILE_P, TILE_C), _NONE, tl.int32)
     plane, taps = source_depth * source_height * source_width, taps_d * taps_h * taps_w
     for start in range(0, taps, LANES * UNROLL):
         for turn in tl.static_range(UNROLL):
-            pixel = start + turn * LANES + tl.arange(0, LANES)[None, None, :]
+            pixel = start + turn * LANES + tl.arange(0, LANES)[:, None, None]
             mask = inside & (pixel < taps)
             if not WHOLE:
                 _, tap_d, tap_h, tap_w = coordinates(pixel, taps_d, taps_h, taps_w)
@@ -77,11 +77,11 @@ def pool_windows(
                 held, where = tl.where(wins, values, held), tl.where(wins, pixel.to(tl.int32), where)
     to = offsets(channel, position, channels, positions, LAST)
     if indices is None:
-        tl.store(y + to, tl.sum(held, 2, keep_dims=True) / (count_d * count_h * count_w), inside)
+        tl.store(y + to, tl.sum(held, 0, keep_dims=True) / (count_d * count_h * count_w), inside)
     else:
-        last_nan = tl.max(tl.where(held != held, where, -1), 2, keep_dims=True)
-        best = tl.max(tl.where(held != held, -float("inf"), held), 2, keep_dims=True)
-        first_best = tl.min(tl.where(held == best, where, _NONE), 2, keep_dims=True)
+        last_nan = tl.max(tl.where(held != held, where, -1), 0, keep_dims=True)
+        best = tl.max(tl.where(held != held, -float("inf"), held), 0, keep_dims=True)
+        first_best = tl.min(tl.where(held == best, where, _NONE), 0, keep_dims=True)
         tl.store(y + to, tl.where(last_nan < 0, best, float("nan")), inside)
         if indices.to(tl.int64) != 0:
             tl.store(indices + to, tl.where(last_nan < 0, first_best, last_nan), inside)
@@ -97,11 +97,11 @@ def pool_gradient(
 ) -> None:  # fmt: skip
     """An axis's `taps` bound the windows that hold one element."""
     channel, position = tile(channels, positions, TILE_C, TILE_P, LAST, WIDE)
-    channel, position = channel[:, None], position[None, :]
+    channel, position = channel[None, :], position[:, None]
     inside = (channel < channels) & (position < positions)
     sample, d, h, w = coordinates(position, depth, height, width)
     real: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
-    taps, total = taps_d * taps_h * taps_w, tl.zeros((TILE_C, TILE_P), real)
+    taps, total = taps_d * taps_h * taps_w, tl.zeros((TILE_P, TILE_C), real)
     for start in range(0, taps, UNROLL):
         for turn in tl.static_range(UNROLL):
             if WHOLE:

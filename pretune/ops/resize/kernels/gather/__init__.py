@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pretune.backends.kernels.library import OwnKernel
 from pretune.backends.program import Kernel, ProgramSource
-from pretune.backends.triton.planes import Planes, per_axis
+from pretune.backends.triton.planes import WARPS, Planes, per_axis
 from pretune.backends.triton.source import Constant, arguments_of, scratch, triton_kernel
 from pretune.schema.resize import Resize
 from pretune.schema.tensor import round_up
@@ -20,7 +20,7 @@ class Config(NamedTuple):
 
 
 def configs(problem: Resize) -> list[Config]:
-    tiles = [(1024, 8), (2048, 8), (2048, 4), (1024, 2), (2048, 16), (512, 4), (256, 1)]
+    tiles = [(1024, 8), (2048, 16), (2048, 8), (4096, 32), (2048, 4), (512, 4), (256, 1)]
     if problem.direction == "forward" or len(problem.steps) == 1:
         return [Config(*each, 0) for each in tiles]
     likely = int(prod(_taps(problem, axis) for axis in range(len(problem.steps))) > 2 * _MOST_UNROLLED)
@@ -71,7 +71,7 @@ def _kernel(problem: Resize, config: Config, planes: Planes, axes: list[int], gi
         "HALF": 0.0 if problem.mode == "nearest" or problem.align_corners else 0.5,
         "UNROLL": 4 if max(taps) > 6 else prod(taps) if prod(taps) <= _MOST_UNROLLED else taps[-1],
     }
-    return triton_kernel(__package__, "resize", given["programs"], 4, given)
+    return triton_kernel(__package__, "resize", given["programs"], WARPS, given)
 
 
 def _taps(problem: Resize, axis: int) -> int:

@@ -76,12 +76,12 @@ def resize(
 ) -> None:  # fmt: skip
     """HALF is 0.5 where coordinates are those of the elements' centres. An axis's `taps` bound its terms."""
     channel, position = tile(channels, positions, TILE_C, TILE_P, LAST, WIDE)
-    channel, position = channel[:, None], position[None, :]
+    channel, position = channel[None, :], position[:, None]
     sample, d, h, w = coordinates(position, depth, height, width)
     first_d = _first(d, step_d, source_depth, depth, BACKWARD, LINEAR, HALF)
     first_h = _first(h, step_h, source_height, height, BACKWARD, LINEAR, HALF)
     first_w = _first(w, step_w, source_width, width, BACKWARD, LINEAR, HALF)
-    taps, total = taps_d * taps_h * taps_w, tl.zeros((TILE_C, TILE_P), tl.float32)
+    taps, total = taps_d * taps_h * taps_w, tl.zeros((TILE_P, TILE_C), tl.float32)
     for start in range(0, taps, UNROLL):
         for turn in tl.static_range(UNROLL):
             tap = start + turn
