@@ -237,6 +237,7 @@ def _global_pool(node: Any, graph: _Graph) -> Problem:
 
 def _norm(node: Any, graph: _Graph) -> Problem:
     given, kind, (x, weight, *_) = _attributes(node), _NORMS[node.op_type], node.input
+    fields: dict[str, Any]
     if kind in ("layer", "rms"):
         shape, axis = graph.shape(x), given.get("axis", -1)
         fields = {"input": (prod(shape[:axis]), prod(shape[axis:])), "bias": _has_third_input(node)}
@@ -266,8 +267,8 @@ def _resize(node: Any, graph: _Graph) -> Problem:
     by_axis = {
         axis % len(input): each for axis, each in zip(given.get("axes", range(len(input))), scales, strict=False)
     }
-    fields = {"dtype": graph.common_dtype(node.input[0]), "mode": ours, "input": input, "layout": graph.layout()}
-    problem = Resize(size=output[2:], align_corners=way == b"align_corners", **fields)
+    dtype, aligned = graph.common_dtype(node.input[0]), way == b"align_corners"
+    problem = Resize(dtype=dtype, mode=ours, input=input, size=output[2:], align_corners=aligned, layout=graph.layout())
     scale = tuple(by_axis.get(axis, 1) for axis in range(2, len(input)))
     scaled = replace(problem, size=(), scale=scale) if scales else problem
     return scaled if scaled.output == output else problem  # ONNX rounds the scale to f32 first
