@@ -47,7 +47,7 @@ def _print_version(wanted: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Tune GPU convolutions, GEMMs, pooling and attention once for a whole fleet."""
+    """Tune GPU operators, from convolutions and GEMMs to norms, once for a whole fleet."""
 
 
 def build_app(chosen: str | None) -> typer.Typer:
