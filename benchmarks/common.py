@@ -15,8 +15,8 @@ def pretune_command(*arguments):
     return [sys.executable, "-m", "pretune", *map(str, arguments)]
 
 
-def pretune_output(*arguments, env=None):
-    return subprocess.check_output(pretune_command(*arguments), env=env, text=True)
+def pretune_output(*arguments, env=None, check=True):
+    return subprocess.run(pretune_command(*arguments), env=env, text=True, stdout=subprocess.PIPE, check=check).stdout
 
 
 def gpu_target():

@@ -1,10 +1,8 @@
 """An ordinary PyTorch training script, which knows nothing of pretune.
 
-    pretune run --record seen.jsonl -- python examples/train.py --steps 3
-    pretune tune seen.jsonl
-    pretune run -- python examples/train.py
+    pretune try -- python examples/train.py
 
-With no GPU, give each of the three `--device cpu` (for `run`, before the `--`).
+With no GPU, add `--device cpu` before the `--`.
 """
 
 import argparse

@@ -18,10 +18,8 @@ def compare(
         int | None,
         typer.Option(metavar="N", min=1, max=100, help="Start it N more times each way. Each may write checkpoints."),
     ] = None,
-    rounds: Annotated[int, typer.Option(metavar="N", min=2, max=1000, help="Turns each way.")] = Pace.rounds,
-    turn_steps: Annotated[
-        int, typer.Option(metavar="STEPS", min=1, max=10**6, help="Timed steps in a turn.")
-    ] = Pace.turn_steps,
+    rounds: shared.RoundsOption = Pace.rounds,
+    turn_steps: shared.TurnStepsOption = Pace.turn_steps,
     warmup: Annotated[
         int, typer.Option(metavar="STEPS", min=0, max=10**9, help="Steps before any is timed.")
     ] = Pace.warmup,
@@ -43,10 +41,10 @@ def compare(
         starts=starts or 0,
         progress=lambda line: note(f"pretune: {line}"),
     )
-    (print_json if as_json else _show)(result)
+    (print_json if as_json else show_times)(result)
 
 
-def _show(result: ProgramComparison) -> None:
+def show_times(result: ProgramComparison) -> None:
     table = Table("", "without", "with pretune", "speedup (95% sure)", "", box=None, pad_edge=False)
     for label, row in (("step", result.step), ("first step", result.first_step), ("start-up", result.start_up)):
         if row:
@@ -58,4 +56,5 @@ def _show(result: ProgramComparison) -> None:
         out.print(table)
         print()
     rounds = f", timed in {result.step.samples} rounds of one start" if result.step and result.interleaved else ""
-    print(*map(printable, [f"Steps are the calls of {result.marker}{rounds}.", *result.notes]), sep="\n")
+    steps = [f"Steps are the calls of {result.marker}{rounds}."] if result.marker else []
+    print(*map(printable, [*steps, *result.notes]), sep="\n")

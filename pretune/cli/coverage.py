@@ -10,13 +10,16 @@ from typing import Annotated
 import typer
 
 from pretune.cache.library import Miss
+from pretune.jobs.needs import is_unchecked, serves_pytorch
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.record import Record
 from pretune.workloads import Workload
 
 MinCoverageOption = Annotated[
     str | None,
-    typer.Option(metavar="FRACTION", help="Exit with 1 if less of the workload's calls have a record: 0.95, or 95%."),
+    typer.Option(
+        metavar="FRACTION", help="Exit with 1 if less of the workload's calls have a usable record: 0.95, or 95%."
+    ),
 ]
 
 
@@ -31,9 +34,14 @@ def parse_coverage(text: str | None) -> Fraction | None:
 
 
 def coverage(workload: Workload, results: Sequence[Record | Miss]) -> Fraction:
-    calls = [item.count for item in workload.items]
-    covered = sum(count for count, found in zip(calls, results, strict=True) if isinstance(found, Record))
-    return Fraction(covered, sum(calls) or 1)
+    """A record counts if programs are served from it. Those that a recording shows are PyTorch's."""
+    covered = sum(
+        item.count
+        for item, found in zip(workload.items, results, strict=True)
+        if isinstance(found, Record)
+        and (serves_pytorch(found) if item.problem in workload.recorded else not is_unchecked(found))
+    )
+    return Fraction(covered, sum(item.count for item in workload.items) or 1)
 
 
 def percent(share: Fraction) -> str:
@@ -44,6 +52,6 @@ def percent(share: Fraction) -> str:
 def require_coverage(share: Fraction, least: Fraction | None, target_id: str | None) -> None:
     if least is not None and share < least:
         raise PretuneError(
-            f"{percent(share)} of the workload's calls have a record for {target_id or 'any target'}, and"
+            f"{percent(share)} of the workload's calls have a usable record for {target_id or 'any target'}, and"
             f" --min-coverage asks for {float(least * 100):g}%"
         )

@@ -60,6 +60,7 @@ class _Worker(Vitals):
     def _work(self, fleet: Fleet | None, open_plans: OpenPlans, beside_program: bool) -> None:
         try:
             with suppress(_Stopped), own_device(self.device, fleet, self) as leased:
+                leased.waits_for_memory = not beside_program
                 with open_plans() as plans:
                     known = plans.targets()
                 info, self.pytorch = leased.target_info(known), leased.facts.pytorch
@@ -68,7 +69,6 @@ class _Worker(Vitals):
                 self.set("ready", target=info.target.id)
                 if jobs := self.jobs.get():
                     runner = Runner(jobs, open_plans, leased, self, str(self.device), DEFAULT_LEASE_S)
-                    runner.waits_for_memory = not beside_program
                     while jobs.pending and not jobs.out_of_time:
                         runner.run_next()
                         self.sleep(0.01)
@@ -84,13 +84,13 @@ class LocalWorkers:
         self._working_at = time.monotonic()
 
     def tune(
-        self, calls_of: Callable[[str, str], Calls], order: Order, goes_on: Callable[[], bool] = lambda: True
+        self, calls_of: Callable[[str, str], Calls], order: Order, is_late: Callable[[], bool] = lambda: False
     ) -> list[JobList]:
         """A list for each target. `calls_of` is given its id and its version of PyTorch."""
         while not all(each.report.target or each.report.state == "failing" for each in self._workers):
             self._tend()
-            if not goes_on():
-                return []
+            if is_late():
+                break
         versions = {each.report.target: each.pytorch for each in self._workers if each.report.target}
         if not versions:
             raise self._breakdown()
@@ -101,7 +101,7 @@ class LocalWorkers:
         for worker in self._workers:
             worker.jobs.put(lists.get(worker.report.target or ""))
         with showing_progress(list(lists.values())) as show:
-            while (busy := [name for name, it in lists.items() if it.pending and not it.out_of_time]) and goes_on():
+            while (busy := [name for name, it in lists.items() if it.pending and not it.out_of_time]) and not is_late():
                 for worker in self._workers:
                     if worker.report.target not in busy:
                         worker.stop()
@@ -147,7 +147,7 @@ class LocalWorkers:
             raise self._breakdown()
 
     def _breakdown(self) -> PretuneError:
-        detail = max((without_traceback(each.report.detail) for each in self._workers), key=bool)
+        detail = max((without_traceback(each.report.detail) for each in self._workers), key=bool) or "none has started"
         return PretuneError(f"no worker can go on: {detail}\nThe workers' log is {self.log_path}")
 
 

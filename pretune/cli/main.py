@@ -17,6 +17,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "try": Command("trial:try_", "Find what a PyTorch program gains, in one start of it.", passes_on=True),
     "tune": Command("tune:tune", "Tune a workload on this machine, and show what it gained."),
     "run": Command("run:run", "Run a PyTorch program with the tuned plans.", passes_on=True),
     "compare": Command("compare:compare", "Measure a PyTorch program with and without them.", passes_on=True),

@@ -1,4 +1,4 @@
-"""The options that `run` and `compare` share."""
+"""The options that `try`, `run` and `compare` share."""
 
 from typing import Annotated, Literal
 
@@ -17,6 +17,8 @@ ScratchOption = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="The most scratch memory for a call. Unset: 256MiB, or what PyTorch's takes."),
 ]
+RoundsOption = Annotated[int, typer.Option(metavar="N", min=2, max=1000, help="Turns each way.")]
+TurnStepsOption = Annotated[int, typer.Option(metavar="STEPS", min=1, max=10**6, help="Timed steps in a turn.")]
 TensorDeviceOption = Annotated[Literal["cuda", "cpu"], typer.Option(help="cpu tries the loop out with no GPU.")]
 ReplayOption = Annotated[
     Literal["auto", "always", "never"],

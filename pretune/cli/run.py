@@ -11,7 +11,7 @@ import typer
 from pretune.cli import program_options as shared
 from pretune.cli.common import UrlOption, note
 from pretune.programs.handover import Orders
-from pretune.programs.program import UserProgram, started
+from pretune.programs.program import NOT_HOOKED, UserProgram, started
 from pretune.programs.recording import RecordedRun, collect, write_recording
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.text import printable
@@ -23,6 +23,9 @@ def run(
     steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=10**12, help="With --record, kill it after N steps.")
     ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if no process is hooked, or the cache or its target is missing.")
+    ] = False,
     prefetch: shared.PrefetchOption = None,
     wait: shared.WaitOption = True,
     hand_back: shared.HandBackOption = True,
@@ -34,6 +37,7 @@ def run(
 ) -> None:
     """Run a PyTorch program, and the Python processes that it starts, with the tuned plans. Exits as it does."""
     options = shared.enable_options(prefetch, wait, hand_back, list_plans, workspace_limit, device, replay)
+    options |= {"strict": True} if strict else {}
     if steps and not record:
         raise BadInput("--steps needs --record")
     if record and ((record.exists() and not record.is_file()) or not os.access(record.parent, os.W_OK)):
@@ -42,7 +46,10 @@ def run(
     with started(UserProgram(command, options, url), Orders(bool(record), steps)) as running:
         held, status = running.wait(), running.status
         running.end()
-        if steps and not held:
+        if not running.was_hooked:
+            note(f"pretune: {NOT_HOOKED}")
+            status = status or int(strict)
+        elif steps and not held:
             note(f"pretune: the program ended before {steps} steps were found")
         if record and path:
             _save(collect(running.folder), path, record, device)

@@ -23,7 +23,17 @@ def needs_completing(record: Record, pytorch: str) -> bool:
     this PyTorch then stores, or the job would come back for ever.
     """
     outdated = record.baseline is None or record.baseline.pytorch_release < release_of(pytorch)
-    return outdated or any(ranked.is_unchecked for ranked in record.plans)
+    return outdated or is_unchecked(record)
+
+
+def serves_pytorch(record: Record) -> bool:
+    """Whether PyTorch programs take the record as final: its plans are checked, and PyTorch's call was their rival."""
+    baselines = [sample.baseline for held in record.ranges for sample in held.samples] or [record.baseline]
+    return all(each and each.source == "pytorch" for each in baselines) and not is_unchecked(record)
+
+
+def is_unchecked(record: Record) -> bool:
+    return any(ranked.is_unchecked for ranked in record.plans)
 
 
 def needs_tuning(problem: Problem | None, stored: Record | Miss, effort: Effort) -> bool:

@@ -58,7 +58,7 @@ class Estimator:
     def estimate(self, problem: Problem, calls: float, effort: Effort, stored: Record | Miss) -> Estimate:
         """Of a search at this effort, given what is stored."""
         floor_us = _floor_us(self._ceilings, problem)
-        distance_us = self._likely_us(problem) - floor_us
+        distance_us = _likely_us(self._ceilings, problem) - floor_us
         if isinstance(stored, Record) and not stored.ranges:
             # a measured distance may be out of any plan's reach, so it is half the say
             distance_us = sqrt(distance_us * max(serving(stored).time_us - floor_us, 0))
@@ -66,14 +66,22 @@ class Estimator:
         tuning_s = float(f"{pace * self._built_in_s(problem, effort):.2g}")  # so that like problems keep their order
         return Estimate(problem, calls, tuning_s, calls * max(distance_us, _LAUNCH_GAIN_US))
 
+    def likely_and_least_us(self, problem: Problem) -> tuple[float, float]:
+        """A guess at one call's time without pretune, and its roofline."""
+        ceilings = self._cpu or self._ceilings
+        return _likely_us(ceilings, problem), _floor_us(ceilings, problem)
+
     def _built_in_s(self, problem: Problem, effort: Effort) -> float:
         if self._cpu:
             return _CPU_SHARE * _SEARCH_S[effort] + _BASELINE_RUNS * _floor_us(self._cpu, problem) / 1e6
-        return _SEARCH_S[effort] * problem.difficulty.search + _BASELINE_RUNS * self._likely_us(problem) / 1e6
+        return (
+            _SEARCH_S[effort] * problem.difficulty.search + _BASELINE_RUNS * _likely_us(self._ceilings, problem) / 1e6
+        )
 
-    def _likely_us(self, problem: Problem) -> float:
-        arithmetic, traffic, _ = problem.difficulty
-        return self._ceilings.floor_us(problem.dtype, problem.flops * arithmetic, moved_bytes(problem) * traffic)
+
+def _likely_us(ceilings: Ceilings, problem: Problem) -> float:
+    arithmetic, traffic, _ = problem.difficulty
+    return ceilings.floor_us(problem.dtype, problem.flops * arithmetic, moved_bytes(problem) * traffic)
 
 
 def _floor_us(ceilings: Ceilings, problem: Problem) -> float:

@@ -12,10 +12,10 @@ import msgspec
 
 from pretune.programs.differences import Difference, difference, in_turn
 from pretune.programs.handover import REPORT, Orders, Schedule, StepReport, TimedTurn, Turn
-from pretune.programs.program import RunningProgram, UserProgram, started
+from pretune.programs.program import NOT_HOOKED, RunningProgram, UserProgram, started
 from pretune.schema.errors import PretuneError
 
-_STANDARD_ERROR = 2
+STANDARD_ERROR = 2
 _MORE_STARTS = "`--starts 3` starts the program 6 more times to time"
 
 Start = list[StepReport]  # one for each process that took steps
@@ -35,6 +35,11 @@ class Pace:
         for on in in_turn(self.rounds):
             turns.append(Turn(on, int(on != turns[-1].on), self.turn_steps))
         return Schedule(True, max(2, self.warmup - turns[0].untimed), tuple(turns))
+
+    def around_tuning(self) -> Schedule:
+        """The warm-up is recorded. After it the new plans warm up, and the last step has pretune off."""
+        plain = self.switching()
+        return Schedule(True, plain.warmup, (Turn(True, self.warmup // 2), *plain.turns, Turn(False, 1)))
 
     def one_way(self, on: bool, most_steps: int | None) -> Schedule:
         """For a program that cannot be switched. One that ends after `most_steps` warms up for half of them."""
@@ -64,11 +69,10 @@ def compare_program(
     """`starts` is how many follow the first, each way. The program's output goes to standard error. Raises
     KeyboardInterrupt if a signal ended it."""
     schedule = pace.switching()
-    steps = schedule.warmup + sum(turn.untimed + turn.timed for turn in schedule.turns)
-    progress(f"starting the program, which is ended after {steps} steps")
+    progress(f"starting the program, which is ended after {schedule.steps} steps")
     # With --no-wait, the plans may still be on their way when the warm-up ends.
     waits = program.options.get("wait", True)
-    with started(program, Orders(schedule=schedule), stdout=_STANDARD_ERROR) as running:
+    with started(program, Orders(schedule=schedule), stdout=STANDARD_ERROR) as running:
         first, held = wait_for_reports(running)
         if held and (_calls(first)["served"] or not waits) and not _obstacle(first):
             running.resume()
@@ -77,7 +81,7 @@ def compare_program(
     for number, on in enumerate(in_turn(starts if _calls(first)["served"] else 0), 2):
         progress(f"start {number} of {2 * starts + 1}, {'with' if on else 'without'} pretune")
         schedule = pace.one_way(on, None if held else min(report.steps for report in first))
-        with started(program, Orders(schedule=schedule), stdout=_STANDARD_ERROR) as running:
+        with started(program, Orders(schedule=schedule), stdout=STANDARD_ERROR) as running:
             reports, was_held = wait_for_reports(running, on=on)
             if was_held and not _switched_step(first):
                 running.resume()
@@ -86,16 +90,20 @@ def compare_program(
     return summarize(first, further[True], further[False])
 
 
-def wait_for_reports(running: RunningProgram, *, on: bool = True) -> tuple[Start, bool]:
+def wait_for_reports(running: RunningProgram, *, on: bool = True, needs_steps: bool = True) -> tuple[Start, bool]:
     """Wait until the program is held or has ended. Returns what its processes have found, and whether it is held."""
     held = running.wait()
     if running.interrupted_by:
         raise KeyboardInterrupt
     if running.status:
         raise PretuneError(f"the program failed with status {running.status} {'with' if on else 'without'} pretune")
+    if not running.was_hooked:
+        raise PretuneError(NOT_HOOKED)
     paths = sorted(running.folder.glob(f"*{REPORT}"))
     reports = [msgspec.json.decode(path.read_bytes(), type=StepReport) for path in paths]
     if not (reports := [report for report in reports if report.warmed_up] or reports):
+        if not needs_steps:
+            return [StepReport()], held
         raise PretuneError(
             "found no steps: the program stepped no torch.optim optimizer, and called no nn.Module twice. "
             "pretune.torch.compare(step) measures any function"
@@ -139,11 +147,15 @@ def _notes(first: Start, step: Difference | None, *, started_again: bool) -> lis
     notes = [f"After {steps} steps {later} took over. A longer --warmup times that."] if later else []
     if _switched_step(first):
         return notes if started_again else [*notes, f"{_MORE_STARTS} its first step."]
-    obstacle = _obstacle(first) or f"only {steps} steps were seen"
+    obstacle = why_untimed(first)
     if step:
         return [*notes, f"Steps were timed in separate starts, which is noisier, since {obstacle}."]
     remedy = "" if started_again else f" {_MORE_STARTS} it each way."
     return [*notes, f"No step was timed, since {obstacle}.{remedy}"]
+
+
+def why_untimed(start: Start) -> str:
+    return _obstacle(start) or f"only {min(report.steps for report in start)} steps were seen"
 
 
 def _calls(start: Start) -> dict[str, int]:

@@ -7,6 +7,7 @@ import msgspec
 ORDERS = "orders.json"
 STEPPING = ".stepping"  # after the id of a process that has begun its steps
 REFUSAL = ".refusal"  # says why a process cannot do as ordered
+HOOKED = "hooked"  # some process has imported PyTorch and read the orders
 REPORT = ".report"
 
 
@@ -25,9 +26,13 @@ class Schedule(msgspec.Struct, frozen=True):
     warmup: int
     turns: tuple[Turn, ...] = ()
 
+    @property
+    def steps(self) -> int:
+        return self.warmup + sum(turn.untimed + turn.timed for turn in self.turns)
+
 
 class Orders(msgspec.Struct, frozen=True):
-    record: bool = False
+    record: bool = False  # with a schedule: record the warm-up, take up new plans after it, and profile a last step
     most_steps: int | None = None  # to record
     schedule: Schedule | None = None
 
@@ -48,6 +53,13 @@ class TimedTurn(msgspec.Struct, frozen=True):
     peak_bytes: int
 
 
+class DeviceTime(msgspec.Struct, frozen=True):
+    """Of the kernels in one step without pretune."""
+
+    whole_ms: float
+    covered_ms: float  # in the operators that pretune can tune
+
+
 class StepReport(msgspec.Struct):
     """What one process found."""
 
@@ -57,6 +69,9 @@ class StepReport(msgspec.Struct):
     warmed_up: bool = False
     first_step_ms: float = 0.0
     start_up_ms: float = 0.0  # from the import of PyTorch to the end of the first step
+    warm_step_ms: float = 0.0  # the quickest of the warm-up
+    gpus: list[str] = []  # the UUIDs of those that it uses
+    device_time: DeviceTime | None = None
     turns: list[TimedTurn] = []
     calls: dict[str, int] = {}  # served, passed and missed
     cannot_switch: str | None = None

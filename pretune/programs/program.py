@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from pretune.cache.scratch import scratch_folder
-from pretune.programs.handover import ORDERS, REFUSAL, STEPPING, Handover, Orders
+from pretune.programs.handover import HOOKED, ORDERS, REFUSAL, STEPPING, Handover, Orders
 from pretune.programs.holding import Gate
 from pretune.programs.processes import is_alive, kill_all, local_ranks, processes_of
 from pretune.programs.signals import SignalRelay
@@ -21,6 +21,10 @@ GRACE_S = 30.0  # for a process that lags behind the others, or that the command
 _POLL_S = 0.05
 _DRAIN_S = 0.2  # for a `tee` or a launcher to pass the last output on
 _STARTUP = Path(__file__).parents[1] / "torch" / "startup"
+NOT_HOOKED = (
+    "no process was hooked, so pretune did nothing. The command must import torch in a Python that has pretune"
+    " installed, and keep PRETUNE_RUN in its environment"
+)
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,18 @@ class UserProgram:
 
 
 class RunningProgram:
-    def __init__(self, child: "subprocess.Popen[bytes]", relay: SignalRelay, folder: Path, gate: Gate | None) -> None:
+    def __init__(
+        self, child: "subprocess.Popen[bytes]", relay: SignalRelay, folder: Path, gate: Gate | None, strict: bool
+    ) -> None:
         self.folder = folder  # where its processes leave their files
         self._child, self._relay, self._gate = child, relay, gate
         self._run = str(folder / ORDERS)
         self._needs_killing = gate is not None
+        self._heeds_refusals = strict or gate is not None
+
+    @property
+    def was_hooked(self) -> bool:
+        return (self.folder / HOOKED).exists()
 
     @property
     def interrupted_by(self) -> int | None:
@@ -55,12 +66,13 @@ class RunningProgram:
             time.sleep(_POLL_S)
             if running := self._child.poll() is None:
                 self._relay.pass_on(self._child)
+            if self._heeds_refusals:
+                self._raise_refusal()
             if self._gate is None:
                 if running:
                     continue
                 return False
             now, held = time.monotonic(), self._gate.held()
-            self._raise_refusal()
             begun = {int(path.stem) for path in self.folder.glob(f"*{STEPPING}")}
             stepping = set(filter(is_alive, begun))
             if held:
@@ -93,6 +105,7 @@ class RunningProgram:
     def _raise_refusal(self) -> None:
         for path in self.folder.glob(f"*{REFUSAL}"):
             if reason := path.read_text(errors="replace"):
+                self._needs_killing = True
                 raise PretuneError(f"{reason}. The program was ended")
 
 
@@ -115,6 +128,6 @@ def started(program: UserProgram, orders: Orders, *, stdout: int | None = None) 
             child = subprocess.Popen(program.command, env=os.environ | variables, stdout=stdout, close_fds=False)
         except OSError as error:
             raise BadInput(f"cannot run {program.command[0]!r}: {error.strerror}") from error
-        running = RunningProgram(child, relay, folder, gate)
+        running = RunningProgram(child, relay, folder, gate, bool(program.options.get("strict")))
         stack.callback(running.end)
         yield running

@@ -9,7 +9,7 @@ from pretune.cache.reading import KnownTarget
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.leases import GpuLease
 from pretune.schema.target import TargetInfo
-from pretune.search.contract import DeviceBusy, Untunable
+from pretune.search.contract import DeviceBusy, MemoryShort, Untunable
 from pretune.worker.device.process import DeviceProcess, SearchError
 from pretune.worker.device.protocol import Measure
 from pretune.worker.vitals import Vitals
@@ -26,7 +26,11 @@ class LeasedDevice:
         self.device = device
         self.facts = device.check()
         self.lease = GpuLease(fleet.queue if fleet else None, self.facts.uuid, lease_s)
+        self.waits_for_memory = True  # that other processes hold
         self._vitals = vitals
+
+    def waits_for(self, busy: DeviceBusy) -> bool:
+        return self.waits_for_memory or not isinstance(busy, MemoryShort)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -48,6 +52,8 @@ class LeasedDevice:
                 with self.held():
                     return action()
             except DeviceBusy as busy:
+                if not self.waits_for(busy):
+                    raise
                 self._vitals.set("waiting", str(busy))
                 self._vitals.sleep(pause_s)
                 pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
@@ -59,6 +65,6 @@ class LeasedDevice:
                 return known.info
         try:
             return self.when_free(lambda: self.device.call(Measure(), TargetInfo))
-        except (SearchError, Untunable) as error:
+        except (SearchError, Untunable, MemoryShort) as error:
             log.warning("going on without the target's roofline, which could not be measured: %s", error)
             return TargetInfo(self.facts.target)

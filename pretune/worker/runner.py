@@ -54,7 +54,6 @@ class Runner:
     ) -> None:
         self.idle_since: float | None = time.monotonic()
         self.wake: Callable[[], object] = lambda: None  # tells other workers that a job may be waiting
-        self.waits_for_memory = True  # which other processes hold
         self._jobs, self._plans, self._leased, self._vitals = jobs, plans, leased, vitals
         self._retrying = vitals.retrying
         self._name, self._lease_s = name, lease_s
@@ -113,8 +112,7 @@ class Runner:
         try:
             record = self._tune(claim)
         except Exception as error:
-            gives_up = isinstance(error, MemoryShort) and not self.waits_for_memory
-            if isinstance(error, DeviceBusy | DeviceFailing) and not gives_up:
+            if isinstance(error, DeviceFailing) or (isinstance(error, DeviceBusy) and self._leased.waits_for(error)):
                 raise
             seconds = time.monotonic() - started
             failure = self._blame(error)

@@ -14,7 +14,7 @@ from pretune.jobs.job import DailyBudget, Failure
 from pretune.jobs.pools import join_pool
 from pretune.jobs.store import JobStore
 from pretune.producer.inbox import take_in
-from pretune.schema.plan import CublasLtPlan, NumpyPlan, plan_id
+from pretune.schema.plan import CublasLtPlan, CudnnPlan, NumpyPlan, plan_id
 from pretune.schema.problem import problem_fields, problem_key
 from pretune.schema.record import Tuned
 from pretune.schema.target import CPU, TargetInfo
@@ -163,11 +163,22 @@ def test_coverage_counts_calls_and_gates_an_export(filled, cli, workload, tmp_pa
     assert "needs a workload" in cli("export", "-o", file, "--min-coverage", "1").err
 
 
+def test_coverage_leaves_out_records_that_the_program_would_not_be_served_from(cli, tmp_path):
+    good, library, unchecked = (tuned(gemm(m), plans=["matmul", CudnnPlan(1)]).record for m in (1, 2, 3))
+    library = replace(library, baseline=replace(library.baseline, source="library"))
+    unchecked = replace(unchecked, plans=tuple(replace(ranked, contained=None) for ranked in unchecked.plans))
+    publish(*map(Tuned, (good, library, unchecked)))
+    for more, share in (({}, "30%"), ({"processes": 1}, "10%")):  # a recording's lines say how many processes ran
+        lines = (problem_fields(gemm(m)) | {"count": count} | more for m, count in ((1, 1), (2, 2), (3, 7)))
+        (tmp_path / "w").write_text("\n".join(map(json.dumps, lines)))
+        assert f"covers {share} of the calls" in cli("lookup", tmp_path / "w").out
+
+
 def test_every_exported_target_must_be_covered(cli, workload, tmp_path):
     assert cli("lookup", workload, "--min-coverage", "0.1").status == 1
     publish(tuned(gemm(1)), tuned(gemm(3), H200))
     export = "export", workload, "-o", tmp_path / "plans", "--min-coverage", "0.5"
-    assert f"10% of the workload's calls have a record for {H200}" in cli(*export).err
+    assert f"10% of the workload's calls have a usable record for {H200}" in cli(*export).err
     assert cli(*export, "--target", "cpu").status == 0
 
 

@@ -124,3 +124,40 @@ def test_mistakes_are_caught_before_the_program_runs(lab, tmp_path):
     assert (unwritable.returncode, "cannot write" in unwritable.output) == (2, True)
     unrecorded = lab.run("run", "--steps", 3, "--", "true")
     assert (unrecorded.returncode, "--steps needs --record" in unrecorded.output) == (2, True)
+
+
+def test_a_command_in_which_no_process_is_hooked_is_told_of_and_fails_if_strict(lab):
+    for options, status in (([], 0), (["--strict"], 1)):
+        command = lab.run("run", *options, "--", sys.executable, "-c", "pass")
+        assert (command.returncode, "no process was hooked" in command.output) == (status, True)
+
+
+GENERATES = """
+import torch
+
+class Generating:
+    def generate(self, tokens):
+        for length in range(1, tokens + 1):
+            self(torch.ones(length, 8))
+
+class Model(torch.nn.Linear, Generating):
+    pass
+
+class Twice(Generating):
+    def generate(self, tokens):
+        super().generate(2 * tokens)
+
+class Longer(Model, Twice):
+    pass
+
+model = Longer(8, 8)
+while True:
+    model.generate(10)
+"""
+
+
+def test_a_whole_call_of_generate_is_one_step(lab, tmp_path):
+    seen = tmp_path / "seen"
+    command = lab.run("run", "--device", "cpu", "--record", seen, "--steps", 3, sys.executable, "-c", GENERATES)
+    assert "3 steps of Longer.generate" in command.output
+    assert [(item.count, item.per_step) for item in read_workloads([str(seen)]).items] == [(3, 1)] * 20

@@ -1,4 +1,4 @@
-"""Do, in one of a program's processes, as the `pretune run` or `pretune compare` above it says."""
+"""Do, in one of a program's processes, as the `pretune try`, `run` or `compare` above it says."""
 
 import os
 from contextlib import suppress
@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from pretune import settings
-from pretune.programs.handover import STEPPING, Handover
+from pretune.programs.handover import HOOKED, STEPPING, Handover
 from pretune.programs.holding import hold_for_good, refuse
 from pretune.runtime.switches import Disabled
 from pretune.torch import control, internals
@@ -24,6 +24,8 @@ def enable_for_run() -> None:
         return
     handover, folder = msgspec.json.decode(config.run_options.read_bytes(), type=Handover), config.run_options.parent
     orders, device = handover.orders, handover.options.get("device", "cuda")
+    with suppress(OSError):
+        (folder / HOOKED).touch()
     needs_gpu = orders.cut_short and device == "cuda"
     # With CUDA_VISIBLE_DEVICES set, this may be a helper that was given no GPU. Its first step will tell.
     if needs_gpu and (torch.version.cuda is None or not config.chooses_gpus):
@@ -38,7 +40,8 @@ def enable_for_run() -> None:
         control.enable(**handover.options)
     begin_steps = partial(_begin_steps, folder, needs_gpu)
     if orders.schedule:
-        StepFinder(StepTimer(folder, orders.schedule).on_step, begin_steps).install()
+        timer = StepTimer(folder, orders.schedule, recorder if orders.record else None, handover.options)
+        StepFinder(timer.on_step, begin_steps).install()
     elif orders.record and control.current:
         StepFinder(partial(_record_step, folder, recorder), begin_steps).install()
 

@@ -28,9 +28,9 @@ class Recorder:
 
         return count
 
-    def count_step(self, step: MarkerCall) -> bool:
+    def count_step(self, step: MarkerCall, *, last: bool = False) -> bool:
         """Returns whether the process has taken the steps that were wanted."""
-        self._has_enough = bool(self._most_steps and step.marker.finished >= self._most_steps and step.is_sure)
+        self._has_enough = last or bool(self._most_steps and step.marker.finished >= self._most_steps and step.is_sure)
         steps = step.leader.finished if self._has_enough else step.leader.calls
         # The calls in a graph are seen once, however often it is replayed.
         self._log().set_steps(0 if step.replays_graphs or step.in_phases else steps, step.leader.name)

@@ -1,10 +1,13 @@
-"""Time a process's steps as `pretune compare` has scheduled them. No clock decides, so ranks switch together."""
+"""Time a process's steps as `try` or `compare` has scheduled them. No clock decides, so ranks switch together."""
 
+import io
 import os
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import redirect_stderr
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -13,16 +16,19 @@ from pretune.programs.handover import REPORT, Schedule, StepReport, TimedTurn
 from pretune.programs.holding import hold, hold_for_good, refuse
 from pretune.torch import control
 from pretune.torch.eager.hand_back import has_one_caller
+from pretune.torch.measure.device_time import profile_a_step
+from pretune.torch.measure.recording import Recorder
 from pretune.torch.measure.steps import MarkerCall
-from pretune.torch.measure.stopwatch import Stopwatch, when_idle
+from pretune.torch.measure.stopwatch import Stopwatch, gpu_uuids, when_idle
 from pretune.torch.sites.router import warn
 
 
 class StepTimer:
-    def __init__(self, folder: Path, schedule: Schedule) -> None:
-        self._folder, self._schedule = folder, schedule
+    def __init__(self, folder: Path, schedule: Schedule, recorder: Recorder | None, options: dict[str, Any]) -> None:
+        """`options` are those of `enable`."""
+        self._folder, self._schedule, self._recorder, self._options = folder, schedule, recorder, options
         self._installation = control.current
-        self._imported = time.perf_counter()
+        self._imported = self._stepped = time.perf_counter()
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
@@ -32,6 +38,8 @@ class StepTimer:
 
     def on_step(self, step: MarkerCall) -> None:
         report, marker = self._report, step.marker
+        if self._recorder and not report.warmed_up:
+            self._recorder.count_step(step)
         if not marker.finished or marker is not step.leader:
             return
         if control.current is not self._installation:
@@ -44,7 +52,7 @@ class StepTimer:
             self._warm_up(step)
             if not report.warmed_up:
                 return
-            hold(self._folder)
+            self._hold_for_tuning(self._recorder, step) if self._recorder else hold(self._folder)
         elif marker.name != report.marker:
             report.later_marker = marker.name
         else:
@@ -55,10 +63,22 @@ class StepTimer:
                 self._installation.report()
             hold_for_good(self._folder)
 
+    def _hold_for_tuning(self, recorder: Recorder, step: MarkerCall) -> None:
+        recorder.count_step(step, last=True)
+        torch.cuda.empty_cache()  # tuning needs the memory
+        hold(self._folder)
+        control.recorder = None
+        with redirect_stderr(io.StringIO()):  # the warm-up's misses are no news
+            control.disable()
+        control.enable(**self._options)
+        self._installation = control.current
+
     def _warm_up(self, step: MarkerCall) -> None:
-        report = self._report
+        report, ended = self._report, when_idle()
+        step_ms, self._stepped = (ended - self._stepped) * 1e3, ended
+        report.warm_step_ms, report.gpus = min(report.warm_step_ms or step_ms, step_ms), gpu_uuids()
         if step.marker.name != report.marker:
-            ended = when_idle()
+            report.warm_step_ms = 0
             report.first_step_ms = (ended - (step.began or self._imported)) * 1e3
             report.start_up_ms = (ended - self._imported) * 1e3
             report.is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -82,6 +102,8 @@ class StepTimer:
                 elapsed_ms, peak_bytes = stopwatch.read()
                 self._report.turns.append(TimedTurn(on, elapsed_ms / turn.timed, peak_bytes))
             self._write()
+        if self._recorder:
+            self._report.device_time = yield from profile_a_step(self._options["device"] == "cuda")
 
     def _write(self) -> None:
         if self._installation:

@@ -1,9 +1,10 @@
 """Find the steps of a program that does not say where they are.
 
-Calls of an optimizer mark them, or else those of the largest outermost module. A CUDA graph stands for the optimizer
-or module that was captured in it.
+Calls of an optimizer mark them, or else those of the largest outermost module or of its `generate`. A CUDA graph
+stands for the optimizer or module that was captured in it.
 """
 
+import inspect
 import itertools
 import os
 import threading
@@ -106,12 +107,26 @@ class StepFinder:
 
     def _watch_modules(self) -> None:
         """A global hook would put every module on its slow path, and make torch.compile warn."""
-        call, nesting = Module.__call__, self._nesting
+        Module.__call__ = self._watched(Module.__call__, "the module {}")
+
+        def watch_generate(kind: type[Module], /, **named: Any) -> None:
+            super(Module, kind).__init_subclass__(**named)
+
+            def inherited(module: Module, /, *arguments: Any, **options: Any) -> Any:
+                return super(kind, module).generate(*arguments, **options)  # a subclass may put another class next
+
+            if inspect.isfunction(generate := inspect.getattr_static(kind, "generate", None)):
+                kind.generate = wraps(generate)(self._watched(vars(kind).get("generate", inherited), "{}.generate"))
+
+        Module.__init_subclass__ = classmethod(watch_generate)
+
+    def _watched(self, call: Callable[..., Any], name: str) -> Callable[..., Any]:
+        nesting = self._nesting
 
         def call_module(module: Module, /, *arguments: Any, **named: Any) -> Any:
             if is_compiling() or nesting.in_module:
                 return call(module, *arguments, **named)
-            self._see(module)
+            self._see(module, name)
             nesting.in_module = True
             try:
                 return call(module, *arguments, **named)
@@ -121,7 +136,7 @@ class StepFinder:
         frames = C._dynamo.eval_frame  # torch.compile is to skip this frame, but not the module's
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
         frames.set_code_exec_strategy(call_module.__code__, strategy)
-        Module.__call__ = call_module
+        return call_module
 
     def _watch_graphs(self) -> None:
         graphs: Any = torch.cuda.CUDAGraph
@@ -146,11 +161,11 @@ class StepFinder:
         graphs.capture_end, graphs.replay = end_capture, replay_graph
 
     @hidden_from_dynamo
-    def _see(self, called: Any) -> None:
+    def _see(self, called: Any, name: str = "") -> None:
         if get_worker_info():  # a DataLoader's transforms are modules too
             return
         with self._lock:
-            marker = self._markers.get(called) or self._describe(called)
+            marker = self._markers.get(called) or self._describe(called, name)
             if self._began is None and isinstance(called, Module):
                 self._began = time.perf_counter()
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -165,11 +180,11 @@ class StepFinder:
             self._leader = max(leader, marker, key=lambda each: each.rank)
             self._on_step(MarkerCall(marker, self._leader, self._began, self._replays_graphs, self._in_phases))
 
-    def _describe(self, called: Module | Optimizer) -> Marker:
+    def _describe(self, called: Module | Optimizer, name: str) -> Marker:
         if isinstance(called, Optimizer):
             return self._add(called, f"the optimizer {type(called).__name__}", True, 0)
         parameters = sum(each.numel() for each in Module.parameters(called) if not is_lazy(each))
-        return self._add(called, f"the module {type(called).__name__}", False, parameters)
+        return self._add(called, name.format(type(called).__name__), False, parameters)
 
     def _add(self, called: Any, name: str, trains: bool, parameters: int) -> Marker:
         self._names[name] += 1

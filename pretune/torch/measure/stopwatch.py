@@ -14,6 +14,11 @@ def _gpus_in_use() -> list[int]:
     return [index for index in range(torch.cuda.device_count()) if C._cuda_hasPrimaryContext(index)]
 
 
+def gpu_uuids() -> list[str]:
+    """Of those in use, as nvidia-smi spells them. A launcher may have changed their indices."""
+    return [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in _gpus_in_use()]
+
+
 def when_idle() -> float:
     """The time in seconds, once the GPUs have finished their work."""
     for index in _gpus_in_use():

@@ -1,4 +1,5 @@
 """`pretune run` puts this folder on PYTHONPATH, so that every Python process under it is served once it imports torch.
+Where a launcher replaces PYTHONPATH, the installed pretune.pth puts the folder back.
 
 It runs before anything else in those processes, under any Python, and so imports next to nothing.
 """

@@ -62,7 +62,7 @@ def plant_in_profiler():
         if switched_on("busy"):
             raise DeviceBusy("another process is using the device")
         if switched_on("short"):
-            raise MemoryShort("other processes leave too little memory")
+            raise MemoryShort("tuning needs 1 MiB, and other processes leave too little memory")
 
     def open_faulty_profiler(device):
         opened = open_profiler(device)
