@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from pretune.backends.interface import Backend, Libraries, NoGpu
+from pretune.schema.target import Target
 
-__all__ = ["Device", "Gpu", "NoGpu", "current_device", "list_gpus", "open_backend"]
+__all__ = ["Device", "Gpu", "NoGpu", "current_device", "gpu_targets", "list_gpus", "open_backend"]
 
 Device = int | Literal["cpu"]
 
@@ -26,6 +27,14 @@ def list_gpus() -> list[Gpu]:
         gpus = [Gpu(index, *driver.identity(index)) for index in range(driver.device_count())]
         libraries.versions()
         return gpus
+
+
+def gpu_targets() -> list[Target]:
+    """Of the visible GPUs, none of which gets a context."""
+    gpus = list_gpus()
+    from pretune.backends.gpu_backend import target_of
+
+    return [target_of(gpu.index) for gpu in gpus]
 
 
 def current_device() -> Device:

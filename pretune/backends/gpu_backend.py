@@ -29,22 +29,25 @@ _SPARE_BYTES = 512 << 20  # graphs take memory outside the program's allocator, 
 _ROOM_KEEPS_S = 1.0  # asking the driver is slow
 
 
+def target_of(index: int) -> Target:
+    major, minor, sm_count = (
+        driver.attribute(index, which)
+        for which in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    )
+    return Target(model_slug(driver.identity(index)[1]), (major, minor), sm_count, *libraries.versions())
+
+
 class GpuBackend(Backend):
     def __init__(self, index: int, libraries_of: Callable[[str], Libraries]) -> None:
         super().__init__(libraries_of)
         self.index = index
-        self.uuid, name = driver.identity(index)
-        major, minor, sm_count = (
-            driver.attribute(index, which)
-            for which in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-        )
-        self.target = Target(model_slug(name), (major, minor), sm_count, *libraries.versions())
+        self.uuid, self.target = driver.identity(index)[0], target_of(index)
         version = call(cu.cuDriverGetVersion())
         self.driver = f"CUDA {version // 1000}.{version % 1000 // 10}"
         self.memory_bytes = int(call(cu.cuDeviceTotalMem(call(cu.cuDeviceGet(index)))))
         self._context = call(cu.cuDevicePrimaryCtxRetain(call(cu.cuDeviceGet(index))))  # shared with CuPy and PyTorch
         self._lock = threading.RLock()
-        self.compiler = Compiler((major, minor))
+        self.compiler = Compiler(self.target.compute_capability)
         self._address, self._knows_green_contexts = int(self._context), version >= 12040
         self._roomy_until = 0.0
 

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 import pretune.torch
 from pretune import BadInput, CacheWarning, Gemm, problem_key
 from pretune.cache.plans import PlanStore
+from pretune.schema.errors import PretuneError
 from pretune.torch import control
 from pretune.torch.eager import hand_back, installation
 from pretune.torch.sites import site
 from pretune.torch.sites.site import FixedSite, Site
 from tests.support.pytorch import DEVICES, winners
+from tests.support.records import tuned
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
 
@@ -170,3 +172,39 @@ def test_compare_runs_the_step_both_ways(device):
     assert pretune.torch.stats()["served"] == 1 + 2 * (1 + 3)
     assert (result.on_peak_bytes > 0) == (device == "cuda")
     assert f"speedup {result.speedup:.3f}" in str(result)
+
+
+def test_refresh_takes_up_new_plans_and_keeps_the_counts(capsys):
+    pretune.torch.enable(device="cpu")
+    multiply()
+    keep(*winners("cpu", [SQUARE]))
+    assert multiply()["missed"] == 2
+    pretune.torch.refresh()
+    assert multiply() == {"served": 1, "passed": 0, "missed": 2, "handed_back": []} and not capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_tuning_a_models_problems_uses_enables_device_and_ends_the_misses(monkeypatch):
+    monkeypatch.delenv("PRETUNE_BASELINE")
+    model = torch.nn.Linear(16, 16, bias=False)
+    pretune.torch.enable(device="cpu")
+    model(A)
+    pretune.torch.problems(model, A).tune(effort="quick")
+    model(A)
+    counts = pretune.torch.stats()
+    assert (counts["missed"], counts["served"] + counts["passed"]) == (1, 1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_strict_raises_for_a_cache_that_is_unreadable_empty_or_another_targets(device, tmp_path):
+    torch.ones(1, device=device)  # once CUDA has started, `enable` itself checks the target
+    with pytest.raises(PretuneError, match="cannot read the plans"):
+        pretune.torch.enable(f"unix://{tmp_path}/absent.sock", device=device, strict=True)
+    with pytest.raises(PretuneError, match="there are no plans in"):
+        pretune.torch.enable(device=device, strict=True)
+    keep(tuned(SQUARE, "other-sm90x1-cu13-cudnn9.0.0-lt13.0.0"))
+    with pytest.raises(PretuneError, match="only for other-sm90"):
+        pretune.torch.enable(device=device, strict=True)
+    keep(*winners(device, [SQUARE]))
+    pretune.torch.enable(device=device, strict=True)
+    assert control.current

@@ -161,3 +161,8 @@ def test_a_whole_call_of_generate_is_one_step(lab, tmp_path):
     command = lab.run("run", "--device", "cpu", "--record", seen, "--steps", 3, sys.executable, "-c", GENERATES)
     assert "3 steps of Longer.generate" in command.output
     assert [(item.count, item.per_step) for item in read_workloads([str(seen)]).items] == [(3, 1)] * 20
+
+
+def test_a_strict_run_with_no_plans_does_not_go_on(lab):
+    command = lab.run("run", "--strict", "--device", "cpu", sys.executable, "-c", "import time, torch; time.sleep(600)")
+    assert command.returncode == 1 and "there are no plans in" in command.output

@@ -63,7 +63,7 @@ class Installation:
         routes += [route for operator in self.operators.values() for route in operator.routes.values()]
         return self.counts.settle(routes, self.router.executors)
 
-    def close(self) -> None:
+    def close(self, *, quietly: bool = False) -> None:
         """Restore PyTorch's kernels, and report."""
         if self._closed.is_set():
             return
@@ -72,13 +72,14 @@ class Installation:
         if self._keeper:
             self._keeper.join()
             self.router.close()
-            self.report()
+            self.report(quietly=quietly)
 
-    def report(self) -> None:
+    def report(self, *, quietly: bool = False) -> None:
         """Send the misses that are unsent, and print the counts. Other threads may still be calling."""
         if self._keeper:
             self.settle()
             self.router.flush()
+        if self._keeper and not quietly:
             with suppress(OSError, ValueError):
                 print("\n".join(f"pretune: {line}" for line in self._summary()), file=sys.stderr)
 

@@ -1,11 +1,9 @@
 """Time a process's steps as `try` or `compare` has scheduled them. No clock decides, so ranks switch together."""
 
-import io
 import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +66,8 @@ class StepTimer:
         torch.cuda.empty_cache()  # tuning needs the memory
         hold(self._folder)
         control.recorder = None
-        with redirect_stderr(io.StringIO()):  # the warm-up's misses are no news
-            control.disable()
+        if self._installation:
+            self._installation.close(quietly=True)  # the warm-up's misses are no news
         control.enable(**self._options)
         self._installation = control.current
 

@@ -10,6 +10,7 @@ import msgspec
 
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.problem import Problem
+from pretune.torch import control
 from pretune.workloads import Item
 
 
@@ -28,14 +29,22 @@ class ModelProblems(dict[Problem, int]):
         Path(path).write_bytes(self._lines())
 
     def tune(self, **options: object) -> None:
-        """Run `pretune tune` on the problems. Options are the command's, such as `effort="quick"`."""
+        """Run `pretune tune` on the problems. Options are the command's, such as `effort="quick"`.
+
+        After `enable`, its device and URL are the defaults, and the new plans are taken up at once.
+        """
+        device, url = control.device_and_url if control.current else ("cuda", None)
+        options = ({"device": "cpu"} if device == "cpu" else {}) | options
         flags = [
             f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
             for name, value in options.items()
             if value is not None and value is not False
         ]
         command = [sys.executable, "-m", "pretune", "tune", "-", *flags]
-        if status := subprocess.run(command, input=self._lines(), check=False).returncode:
+        env = os.environ | ({"PRETUNE_URL": url} if url else {})
+        status = subprocess.run(command, input=self._lines(), env=env, check=False).returncode
+        control.refresh()
+        if status:
             raise (BadInput if status == 2 else PretuneError)(
                 f"`pretune tune` ended with status {status}; it says why above"
             )
