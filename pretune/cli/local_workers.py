@@ -5,9 +5,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -169,12 +168,12 @@ def local_workers(
         log = stack.enter_context(_new_log(settings.home / "logs"))
         start_logging("tune", as_json=False, stream=log)
         fleet = stack.enter_context(open_fleet(settings)) if settings.url else None
-        plans: OpenPlans
-        if fleet:
-            plans = partial(nullcontext[Store], fleet.plans)
-        else:
-            with open_store(settings):  # checks the whole home, which is too slow to do for every job
-                plans = partial(edit_home, settings.home, Keyring.to_write(settings), check=False)
+        with open_store(settings):  # checks a whole home, which is too slow to do for every job
+            keyring = Keyring.to_write(settings)
+
+        def plans() -> AbstractContextManager[Store]:
+            return nullcontext(fleet.plans) if fleet else edit_home(settings.home, keyring, check=False)
+
         workers = [_Worker(device, fleet, plans, beside_program) for device in devices]
         stack.callback(_stop, workers)
         yield LocalWorkers(workers, fleet, plans, log.name)

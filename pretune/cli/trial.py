@@ -60,7 +60,7 @@ def try_(
         path = _recording_path(config.home, command)
     schedule = Pace(rounds=rounds, turn_steps=turn_steps).around_tuning()
     note(
-        f"pretune: starting the program, which is held after {schedule.warmup} steps and ended after {schedule.steps + 1}"
+        f"pretune: starting the program, to hold it after {schedule.warmup} steps and end it after {schedule.steps + 1}"
     )
     program, orders = UserProgram(command, {"device": device}, url), Orders(record=True, schedule=schedule)
     with started(program, orders, stdout=STANDARD_ERROR) as running:

@@ -28,8 +28,10 @@ def needs_completing(record: Record, pytorch: str) -> bool:
 
 def serves_pytorch(record: Record) -> bool:
     """Whether PyTorch programs take the record as final: its plans are checked, and PyTorch's call was their rival."""
-    baselines = [sample.baseline for held in record.ranges for sample in held.samples] or [record.baseline]
-    return all(each and each.source == "pytorch" for each in baselines) and not is_unchecked(record)
+    baselines = [sample.baseline for held in record.ranges for sample in held.samples]
+    return all(each and each.source == "pytorch" for each in baselines or [record.baseline]) and not is_unchecked(
+        record
+    )
 
 
 def is_unchecked(record: Record) -> bool:

@@ -113,7 +113,8 @@ class StepFinder:
             super(Module, kind).__init_subclass__(**named)
 
             def inherited(module: Module, /, *arguments: Any, **options: Any) -> Any:
-                return super(kind, module).generate(*arguments, **options)  # a subclass may put another class next
+                following: Any = super(kind, module)  # a subclass may put another class next
+                return following.generate(*arguments, **options)
 
             if inspect.isfunction(generate := inspect.getattr_static(kind, "generate", None)):
                 kind.generate = wraps(generate)(self._watched(vars(kind).get("generate", inherited), "{}.generate"))

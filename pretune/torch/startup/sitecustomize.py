@@ -23,7 +23,7 @@ def _enable() -> None:
     except Exception as error:
         reason = f"not enabled in {sys.executable}: {error}"
         print(f"pretune: {reason}. PyTorch runs every call.", file=sys.stderr)
-        # A command that was to end the program after some steps, or is strict, reads this, and ends it now. See programs/handover.py.
+        # A command that is strict, or was to end the program after some steps, reads this and ends it now.
         with suppress(OSError, KeyError), open(f"{os.environ['PRETUNE_RUN']}.refusal", "w") as file:  # noqa: PTH123
             file.write(reason)
 

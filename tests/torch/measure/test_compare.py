@@ -144,7 +144,8 @@ def test_ranks_switch_and_end_together(lab):
 @pytest.mark.parametrize(
     ("code", "reason"),
     [
-        ("pass", "found no steps"),
+        ("pass", "no process was hooked"),
+        ("import torch", "found no steps"),
         ("raise SystemExit(3)", "the program failed with status 3 with pretune"),
         (
             "import torch, pretune.torch; pretune.torch.enable(device='cpu'); m = torch.nn.Identity(); m(m(0))",
