@@ -61,7 +61,7 @@ class GpuBackend(Backend):
             raise PlanError(found)
         from pretune.backends.cuda.cudnn import CudnnHandle
 
-        return CudnnHandle(self.index)
+        return CudnnHandle(self.index, self.target)
 
     def kernel(self, step: KernelStep, code: Code) -> Executable:
         return self.compiler.build(program_key(type(step).__name__, step), lambda: program_for(step), code)

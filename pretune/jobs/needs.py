@@ -12,6 +12,7 @@ from pretune.schema.family import Span
 from pretune.schema.problem import Problem
 from pretune.schema.ranges import FamilyRanges
 from pretune.schema.record import EFFORTS, Effort, Range, Record, release_of
+from pretune.schema.serving import baseline_of
 
 ANY_PYTORCH = "0"  # assumed for a target until one of its workers has said what it has
 
@@ -28,10 +29,8 @@ def needs_completing(record: Record, pytorch: str) -> bool:
 
 def serves_pytorch(record: Record) -> bool:
     """Whether PyTorch programs take the record as final: its plans are checked, and PyTorch's call was their rival."""
-    baselines = [sample.baseline for held in record.ranges for sample in held.samples]
-    return all(each and each.source == "pytorch" for each in baselines or [record.baseline]) and not is_unchecked(
-        record
-    )
+    baselines = [sample.baseline for held in record.ranges for sample in held.samples] or [baseline_of(record)]
+    return all(each.source == "pytorch" for each in baselines) and not is_unchecked(record)
 
 
 def is_unchecked(record: Record) -> bool:

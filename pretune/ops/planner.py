@@ -65,7 +65,8 @@ def _sources(backend: Backend, problem: Problem, plan: Plan) -> Iterator[Program
 
 def defaults(backend: Backend, problem: Problem, policy: Policy, inside: str | None = None) -> Iterator[Built]:
     """Untimed plans that meet the policy, but for capture: the library's own, then those in which rewrites help it."""
-    for library in backend.libraries(problem):
+    for kind in backend.kinds_of_plan(problem):
+        library = backend.library(problem, kind)
         for plan in library.heuristics(problem, policy):
             try:
                 executable = library.build(problem, plan, {})

@@ -28,6 +28,10 @@ class CudnnPoolPlan(_Plan, frozen=True, tag="cudnn_pool"):
     """cuDNN's pooling, which has no choices."""
 
 
+class CudnnNormPlan(_Plan, frozen=True, tag="cudnn_norm"):
+    place: int = 0  # among the engines that cuDNN proposes
+
+
 class CudnnAttentionPlan(_Plan, frozen=True, tag="cudnn_attention"):
     """For each pass, a place among the engines that cuDNN proposes."""
 
@@ -93,6 +97,7 @@ class Composite(_Plan, frozen=True, tag="composite"):
 Plan = (
     CudnnPlan
     | CudnnPoolPlan
+    | CudnnNormPlan
     | CudnnAttentionPlan
     | AttentionLoopPlan
     | PyTorchPlan
@@ -136,6 +141,8 @@ def describe_plan(plan: Plan, *, brief: bool = False) -> str:
             return f"cuDNN engine {plan.engine}{listed(plan.knobs)}"
         case CudnnPoolPlan():
             return "cuDNN pooling"
+        case CudnnNormPlan():
+            return f"cuDNN norm{listed((('place', plan.place),))}"
         case CudnnAttentionPlan():
             most = " up to batch {}, lengths {} and {}".format(*plan.capacity) if plan.capacity else ""
             chosen = tuple((name, int(getattr(plan, name))) for name in ("forward", "backward", "deterministic"))

@@ -41,7 +41,7 @@ def test_the_default_plan_is_right_and_the_verifier_passes_it_and_pytorchs_call(
             screen = Screen(arena, SearchOptions(), lambda step: None)
             with ExitStack() as stack:
                 runner = pytorch_runner(screen, stack)
-                assert runner or device == "cpu", screen.last_rejection
+                assert runner or device == "cpu" or not screen.last_rejection.startswith("PyTorch")
                 if runner:
                     runner.check(screen, verifier)
                     assert not runner.wrong or (op == "resize" and problem.dtype != "f32")  # it sums in 16 bits

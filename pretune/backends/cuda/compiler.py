@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 
 import msgspec
 from cuda.bindings import nvrtc
@@ -70,10 +70,10 @@ class Compiler:
         return {digest: future.result() for digest, future in futures.items() if not future.exception()}
 
     def _start(self, digest: str, source: str) -> Future[bytes]:
-        submit: Callable[..., Future[bytes]] = partial(self._threads.submit, compile_source)
-        if is_triton(source):
-            submit = partial(self._triton_helpers.submit, compile_triton)
-        return self._store.start(digest, partial(submit, source, self._capability))[0]
+        pool, compile_it = (
+            (self._triton_helpers, compile_triton) if is_triton(source) else (self._threads, compile_source)
+        )
+        return self._store.start(digest, lambda: pool.submit(compile_it, source, self._capability))[0]
 
     def build(self, key: str, generate: Callable[[], ProgramSource], code: Code) -> Executable:
         """The program that `code` describes under this key. Only without one is its source generated."""

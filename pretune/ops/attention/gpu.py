@@ -16,7 +16,7 @@ def _cudnn(backend: Any) -> Library[Any]:
     handle = backend.cudnn  # first, since it loads what the frontend needs
     from pretune.ops.attention.cudnn.library import CudnnAttention
 
-    return CudnnAttention(handle, backend.compiler, backend.target)
+    return CudnnAttention(handle, backend.compiler)
 
 
 LIBRARIES: Libraries = {

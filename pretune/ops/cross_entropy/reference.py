@@ -78,7 +78,8 @@ class CrossEntropyReference(Reference[CrossEntropy]):
         loss = own * (log_sum - self.read(pointers, "logits", (rows, np.where(counts, target, 0), positions)))
         if problem.smoothing:
             loss += others.sum() * log_sum - problem.scalars["label_smoothing"] / problem.classes * self._sums(pointers)
-        loss, error = loss * counts, _SUMS * (8 + np.abs(log_sum))
+        share = _SUMS + ROUNDOFF[problem.dtype] / 16  # a baseline with 16-bit log-probabilities is roughly right
+        loss, error = loss * counts, share * (8 + np.abs(log_sum))
         if problem.reduction != "none":
             loss, error = (
                 each.sum(keepdims=True) / (total if problem.reduction == "mean" else 1) for each in (loss, error)

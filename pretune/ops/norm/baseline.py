@@ -15,10 +15,14 @@ aten = torch.ops.aten
 
 
 def calls(problem: Norm, tensors: dict[str, Tensor]) -> list[Callable[[], Any]]:
+    if problem.alignment < 16:
+        return []  # cuDNN's kernels would fault
     if problem.direction == "forward":
         return [partial(_forward, problem, tensors)]
     if problem.kind == "rms" and not tensors["x"].is_cuda:
         return []  # PyTorch spells it out in other operators
+    if "dbias" in tensors and not (problem.weight or problem.by_rows):
+        return []  # it fails, since it makes the bias's gradient in the weight's likeness
     return [partial(_backward, problem, tensors)]
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from pretune import Runtime
+from pretune import CrossEntropy, Norm, Pool, Resize, Runtime
 from pretune.ops.gemm import cpu
 from pretune.schema.conv import Conv
 from pretune.schema.merging import merge_ranges
@@ -16,8 +16,9 @@ from pretune.search.contract import SearchOptions
 from pretune.search.ranges.sampling import Sampler
 from pretune.search.ranges.sizes import cells, searched_size
 from pretune.search.ranges.tuning import recheck_ranges
-from tests.support import arrays, oracle, records
+from tests.support import arrays, memory_bound, oracle, records
 from tests.support.cases import AVERAGE, DEPTHWISE, MATRICES, MAXIMUM, PLAIN, STEM
+from tests.support.programs import need_module
 from tests.support.ranges import span, tune_favouring
 from tests.support.tuning import keep, profiler_on
 
@@ -102,3 +103,28 @@ def test_a_plan_whose_workspace_was_asked_for_is_not_blamed_for_what_comes_next(
     name, *_ = sampler.search(wanted.box.low, wanted.box.high)
     assert not sampler.outgrows_limit(name, wanted.box.high)
     assert [step.candidate for step in steps[-2:]] == [name, None]
+
+
+@pytest.mark.parametrize("device", arrays.DEVICES)
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        span(Norm(dtype="f16", kind="batch", input=(2, 8, 9, 9), weight_dtype="f32"), *IMAGES),
+        span(Norm(dtype="bf16", kind="layer", input=(9, 96), direction="backward"), (1,), (300,)),
+        span(Resize(dtype="f32", mode="linear", input=(2, 8, 9, 9), scale=2, direction="backward"), *IMAGES),
+        span(Pool(dtype="f32", mode="average", input=(2, 8, 9, 9), size=3), *IMAGES),
+        span(CrossEntropy(dtype="f32", rows=9, classes=301), (1,), (100,)),
+    ],
+    ids=describe_problem,
+)
+def test_a_range_of_a_triton_kernel_runs_from_its_stored_code(device, wanted, monkeypatch):
+    need_module("torch")
+    keep(tune_favouring(device, wanted, effort="quick"))
+    if device != "cpu":
+        monkeypatch.delattr("pretune.backends.cuda.compiler.compile_source")
+    rt, rng = Runtime(device=device), random.Random(0)
+    for sizes in (*wanted.box, *(tuple(map(rng.randint, *wanted.box)) for _ in range(6))):
+        problem = wanted.family.at(sizes)
+        inputs, choice = memory_bound.random_inputs(problem), rt.plan(problem)
+        assert (choice.source, choice.reason) == ("cache", None)
+        memory_bound.check(problem, inputs, arrays.launch(device, problem, choice._executable, inputs))

@@ -31,7 +31,7 @@ def test_a_scale_that_pytorch_may_pass_over_is_left_to_it(device, mode):
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_sizes_at_which_rounding_picks_the_nearest_element(device, mode):
     sizes = [(2, 82), (14, 46), (26, 22), (6, 74), (10, 3)]
-    sizes += [(old, new) for old in range(2, 30, 3) for new in range(1, 60, 4)] * (device == "cpu")
+    sizes += [(old, new) for old in range(2, 30, 3) for new in range(1, 60, 4)][:: 1 if device == "cpu" else 3]
     calls = [(partial(functional.interpolate, size=new, mode=mode), torch.randn(1, 2, old)) for old, new in sizes]
     forward, backward = compared(device, calls).values()
     assert 0 < backward < forward

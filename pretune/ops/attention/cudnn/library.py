@@ -1,40 +1,32 @@
 """List, build and launch cuDNN's attention plans. All are compiled, so their compiled form is stored with them."""
 
 import ctypes
-import hashlib
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import cached_property
+from functools import partial
 from typing import Any
 
-import cudnn
-import msgspec
 from msgspec.structs import replace
 
 from pretune.backends.cuda.compiler import Compiler
-from pretune.backends.cuda.cudnn import ERRORS, CudnnHandle, bindings, refusals, release_at_exit
+from pretune.backends.cuda.cudnn import CompiledGraph, CudnnHandle
 from pretune.backends.interface import Code, Executable, Library, Traits
 from pretune.backends.passes import Passes
 from pretune.backends.program import ProgramSource, program_key
 from pretune.ops.attention.cudnn.graph import PassGraph, attention_graph, pass_graph
 from pretune.ops.attention.kernels.staging import Staging
 from pretune.schema.attention import BACKWARD, Attention
-from pretune.schema.bounded import Recent
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import CudnnAttentionPlan, Plan
 from pretune.schema.record import Policy
-from pretune.schema.target import Target
 from pretune.schema.tensor import Operand, round_up
 
 _LISTED, _PROPOSALS = 2, 4  # engines for each pass
 _TILE = 128  # tokens
-_MOST_COMPILED = 256
 
 
 class CudnnAttention(Library[Attention]):
-    def __init__(self, device: CudnnHandle, compiler: Compiler, target: Target) -> None:
-        self._cudnn, self._compiler, self._target = device, compiler, target
-        self._compiled = Recent[str, _Compiled](_MOST_COMPILED)
+    def __init__(self, device: CudnnHandle, compiler: Compiler) -> None:
+        self._cudnn, self._compiler = device, compiler
 
     def heuristics(self, problem: Attention, policy: Policy) -> Iterable[Plan]:
         if not _accepts(problem):
@@ -70,7 +62,12 @@ class CudnnAttention(Library[Attention]):
                 self._kernel(program_key(problem, plan, number, when), source, code)
                 for when, source in enumerate((staging.before(operands), staging.after(operands)))
             )
-            part = _Pass(self._cudnn, self._compile(described, place, code), before, after)
+            part = _Pass(
+                self._cudnn,
+                self._cudnn.compiled(described, partial(attention_graph, described), place, code),
+                before,
+                after,
+            )
             part.bind(staging, described, operands)
             part.library_compiled, part.repeats = plan.capacity is None, number != BACKWARD or deterministic
             parts.append(part)
@@ -80,49 +77,12 @@ class CudnnAttention(Library[Attention]):
         """Sizes are its arguments, so at another size its machine code is found by its source."""
         return self._compiler.build(key, lambda: source, code) if source else None
 
-    def _compile(self, described: PassGraph, place: int, code: Code) -> "_Compiled":
-        named = msgspec.msgpack.encode((cudnn.__version__, self._target, described, place), order="sorted")
-        digest = hashlib.sha256(named).hexdigest()[:32]
-        if compiled := self._compiled.get(digest):
-            return compiled
-        with suppress(*ERRORS):
-            if digest in code:
-                graph = bindings.backend_graph(handle=self._cudnn.handle)
-                graph.deserialize(self._cudnn.handle, code[digest], run_warmup=False)
-                return self._compiled.add(digest, _Compiled(digest, graph, 0, code[digest]))
-        with refusals():
-            graph = attention_graph(described, handle=self._cudnn.handle)
-            graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-            if not 0 <= place < graph.get_execution_plan_count():
-                raise PlanError("cuDNN proposes no such engine")
-            graph.build_plan_at_index(place)
-            return self._compiled.add(digest, _Compiled(digest, graph, place, None))
-
-
-class _Compiled:
-    def __init__(self, digest: str, graph: Any, index: int, serialized: bytes | None) -> None:
-        self._digest, self._graph, self.index, self._serialized = digest, graph, index, serialized
-        self.workspace_bytes = int(graph.get_workspace_size_plan_at_index(index))
-        release_at_exit(self)
-
-    @cached_property
-    def code(self) -> Code:
-        with suppress(*ERRORS):
-            return {self._digest: self._serialized or bytes(self._graph.serialize(as_bytes=True))}
-        return {}
-
-    def execute(self, pointers: Any, workspace: int, handle: int) -> None:
-        try:
-            self._graph._execute_with_raw_ptrs(ctypes.addressof(pointers), len(pointers), workspace, handle, self.index)
-        except ERRORS as error:
-            raise PlanError(f"cuDNN: {str(error)[:300]}") from None
-
 
 class _Pass(Executable):
     compiled = repeats = True
 
     def __init__(
-        self, owner: CudnnHandle, compiled: _Compiled, before: Executable | None, after: Executable | None
+        self, owner: CudnnHandle, compiled: CompiledGraph, before: Executable | None, after: Executable | None
     ) -> None:
         self._cudnn, self._compiled, self._before, self._after = owner, compiled, before, after
 
@@ -135,13 +95,11 @@ class _Pass(Executable):
         self._staged_bytes, self.workspace_bytes = staging.nbytes, staging.nbytes + self._compiled.workspace_bytes
 
     def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        if stream != self._cudnn.stream:
-            self._cudnn.use_stream(stream)
         if self._before:
             self._before.launch(pointers, workspace, stream)
         bases = (*pointers, workspace)
         self._pointers[:] = [bases[index] + offset for index, offset in self._places]
-        self._compiled.execute(self._pointers, workspace + self._staged_bytes, self._cudnn.handle)
+        self._cudnn.execute(self._compiled, self._pointers, workspace + self._staged_bytes, stream)
         if self._after:
             self._after.launch(pointers, workspace, stream)
 

@@ -47,7 +47,7 @@ def configs(problem: Norm) -> list[Config]:
         )
         found = [Config(1, tile, warps, 0) for tile, warps in product(whole, (4, 8, 16)) if holds_groups]
         launches = [2, 3] if holds_groups and not layout.is_last else [3]
-        found += [Config(count, tile, 8, share) for count, tile, share in product(launches, tiles, (32, 128))]
+        found += [Config(count, tile, 8, share) for count, tile, share in product(launches, tiles, (32, 64))]
     return sorted(found, key=layout.estimate_us)
 
 
@@ -133,8 +133,8 @@ class _Layout:
         stays_in_l2 = nbytes < 16 << 20 or (
             config.launches == 1 and part * config.tile_c * size / config.warps < 8 << 10
         )
-        passes = (2.2 if stays_in_l2 else 3) * (1 + 8 / run_bytes)
-        return float(2 * config.launches + passes * nbytes / 3e6 / draw + part / launch["TILE_P"] / 50)
+        passes = (2.2 if stays_in_l2 else 3) * (1 + 2 / run_bytes)
+        return float(2 * config.launches + passes * nbytes / 3e6 / draw + launch["programs"] / 200)
 
 
 KERNEL = OwnKernel("norm_channels", configs, source, is_default=True)

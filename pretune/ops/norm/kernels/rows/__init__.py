@@ -34,8 +34,8 @@ def configs(problem: Norm) -> list[Config]:
     holding = [shape for shape in shapes if columns <= 32 * shape[0] * shape[1] <= max(4 * columns, 2048)]
     shapes = [shape for shape in holding if shape[0] * shape[1] >= 32] or [(8, 8), (8, 16), (16, 16)]
     shapes.sort(key=lambda shape: (abs(shape[0] * shape[1] - 64), abs(shape[1] - 16)))
-    ways = ((16, 3), (32, 1), (16, 1), (32, 3)) if sums_columns else ((0, 1),)
-    found = [Config(*shape, *way) for shape, way in product(shapes[: 3 if sums_columns else 6], ways)]
+    ways = ((16, 3), (32, 1), (16, 1), (32, 3)) if sums_columns else ((0, 1), (32, 3), (32, 1))
+    found = [Config(*shape, *way) for shape, way in product(shapes[:4], ways)]
     return sorted(found, key=lambda config: ways.index(config[2:]))
 
 

@@ -24,7 +24,7 @@ def configs(problem: Pool) -> list[Config]:
     if not (problem.size or window >= _LARGE) or prod(problem.input[2:]) >= MOST_IN_32_BITS:
         return []
     if problem.direction == "backward":
-        return [Config(*each, 1) for each in ((2048, 16), (1024, 8), (4096, 32), (2048, 8), (1024, 32), (1024, 2))]
+        return [Config(*each, 1) for each in ((2048, 16), (1024, 8), (4096, 32), (4096, 16), (1024, 32), (1024, 2))]
     if problem.layout == "channels_last" and problem.input[1] > 1:
         found = [Config(1024, planes, lanes) for lanes in (1, 4, 16, 64) for planes in (1, 4)]
         fitting = min(window, (1 << 20) / prod(problem.output))
@@ -32,6 +32,7 @@ def configs(problem: Pool) -> list[Config]:
         tiles = (
             (1024, 8, 1),
             (2048, 16, 8),
+            (4096, 32, 4),
             (2048, 16, 32),
             (1024, 32, 32),
             (2048, 16, 128),
