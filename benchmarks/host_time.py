@@ -1,81 +1,184 @@
-"""Host time: finding a plan that is in memory, and a served PyTorch call beside PyTorch's own.
+"""Host time of eager programs: of one layer, and of whole steps that wait for the host.
 
-pretune tune benchmarks/suites/everyday.jsonl
-python -m benchmarks.host_time benchmarks/suites/everyday.jsonl
+    python -m benchmarks.host_time
+
+PyTorch, pretune and PyTorch again take turns in this process, so `control` is the noise in `speedup`. Turns begin at
+pretune's third step. A served layer runs the libraries' first choice under a made-up time, since only its launch is
+measured. The models are really tuned, within the budget. `--device cpu` tries the script on tiny models.
 """
 
-import sys
+import os
+import tempfile
 import time
-import timeit
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
+from torch import nn
 
-import pretune
 import pretune.torch
-from benchmarks.kernels import allow_tf32, in_pytorch, random_tensors
+from benchmarks.common import gpu_target, in_turn, parser_for
 from benchmarks.saving import save
-from pretune.schema.plan import Composite
-from pretune.schema.problem import describe_problem, parse_problem, problem_fields
 from pretune.torch import control
-from pretune.workloads import read_workloads
+from pretune.torch.measure.stopwatch import when_idle
+from pretune.torch.trace.model_problems import ModelProblems
+from tests.support.pytorch import recorded, winners
+from tests.support.tuning import keep
 
-FIGURES = ("ratio", "pytorch_us", "pretune_us")
-ROUNDS = 21
-CALLS = 20  # few enough that the launch queue never fills
-
-
-def host_us(call):
-    """The mean of a burst of calls.
-
-    The wait for the GPU comes before the untimed call. The first call after a long wait is several times slower for
-    either contender, and the one with the faster kernel would always inherit the other's longer backlog.
-    """
-    torch.cuda.synchronize()
-    call()
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        call()
-    return (time.perf_counter() - start) * 1e6 / CALLS
+DEPTH = 20  # layers in a step, few enough that the launch queue never fills
+LAYERS = {
+    "linear": (partial(nn.Linear, 256, 256), (4, 16, 256)),
+    "conv": (partial(nn.Conv2d, 64, 64, 3, padding=1, bias=False), (2, 64, 8, 8)),
+}
+SETTLING_STEPS = 110  # in which a step of inference has its overrides judged
 
 
-def main(suite):
-    problems, runtime = [item.problem for item in read_workloads([suite]).items], pretune.Runtime()
-    runtime.plan(problems[0])
-    lookup = partial(runtime.plan, parse_problem(problem_fields(problems[0])))  # an equal problem, not the same object
-    figures = {"plan_in_memory_us": round(min(timeit.repeat(lookup, number=100_000, repeat=5)) * 10, 2)}
-    for replay in ("auto", "never"):
-        pretune.torch.enable(hand_back=False, replay=replay)
-        taken = defaultdict(list)
-        for problem in (problem for problem in problems if problem.flops < 1e11):
-            way, row = measure(problem, isinstance(runtime.plan(problem).plan, Composite))
-            taken[f"{problem.op} {way}"].append(row | {"problem": describe_problem(problem)})
-        figures[f"replay {replay}"] = {way: summary(rows) for way, rows in sorted(taken.items())}
-    save("host_time", Path(suite).stem, figures, runtime.target.id)
+def stepper(model, inputs, *, trains):
+    """A function that takes a step on each input."""
+    model.train(trains)
+    gradients = [torch.ones_like(model(x)) for x in inputs] if trains else None
+
+    def train():
+        for x, gradient in zip(inputs, gradients, strict=True):
+            model(x).backward(gradient)
+            model.zero_grad()
+
+    @torch.no_grad()
+    def infer():
+        for x in inputs:
+            model(x)
+
+    return train if trains else infer
 
 
-def summary(rows):
-    medians = {name: round(median(row[name] for row in rows), 2) for name in FIGURES}
-    return {"problems": len(rows), **medians, "worst": sorted(rows, key=lambda row: -row["ratio"])[:3]}
+def placed(it, device):
+    """A module or a tensor, as a tuned program has it."""
+    it = it.to(device, torch.bfloat16 if device == "cuda" else torch.float32)
+    return it.to(memory_format=torch.channels_last) if isinstance(it, nn.Module) or it.dim() == 4 else it
 
 
-def measure(problem, rewritten):
-    """How the call is made, and its FIGURES: each is the median over the rounds."""
-    allow_tf32(problem)
-    call, times = partial(in_pytorch(problem), random_tensors(problem)), {True: [], False: []}
-    before = pretune.torch.stats()["served"]
-    for on in (True, False) * ROUNDS:
-        control.current.switch(on=on)
-        times[on].append(host_us(call))
-    served = "served by a rewrite" if rewritten else "served"
-    way = "passed through" if pretune.torch.stats()["served"] == before else served
-    ratio = median(ours / theirs for theirs, ours in zip(times[False], times[True], strict=True))
-    found = ratio, median(times[False]), median(times[True])
-    return way, {name: round(value, 2) for name, value in zip(FIGURES, found, strict=True)}
+def layer_steps(device):
+    for name, (make, shape) in LAYERS.items():
+        for trains in (False, True):
+            model = placed(nn.Sequential(*(make() for _ in range(DEPTH))), device)
+            x = placed(torch.randn(shape), device).requires_grad_(trains)
+            yield f"{name}, {'training' if trains else 'inference'}", stepper(model, [x], trains=trains)
+
+
+def normed(inputs, outputs, taps=1, stride=1):
+    return nn.Conv2d(inputs, outputs, taps, stride, taps // 2, bias=False), nn.BatchNorm2d(outputs)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+        middle = nn.ReLU(True), *normed(width, width, 3, stride), nn.ReLU(True)
+        self.branch = nn.Sequential(*normed(inputs, width), *middle, *normed(width, 4 * width))
+        self.shortcut = nn.Sequential(*normed(inputs, 4 * width, 1, stride) if inputs != 4 * width else ())
+
+    def forward(self, x):
+        return self.branch(x).add_(self.shortcut(x)).relu_()
+
+
+def resnet(depths):
+    """ResNet-50 has the depths 3, 4, 6 and 3."""
+    layers, inputs = [*normed(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            layers.append(Bottleneck(inputs, 64 << stage, 2 if stage and not block else 1))
+            inputs = 256 << stage
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
+
+
+class Vit(nn.Module):
+    def __init__(self, width, depth):
+        super().__init__()
+        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        self.patches, self.token = nn.Conv2d(3, width, 16, 16), nn.Parameter(torch.zeros(1, 1, width))
+        blocks = (nn.TransformerEncoderLayer(width, width // 64, 4 * width, **options) for _ in range(depth))
+        self.blocks, self.head = nn.Sequential(*blocks, nn.LayerNorm(width)), nn.Linear(width, 1000)
+
+    def forward(self, x):
+        tokens = torch.cat([self.token.expand(len(x), -1, -1), self.patches(x).flatten(2).mT], 1)
+        return self.head(self.blocks(tokens)[:, 0])
+
+
+def model_steps(device):
+    def images(batch, size):
+        return placed(torch.randn(batch, 3, size, size, device=device), device)
+
+    on_gpu = device == "cuda"
+    size = 224 if on_gpu else 32
+    with torch.device(device):
+        convnet = placed(resnet((3, 4, 6, 3) if on_gpu else (1,)), device)
+        vits = {"small ViT": Vit(192, 12), "ViT-B/16": Vit(768, 12)} if on_gpu else {"small ViT": Vit(64, 1)}
+    for batch in (1, 8):
+        yield f"ResNet-50 inference, batch {batch}", stepper(convnet, [images(batch, size)], trains=False)
+    for name, vit in vits.items():
+        yield f"{name} training", stepper(placed(vit, device), [images(32, size)], trains=True)
+    yield "server", stepper(convnet, [images(batch, size) for batch in (3, 1, 6, 2)], trains=False)
+
+
+def measure(step, steps, turns, warmup=2, **options):
+    """Median milliseconds of a step, and the ratios of the same turn's times."""
+    step()
+    pretune.torch.enable(**options)
+    for _ in range(warmup):
+        step()
+    installation, taken, is_on = control.current, {"pytorch": [], "pretune": [], "control": []}, True
+    for way in (way for turn in range(turns) for way in in_turn(taken, turn)):
+        if is_on != (is_on := way == "pretune"):
+            installation.switch(on=is_on)
+            (installation.gates.install if is_on else installation.gates.remove)()
+        step()
+        began = when_idle()
+        for _ in range(steps):
+            step()
+        taken[way].append((when_idle() - began) * 1e3 / steps)
+    stats = pretune.torch.stats()
+    pretune.torch.disable()
+
+    def speedup(way):
+        return round(median(theirs / it for theirs, it in zip(taken["pytorch"], taken[way], strict=True)), 3)
+
+    times = {f"{way}_ms": round(median(taken[way]), 3) for way in ("pytorch", "pretune")}
+    return {"speedup": speedup("pretune"), "control": speedup("control"), **times, **stats}
+
+
+def main(device, budget, homes):
+    began, gpu = time.perf_counter(), gpu_target() if device == "cuda" else None
+    os.environ.pop("PRETUNE_URL", None)
+
+    def report(case, home, step, *timing, **options):
+        os.environ["PRETUNE_HOME"] = str(homes / home)
+        figures = measure(step, *timing, device=device, **options)
+        save("host_time", case, figures | {"at_s": round(time.perf_counter() - began)}, gpu)
+
+    replays = {"": "auto", ", replayed": "always"} if gpu else {"": "auto"}
+    for name, step in layer_steps(device):
+        report(f"{name}, unserved", "empty", step, 10, 15, SETTLING_STEPS if "inference" in name else 2)
+        os.environ["PRETUNE_HOME"] = str(homes / "made up")
+        keep(*winners(device, recorded(device, step)[1]))
+        for suffix, replay in replays.items():
+            report(f"{name}, served{suffix}", "made up", step, 10, 9, 60, replay=replay)
+    steps, problems = dict(model_steps(device)), ModelProblems()
+    report("untuned server", "empty", steps.pop("server"), 1, 9, wait=False)
+    for name, step in steps.items():
+        report(f"{name}, empty cache", "empty", step, 3, 7)
+        for problem, calls in recorded(device, step)[1].items():
+            problems.add(problem, calls)
+    os.environ["PRETUNE_HOME"] = str(homes / "tuned")
+    problems.tune(effort="quick", budget=budget, **({} if gpu else {"device": "cpu"}))
+    for name, step in steps.items():
+        for suffix, replay in replays.items() if "inference" in name else [("", "auto")]:
+            report(f"{name}, tuned{suffix}", "tuned", step, 3, 7, 30 if "inference" in name else 2, replay=replay)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    parser = parser_for(__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--budget", default="25s", help="for tuning the models")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        main(arguments.device, arguments.budget, Path(folder))

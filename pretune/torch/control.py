@@ -1,4 +1,4 @@
-"""Turn the overrides on and off."""
+"""Turn serving on and off."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -35,8 +35,8 @@ def enable(
     replay: str = "auto",
     strict: bool = False,
 ) -> None:
-    """Serve this process's convolutions, matrix products, pooling and attention from the cache. Call it while no other
-    thread runs PyTorch. It does not touch CUDA, and replaces an earlier call's options.
+    """Serve this process's PyTorch calls from the cache. Call it while no other thread runs PyTorch. It does not touch
+    CUDA, and replaces an earlier call's options.
 
     With `wait=False` no call waits for a lookup: PyTorch runs it until its plan has arrived. `prefetch` is loaded
     together at the first call. `hand_back=False` keeps operators overridden even where that does not pay.

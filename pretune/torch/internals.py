@@ -145,6 +145,26 @@ def hidden_from_dynamo(function: F) -> F:
     return function
 
 
+def scripted_as(function: F, original: Callable[..., Any]) -> F:
+    """Have TorchScript take a function, which must live as long as the process, for one of PyTorch's."""
+    if builtin := torch.jit._builtins._find_builtin(original):
+        torch.jit._builtins._register_builtin(function, builtin)
+    elif forms := torch._jit_internal.boolean_dispatched.get(original):
+        torch._jit_internal.boolean_dispatched[function] = forms
+    else:
+        vars(function)["__prepare_scriptable__"] = lambda: original
+    return function
+
+
+def tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """Tells whether other tensors have the types, sizes, strides, dtypes, devices and `requires_grad` of these, and
+    would be dispatched alike under the thread's modes. It is torch.compile's own check, and keeps no tensor."""
+    sizes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    guards = C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    check: Callable[..., bool] = guards.check
+    return check
+
+
 def _within(version: str, span: tuple[tuple[int, int], tuple[int, int]]) -> bool:
     return span[0] <= tuple(int(part) for part in version.split(".")[:2]) <= span[1]
 

@@ -19,7 +19,7 @@ from pretune.schema.problem import describe_problem
 from pretune.torch import control
 from tests.support.forced_plans import forced, rejection
 from tests.support.opinfo_cases import plain_cases, varied_cases
-from tests.support.pytorch import recorded
+from tests.support.pytorch import recorded, through_gates_alone
 from tests.support.tuning import keep
 
 # A result may be off by TIMES_PYTORCHS what PyTorch's is, and by this share of its terms' size, since PyTorch may be
@@ -72,7 +72,7 @@ def check(device, source, cases):
 
     def differing():
         with warnings.catch_warnings(record=True) as warned:
-            ours, served = _served(device, cases, results.values())
+            ours, served = _served(device, cases, results.values(), source.gated)
         mismatches.extend(str(each.message) for each in warned)
         notes.append(f"{pretune.torch.stats()}, {dict(served)}")
         found = (list(_differences(source, *each)) for each in zip(cases, ours, theirs, strict=True))
@@ -96,10 +96,12 @@ def check(device, source, cases):
     return Report(mismatches, served, [*notes, f"{time.monotonic() - began:.1f} s"])
 
 
-def _served(device, cases, results):
+def _served(device, cases, results, gated):
     keep(*results)
     pretune.torch.enable(device=device, hand_back=False)
     try:
+        if gated:
+            through_gates_alone()
         outcomes = _outcomes(cases, device)
         operators = control.current.operators.values()
         served = {it.name: sum(route.served for route in it.routes.values()) for it in operators}

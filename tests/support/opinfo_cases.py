@@ -32,6 +32,7 @@ class Source(NamedTuple):
     call: Callable | None = None  # takes the samples in place of the OpInfo's function
     variants: tuple[str, ...] = ("", "decomposed")  # most others are for PyTorch's overrides of its own kernels
     gpu_only: bool = False
+    gated: bool = False  # the overrides are taken out, so that only a layer's gate can serve it
     aligned: bool = False  # PyTorch's own kernel may fault on an unaligned tensor
     compound: bool = False  # it chains operators, so one result may be mere rounding of the others' size
     own_gradients: bool = False  # PyTorch's kernels differ among themselves in gradients' strides and errors' words
@@ -39,7 +40,7 @@ class Source(NamedTuple):
     @property
     def label(self):
         name = f"{self.name.removeprefix('nn.functional.')}-{self.variants[0]}".rstrip("-")
-        return self.call.__name__ if self.call else name
+        return f"gated-{name}" if self.gated else self.call.__name__ if self.call else name
 
 
 class Sample(NamedTuple):

@@ -57,6 +57,12 @@ def serving(device, function, wanted=lambda problem: True):
         pretune.torch.disable()
 
 
+def through_gates_alone():
+    """Take the overrides out, so that whatever is served from now on has passed a gate."""
+    for override in control.current.overrides:
+        override.register(on=False)
+
+
 def check_calls(device, function, served, tolerance=1e-4, wanted=lambda problem: True):
     """Assert that so many calls are served, with PyTorch's results."""
     with serving(device, function, wanted) as theirs:

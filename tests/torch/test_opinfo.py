@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 import pytest
@@ -11,6 +11,7 @@ import torch
 
 from pretune.ops.gemm.cpu import ALGORITHMS
 from pretune.schema.aten.resize import operator_name
+from pretune.torch.eager.layers.gates import _GATED_FUNCTIONAL
 from pretune.torch.operators import ADAPTERS
 from tests.support.opinfo import check, check_part
 from tests.support.opinfo_cases import Case, Sample, Source
@@ -59,6 +60,38 @@ def scaled_mm_v2(a, b, scale_a, scale_b, out_dtype=None, **out):
     return torch._scaled_mm_v2(a, b, *scales, None, torch.bfloat16, **out)
 
 
+def as_a_layer(name, order, *arguments, **named):
+    """Call the function's gate as a layer does: with every argument, in order."""
+    defaults = {"padding": 0, "output_padding": 0, "dilation": 1, "groups": 1, "momentum": 0.1, "eps": 1e-5}
+    defaults |= {"ceil_mode": False, "training": False, "count_include_pad": True}
+    given = defaults | dict(zip(order.split(), arguments, strict=False)) | named | {"return_indices": False}
+    given["stride"] = given.get("stride") or given.get("kernel_size", 1)
+    given |= {key: given[key].detach() for key in ("running_mean", "running_var") if given.get(key) is not None}
+    values, gate = [given.get(key) for key in order.split()], getattr(_GATED_FUNCTIONAL, name)
+    if name.startswith("max"):
+        return gate(*values[:-2], ceil_mode=values[-2], return_indices=False)
+    return gate(*values)
+
+
+def gated(name, order, serves, **options):
+    return Source(F + name, serves, call=partial(as_a_layer, name, f"input {order}"), gated=True, **options)
+
+
+CONVOLVING, POOLING = "weight bias stride padding", "kernel_size stride padding"
+GATED = [
+    gated("linear", "weight bias", "addmm mm", plain=18),
+    *(gated(f"conv{axes}d", f"{CONVOLVING} dilation groups", both("convolution"), plain=8) for axes in AXES),
+    *(gated(f"conv_transpose{axes}d", f"{CONVOLVING} output_padding groups dilation", both("convolution"))
+      for axes in AXES),
+    *(gated(f"max_pool{axes}d", f"{POOLING} dilation ceil_mode return_indices", both(f"max_pool{axes}d_with_indices"),
+            plain=10, alike=16) for axes in (2, 3)),
+    *(gated(f"avg_pool{axes}d", f"{POOLING} ceil_mode count_include_pad divisor_override", both(f"avg_pool{axes}d"),
+            plain=8) for axes in (2, 3)),
+    gated("batch_norm", "running_mean running_var weight bias training momentum eps", both("native_batch_norm"),
+          plain=8, **NORM),
+    gated("layer_norm", "normalized_shape weight bias eps", both("native_layer_norm"), **NORM),
+    gated("group_norm", "num_groups weight bias eps", both("native_group_norm"), **NORM),
+]  # fmt: skip
 SOURCES = [
     Source(F + "scaled_dot_product_attention", "scaled_dot_product_attention", 6, ("bf16", "f16", "f32"),
            plain=13, aligned=True, compound=True, own_gradients=True),
@@ -103,6 +136,7 @@ SOURCES = [
     *(Source(f"nn.{kind}Pool{axes}d") for kind in ("Max", "Avg") for axes in (1, 2, 3)),
     Source("nn.MultiheadAttention", "mm", dtypes=WIDE, compound=True, own_gradients=True),
     Source("nn.TransformerEncoderLayer", "mm", dtypes=WIDE, compound=True, own_gradients=True),
+    *(source._replace(most=6) for source in GATED),
 ]  # fmt: skip
 
 
@@ -130,6 +164,11 @@ def child():
 
     yield run
     started().shutdown()
+
+
+def test_every_gate_has_samples():
+    gates = {name for name, value in vars(_GATED_FUNCTIONAL).items() if callable(value) and name[0] != "_"}
+    assert {source.name.removeprefix(F) for source in GATED} == gates
 
 
 def test_every_operator_is_one_that_some_samples_must_have_served():

@@ -14,6 +14,7 @@ from pretune.schema.problem import Problem
 from pretune.torch.eager.attention.override import AttentionOverride
 from pretune.torch.eager.composite import CompositeOverride
 from pretune.torch.eager.hand_back import HandBack
+from pretune.torch.eager.layers.gates import Gates
 from pretune.torch.eager.override import Override
 from pretune.torch.operators import ADAPTERS
 from pretune.torch.sites.call_counts import CallCounts
@@ -36,7 +37,10 @@ class Installation:
         self.counts, self._retired = CallCounts(), deque[Route](maxlen=MOST_ROUTES)
         names = [name for name, adapter in ADAPTERS.items() if device == "cuda" or not adapter.gpu_only]
         self.operators = {name: Operator(name, router, self._learn, self._retire) for name in names}
-        self._hand_back = HandBack(lambda: None, allowed=hands_back)
+        self._hand_back = HandBack(lambda: self.gates.settle(), allowed=hands_back)
+        self.gates: Gates = Gates(self.operators, device, self._hand_back.note_new_layer)
+        if not recorder:  # which sees every call in the overrides
+            self.gates.install()
         self.overrides = self._hand_back.overrides = [
             _OVERRIDES.get(name, Override)(operator, device, self._hand_back.note_call)
             for name, operator in self.operators.items()
@@ -57,8 +61,10 @@ class Installation:
         for operator in self.operators.values():
             operator.is_on = on
         self._hand_back.switch(on=on)
+        self.gates.switch(on=on)
 
     def settle(self) -> list[Route]:
+        self.gates.settle()
         routes = [self._retired.popleft() for _ in range(len(self._retired))]
         routes += [route for operator in self.operators.values() for route in operator.routes.values()]
         return self.counts.settle(routes, self.router.executors)
@@ -67,8 +73,7 @@ class Installation:
         """Restore PyTorch's kernels, and report."""
         if self._closed.is_set():
             return
-        self._closed.set()
-        self.switch(on=False)
+        self.abandon()
         if self._keeper:
             self._keeper.join()
             self.router.close()
@@ -84,9 +89,10 @@ class Installation:
                 print("\n".join(f"pretune: {line}" for line in self._summary()), file=sys.stderr)
 
     def abandon(self) -> None:
-        """In a forked child, where our threads are gone and our connections are the parent's."""
+        """Only restore PyTorch: in a forked child our threads are gone, and our connections are the parent's."""
         self._closed.set()
         self.switch(on=False)
+        self.gates.remove()
 
     def _learn(self, name: str, arguments: Any, named: dict[str, Any]) -> Route:
         if self._keeper is None:

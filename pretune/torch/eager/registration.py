@@ -32,8 +32,7 @@ class Registration:
         return self._library is not None
 
     def is_contested(self) -> bool:
-        """Whether another library has overridden the operator, before us or since."""
-        return not all(any(own in place for own in _OWN_PLACES) for place in self._places())
+        return is_contested(self._name, self._key)
 
     def install(self) -> None:
         if self.installed or self.is_contested():
@@ -48,7 +47,7 @@ class Registration:
 
     def remove(self) -> None:
         """Under a later override ours stays, since that one may have kept it as the original to fall back on."""
-        if self.installed and __file__ in self._places()[0]:
+        if self.installed and __file__ in _places(self._name, self._key)[0]:
             # This may run inside a call of the kernel, which the dispatcher would free under it.
             self._ours = _kernel(self._name, self._key)
             self._library.reset()
@@ -56,9 +55,15 @@ class Registration:
             if _holders.get((self._name, self._key)) is self:
                 del _holders[self._name, self._key]
 
-    def _places(self) -> list[str]:
-        """Where each of the operator's kernels was registered, the active one first."""
-        return re.findall(rf"^{self._key}(?: \(inactive\))?: (.*?) ::", C._dispatch_dump(f"aten::{self._name}"), re.M)
+
+def is_contested(name: str, key: str) -> bool:
+    """Whether another library has overridden the operator, before us or since."""
+    return not all(any(own in place for own in _OWN_PLACES) for place in _places(name, key))
+
+
+def _places(name: str, key: str) -> list[str]:
+    """Where each of the operator's kernels was registered, the active one first."""
+    return re.findall(rf"^{key}(?: \(inactive\))?: (.*?) ::", C._dispatch_dump(f"aten::{name}"), re.M)
 
 
 def _kernel(name: str, key: str) -> Callable[..., Any]:

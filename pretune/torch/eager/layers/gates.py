@@ -1,0 +1,175 @@
+"""The gates between the layers of torch.nn and the functions that they call.
+
+A layer's file calls `F.linear` or the like, and there `F` is replaced by a module of gates. No class and no instance
+changes, so all that a layer does before that call is still PyTorch's own code, and no copy or pickle holds ours.
+"""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from pretune.schema.aten import NotServed
+from pretune.schema.errors import BadInput
+from pretune.torch.eager.layers import casts
+from pretune.torch.eager.layers.calls import GATED, BatchNorm, LayerCall
+from pretune.torch.eager.layers.layer import Layer
+from pretune.torch.eager.registration import is_contested
+from pretune.torch.internals import (
+    C,
+    conv_switches,
+    gemm_switches,
+    hidden_from_dynamo,
+    is_plain,
+    is_transformed,
+    overload,
+    scripted_as,
+)
+from pretune.torch.operators.adapter import plain_switches
+from pretune.torch.sites.site import MOST_ROUTES, Arguments, Operator, Site, are_plain
+
+_CALLS = {name: call for gated in GATED.values() for name, call in gated.items()}
+_MODULES = [getattr(torch.nn.modules, name) for name in GATED]
+_PYTORCHS = {name: getattr(functional, name) for name in _CALLS}
+_SWITCHES = {"linear": gemm_switches, "conv": conv_switches}
+_USUAL_KEYS = C.DispatchKeySet(C.DispatchKey.BackendSelect).add(C.DispatchKey.ADInplaceOrView)
+
+_layers: dict[str, dict[torch.Size, tuple[Layer, ...]]] = {name: {} for name in _CALLS}  # by the input's shape
+_open: "Gates | None" = None
+
+
+def _gate(name: str) -> Callable[..., Any]:
+    layers, in_mode = _layers[name], C._is_torch_function_mode_enabled
+
+    @hidden_from_dynamo
+    def gate(*arguments: Any, **named: Any) -> Any:
+        if not is_dynamo_compiling() and _open and type(x := arguments[0]) is Tensor and not (in_mode() or x.is_nested):
+            given = (*arguments, *named.values()) if named else arguments
+            for layer in layers.get(x.shape, ()):
+                if layer.matches(given):
+                    break
+            else:
+                layer = None
+            if layer and layer.passed < layer.review_at:
+                layer.passed += 1
+            elif (gates := _open) and (y := gates.run(name, layer, given)) is not None:
+                return y
+        return getattr(functional, name)(*arguments, **named)
+
+    return scripted_as(gate, _PYTORCHS[name])
+
+
+_GATED_FUNCTIONAL = ModuleType(f"{__name__}.functional")
+vars(_GATED_FUNCTIONAL).update({name: _gate(name) for name in _CALLS}, __getattr__=partial(getattr, functional))
+
+
+class Gates:
+    def __init__(self, operators: Mapping[str, Operator], device: str, on_new_layer: Callable[[], None]) -> None:
+        self._device, self._on_new_layer = device, on_new_layer
+        self._sites = {name: Site(it, getattr(torch, name, None) or overload(name)) for name, it in operators.items()}
+        self._switches = {name: _SWITCHES.get(kind, plain_switches) for kind, gated in GATED.items() for name in gated}
+        self._all: deque[tuple[str, torch.Size, Layer]] = deque()  # the oldest first
+        self._is_free = lru_cache(256)(self._is_free_now)
+        for layers in _layers.values():
+            layers.clear()
+
+    def install(self) -> None:
+        for module in _MODULES:
+            module.F = _GATED_FUNCTIONAL if module.F is functional else module.F
+        if torch.clear_autocast_cache is C.clear_autocast_cache:
+            torch.clear_autocast_cache = casts.clear_autocast_cache
+
+    def remove(self) -> None:
+        for module in _MODULES:
+            module.F = functional if module.F is _GATED_FUNCTIONAL else module.F
+        if torch.clear_autocast_cache is casts.clear_autocast_cache:
+            torch.clear_autocast_cache = C.clear_autocast_cache
+        casts.forget()
+
+    def switch(self, *, on: bool) -> None:
+        """They stay in place, or compiled code would be compiled again."""
+        global _open
+        _open = self if on else None
+
+    def settle(self) -> None:
+        for _, _, layer in list(self._all):
+            layer.settle()
+
+    def run(self, name: str, layer: Layer | None, arguments: Arguments) -> Tensor | None:
+        """`layer` is the latest with such arguments. Gives None if PyTorch has to make the call."""
+        function = getattr(functional, name)
+        if function is not _PYTORCHS[name] or is_transformed() or C._is_tracing():
+            return None
+        narrow = C.get_autocast_dtype(self._device) if C.is_autocast_enabled(self._device) else None
+        state = narrow, self._switches[name](narrow or arguments[0].dtype), len(torch.library._impls)
+        if layer is None or layer.state != state:
+            layer = self._layer(name, arguments, state)
+        if layer is None:
+            return None
+        y = layer.run(function, arguments)
+        if y is None:
+            layer.passed += 1
+        return y
+
+    def _layer(self, name: str, arguments: Arguments, state: tuple[Any, ...]) -> Layer | None:
+        layers, shape = _layers[name], arguments[0].shape
+        known = layers.get(shape, ())
+        layer = next((each for each in known if each.state == state and each.matches(arguments)), None)
+        if layer is None:
+            tensors = [each for each in arguments if isinstance(each, Tensor)]
+            if not (are_plain(map(type, arguments)) and all(map(is_plain, tensors))):
+                return None
+            layer = Layer(arguments, state, BatchNorm.varying if name == "batch_norm" else None)
+            if not layer.matches(arguments):  # as with one tensor in two places
+                return None
+            if all(each.device.type == self._device for each in tensors) and _is_dispatched_as_usual(layer.trains):
+                with suppress(BadInput, RuntimeError, TypeError, ValueError):  # PyTorch has its own words for those
+                    layer.bind(partial(self._call, name), self._sites, arguments, self._cast_to(name, state[0]))
+                self._on_new_layer()
+            self._all.append((name, shape, layer))
+        layers[shape] = (layer, *(each for each in known if each is not layer))
+        if len(self._all) > MOST_ROUTES:
+            self._forget(*self._all.popleft())
+        return layer
+
+    def _cast_to(self, name: str, narrow: torch.dtype | None) -> torch.dtype | None:
+        call: Any = _CALLS[name]
+        policy = (call.func if isinstance(call, partial) else call).autocast
+        if narrow is None or policy == "narrow":
+            return narrow
+        if not C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{self._device.upper()}"):
+            return None
+        if policy is None:
+            raise NotServed("calls that autocast casts in an unknown way")
+        return torch.float32
+
+    def _call(self, name: str, *arguments: Any) -> LayerCall:
+        call = _CALLS[name](*arguments)
+        if not self._is_free(name, call.operators, len(torch.library._impls)):
+            raise NotServed("calls that another library has overridden")
+        return call
+
+    def _is_free_now(self, name: str, operators: tuple[str, ...], _overrides_so_far: int) -> bool:
+        function, key = _PYTORCHS[name], self._device.upper()
+        if (function.__module__ or "").partition(".")[0] != "torch" or hasattr(function, "__wrapped__"):
+            return False
+        names = (name, f"{name}.input", *operators)
+        return not any(is_contested(each, level + key) for each in names for level in ("", "Autograd"))
+
+    def _forget(self, name: str, shape: torch.Size, layer: Layer) -> None:
+        layer.settle()
+        if others := tuple(each for each in _layers[name].pop(shape, ()) if each is not layer):
+            _layers[name][shape] = others
+
+
+def _is_dispatched_as_usual(trains: bool) -> bool:
+    """Whether this thread adds no step to PyTorch's dispatch, and leaves none out that the call needs."""
+    is_below_autograd = C._dispatch_tls_is_dispatch_key_excluded(C.DispatchKey.AutogradOther)
+    return not ((C._dispatch_tls_local_include_set() - _USUAL_KEYS).raw_repr() or (trains and is_below_autograd))

@@ -1,0 +1,175 @@
+"""The site of all layers that make the same call: whether it is served, and its two passes if it is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from pretune.torch.binding import OUT_OF_MEMORY
+from pretune.torch.eager.layers.calls import LayerCall
+from pretune.torch.eager.layers.casts import cast, is_cast
+from pretune.torch.internals import C, is_plain, is_transformed, is_under_hooks, tensor_guard
+from pretune.torch.sites.routes import Route
+from pretune.torch.sites.site import Arguments, Site
+
+LEAST_SAVED_IN_TRAINING_US = 5.0  # a backward pass in Python has to be worth something
+_MOST_BETWEEN_REVIEWS = 64  # calls, of a layer that is not served
+_TWINS = {"native_batch_norm": "cudnn_batch_norm", "native_batch_norm_backward": "cudnn_batch_norm_backward"}
+
+
+def _matcher(model: Arguments, places: list[int], varying: int | None) -> Callable[[Arguments], bool]:
+    """Tells calls with such arguments, under the same modes of the dispatcher. Every call of a layer runs it."""
+    absent = [place for place, each in enumerate(model) if each is None]  # comparing a tensor with None is slow
+    others = [place for place in range(len(model)) if place not in (*places, *absent, varying)]
+    tensors_of = itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
+    options_of = itemgetter(*others) if others else len
+    has_tensors, options = tensor_guard(*tensors_of(model)), deepcopy(options_of(model))
+    is_grad_enabled, records = C.is_grad_enabled, C.is_grad_enabled()
+
+    def matches(given: Arguments) -> bool:
+        for place in absent:
+            if given[place] is not None:
+                return False
+        return has_tensors(*tensors_of(given)) and is_grad_enabled() is records and options_of(given) == options
+
+    return matches
+
+
+class Layer:
+    """It leaves its calls to PyTorch unless it is bound."""
+
+    def __init__(self, arguments: Arguments, state: tuple[Any, ...], varying: int | None) -> None:
+        self._places = [place for place, each in enumerate(arguments) if isinstance(each, Tensor)]
+        self.matches, self.state = _matcher(arguments, self._places, varying), state
+        self.trains = C.is_grad_enabled() and any(arguments[place].requires_grad for place in self._places)
+        self.passed = self.review_at = self._counted = 0  # calls that PyTorch made
+        self._routes: list[tuple[Site, Route]] = []  # the forward pass's first
+        self._casts: list[int] = []
+        self._is_served = False
+
+    def bind(self, call: Callable[..., LayerCall], sites: Mapping[str, Site], arguments: Arguments, dtype: Any) -> None:
+        """`dtype` is what autocast casts the arguments to, if it does."""
+        self._casts, self._dtype = [at for at in self._places if dtype and is_cast(arguments[at], dtype)], dtype
+        self._sites, arguments = sites, self._as_if_cast(arguments)
+        self.call = call(*arguments)
+        self._site = sites[self.call.operators[0]]
+        with torch.no_grad():
+            self._route = self._site.route(self.call.forward(*arguments), {})
+        self._routes, self._lacks_backward = [(self._site, self._route)], self.trains
+
+    def run(self, function: Callable[..., Tensor], arguments: Arguments) -> Tensor | None:
+        """None if PyTorch has to make the call. Checkpointing repeats a call under hooks, and needs the same saved
+        tensors whether or not a plan has come since, so those calls are always PyTorch's."""
+        if not (self._is_served or self._review(arguments)) or (self.trains and is_under_hooks()):
+            return None
+        if self._casts:
+            arguments = list(arguments)
+            for place in self._casts:
+                arguments[place] = cast(arguments[place], self._dtype)
+        results = self._site.serve(self._route, self.call.launched(*arguments), {})
+        if results is None and not (self.trains and self.call.is_separable):
+            return None
+        if not self.trains:
+            return self.call.output(results)
+        if results is None and self._site.operator.under_override is None:
+            self._route.count()
+        y: Tensor = _record(self, (function, results), *arguments)
+        return y
+
+    def settle(self) -> None:
+        """Count the calls that PyTorch made where no override did. A backward pass is taken to follow in training."""
+        calls = self.passed - self._counted
+        self._counted += calls
+        for site, route in self._routes:
+            twin = self._sites.get(_TWINS.get(site.operator.name, ""), site)
+            if site.operator.under_override is None or twin.operator.under_override is None:
+                route.calls += calls
+
+    def _review(self, arguments: Arguments) -> bool:
+        """Whether to serve the layer from now on."""
+        self.review_at = self.passed + min(_MOST_BETWEEN_REVIEWS, self.passed // 4)
+        if not self._routes:
+            return False
+        for site, route in self._routes:
+            if self.passed >= route.build_at:
+                site.operator.router.build(route)
+        if self._route.wants_check or (self._lacks_backward and self._route.bound):
+            with suppress(*OUT_OF_MEMORY):
+                self._look_ahead(self._as_if_cast(arguments))
+        routes = [route for _, route in self._routes]
+        planned = [route for route in routes if route.serving or route.wants_check]
+        if not planned or self._lacks_backward or not (self.call.is_separable or planned == routes):
+            return False
+        is_needed = not self.trains or any(route.must_stay or route.spared_build_us for route in planned)
+        self._is_served = is_needed or sum(route.saved_us for route in planned) >= LEAST_SAVED_IN_TRAINING_US
+        self.review_at = 0 if self._is_served else self.review_at
+        return self._is_served
+
+    def _look_ahead(self, arguments: Arguments) -> None:
+        """Check the forward pass's route, and find the backward pass's, on tensors that hold no values."""
+        wanted = [isinstance(each, Tensor) and each.requires_grad for each in arguments]
+        found: list[tuple[Site, Route]] = []
+
+        def look_up(name: str, *given: Any) -> Any:
+            found.append((self._sites[name], self._sites[name].route(given, {})))
+            return None if name == "mm" else (None, None, None)
+
+        with torch.no_grad():
+            if self._route.wants_check:
+                self._route.check(self.call.forward(*arguments), {})
+            if not (self._lacks_backward and self._route.bound):
+                return
+            layouts = self._route.bound[0].results
+            made = tuple(arguments[0].new_empty_strided(shape, strides, dtype=it) for shape, strides, it in layouts)
+            results = made if len(made) > 1 else made[0]
+            grad, saved = self.call.output(results), self.call.saved(arguments, results)
+            self.call.backward(lambda name: partial(look_up, name), wanted, grad, *saved)
+        self._routes, self._lacks_backward = [self._routes[0], *found], False
+
+    def _as_if_cast(self, arguments: Arguments) -> Arguments:
+        return [each.to(self._dtype) if place in self._casts else each for place, each in enumerate(arguments)]
+
+    def gradients(self, context: Any, grad: Tensor) -> Sequence[Tensor | None]:
+        wanted, sites = context.needs_input_grad[2:], self._sites
+        if is_dynamo_compiling() or type(grad) is not Tensor or is_transformed():
+            return self.call.backward(lambda name: sites[name].original, wanted, grad, *context.saved_tensors)
+        if not _engine.is_checkpoint_valid():  # only some inputs' gradients were asked for
+            nodes = dict(zip(self._places, context.next_functions, strict=True))
+            wanted = [each and _is_needed(nodes[place][0]) for place, each in enumerate(wanted)]
+        is_usual = is_plain(grad) and not C.is_grad_enabled() and not C._is_torch_function_mode_enabled()
+        if is_usual and C._is_any_autocast_enabled():  # which would cast PyTorch's products
+            is_usual = self._dtype is not None or not self.call.is_separable
+        aten = (lambda name: sites[name].call) if is_usual else (lambda name: sites[name].original)
+        return self.call.backward(aten, wanted, grad, *context.saved_tensors)
+
+
+def _is_needed(node: Any) -> bool:
+    try:
+        return bool(C._will_engine_execute_node(node))
+    except RuntimeError:  # it refuses to say so of a leaf whose gradient is to be returned
+        return True
+
+
+class _Served(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, layer: Layer, made: tuple[Callable[..., Tensor], Any], *arguments: Any) -> Any:
+        function, results = made
+        context.layer, context.count = layer, len(arguments)
+        context.set_materialize_grads(False)
+        context.save_for_backward(*layer.call.saved(arguments, results))
+        return function(*arguments).detach() if results is None else layer.call.output(results)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor | None) -> Any:
+        found = () if grad is None else context.layer.gradients(context, grad)
+        return None, None, *found, *[None] * (context.count - len(found))
+
+
+_record = super(torch.autograd.Function, _Served).apply  # past the checks for transforms, under which no plan runs
+_engine = torch.autograd.Variable._execution_engine
