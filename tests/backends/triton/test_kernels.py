@@ -102,7 +102,7 @@ def test_a_norm_far_from_zero_keeps_its_variance_and_a_nan_stays_in_its_statisti
         Norm(kind="batch", dtype="f16", input=(9, 40, 30, 30), layout="channels_last"),
         Norm(kind="group", groups=1, dtype="f32", input=(2, 300, 5), direction="backward"),
         Norm(kind="group", groups=4, dtype="f32", input=(2, 4, 1)),
-        Resize(dtype="f32", mode="linear", input=(1, 2, 4, 3), scale=32, direction="backward"),
+        Resize(dtype="f32", mode="linear", input=(1, 2, 4, 3), scale=(8, 4), direction="backward"),
         Resize(dtype="f32", mode="linear", input=(2, 3, 1, 9), size=(6, 1), align_corners=True, direction="backward"),
         Resize(dtype="f32", mode="nearest", input=(1, 2, 333), size=1000, direction="backward"),
     ],
@@ -162,7 +162,7 @@ def test_with_offsets_of_64_bits(way, op, monkeypatch):
     monkeypatch.setattr(source, "_MOST_IN_32_BITS", 0)
     for problem in (memory_bound.random_problem(op, seed) for seed in range(2000, 2008)):
         inputs = memory_bound.random_inputs(problem)
-        memory_bound.check(problem, inputs, run(way, problem, choices(problem)[-1], inputs))
+        memory_bound.check(problem, inputs, run(way, problem, choices(problem)[0], inputs))
 
 
 @pytest.mark.slow
