@@ -60,9 +60,8 @@ class AttentionDispatch:
         if self.visits and ((bound and bound.in_range) or (self._is_one_of_many and not choice)):
             # cuDNN's plan for this very size is the fastest. Its build pays once the size stays, as it does in a graph.
             stays = route.calls > self._break_even_calls or C._cuda_isCurrentStreamCapturing()
-            is_slower = not (self._is_slight or isinstance(self._planned, PlannedAttention))
             self.kernel = self._planned or self._substitute
-            if stays or (is_slower and self.kernel and self.visits.has_come_before(route.calls)):
+            if stays or (self.kernel and not self._is_slight and self.visits.has_come_before(route.calls)):
                 self.kernel = None
         self.is_plan = self.kernel is not None and self.kernel is self._planned
 
