@@ -19,12 +19,12 @@ _DRAFT = ".pretune.part"
 
 
 @contextmanager
-def scratch_folder(kind: str, parent: str | None = None) -> Iterator[Path]:
-    """A folder `pretune-KIND-*` that only this user can enter, in TMPDIR by default. It holds one hidden file."""
-    for owner in Path(parent or tempfile.gettempdir()).glob(f"pretune-*/{_OWNER}"):
+def scratch_folder(kind: str) -> Iterator[Path]:
+    """A folder `pretune-KIND-*` that only this user can enter, in TMPDIR. It holds one hidden file."""
+    for owner in Path(tempfile.gettempdir()).glob(f"pretune-*/{_OWNER}"):
         _if_abandoned(owner, partial(shutil.rmtree, owner.parent))
     with (
-        tempfile.TemporaryDirectory(prefix=f"pretune-{kind}-", dir=parent, ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryDirectory(prefix=f"pretune-{kind}-", ignore_cleanup_errors=True) as folder,
         _owned(Path(folder, _OWNER + ".new")),
     ):
         Path(folder, _OWNER + ".new").rename(Path(folder, _OWNER))  # so that it is never seen unlocked

@@ -18,7 +18,7 @@ return 1
 
 
 class GpuLease:
-    """Held in two places: in Redis for the fleet, and on the machine for fleets that have a Redis each.
+    """Held in two places: in Redis for the fleet, and on the machine for commands with another Redis or none.
 
     On the machine it is the name of an abstract socket, which has no file or owner and is freed when its process dies.
     Such names are per network namespace, so that is the holder in Redis: whoever has the name succeeds a dead holder

@@ -8,9 +8,9 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Self, TextIO
+from typing import Self
 
 import msgspec
 
@@ -18,7 +18,7 @@ from pretune import settings
 from pretune.jobs.fleet import Fleet
 from pretune.worker import children
 from pretune.worker.device.process import DeviceName
-from pretune.worker.vitals import DEFAULT_LEASE_S, Report, WorkerOptions
+from pretune.worker.vitals import Report, WorkerOptions
 
 STOP_S = 9
 RESTART_PAUSE_S = 1
@@ -29,13 +29,12 @@ log = logging.getLogger(__name__)
 class WorkerProcess:
     """One device's worker, through all its restarts."""
 
-    def __init__(self, options: WorkerOptions, fleet: Fleet, output: TextIO | None) -> None:
+    def __init__(self, options: WorkerOptions, fleet: Fleet) -> None:
         self.options = options
         self.report = Report("starting")
         self.process: subprocess.Popen[bytes] | None = None
         self._env = {"PRETUNE_URL": fleet.url, "PRETUNE_BROKER_URL": fleet.broker_url} | fleet.plans.keyring.environment
         self._env["PRETUNE_BASELINE"] = settings.load().checked_baseline()
-        self._output = output
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._reader, False)
         self._unread = b""
@@ -73,8 +72,6 @@ class WorkerProcess:
             env=self._env,
             when_orphaned=signal.SIGTERM,
             pass_fds=[self._writer],
-            stdout=self._output,
-            stderr=self._output,
         )
 
     def _read_reports(self, now: float) -> None:
@@ -99,18 +96,11 @@ class Launcher:
     """Use it in a `with` block, and call `poll` from the main thread at least once a second."""
 
     def __init__(
-        self,
-        fleet: Fleet,
-        devices: Sequence[DeviceName],
-        *,
-        lease_s: float = DEFAULT_LEASE_S,
-        pool: str | None = None,
-        json_logs: bool = False,
-        output: TextIO | None = None,
+        self, fleet: Fleet, devices: Sequence[DeviceName], *, lease_s: float, pool: str | None, json_logs: bool
     ) -> None:
         stem = f"{socket.gethostname()}-{secrets.token_hex(3)}"
         self.slots = [
-            WorkerProcess(WorkerOptions(f"{stem}-{device}", device, lease_s, pool, json_logs), fleet, output)
+            WorkerProcess(WorkerOptions(f"{stem}-{device}", device, lease_s, pool, json_logs), fleet)
             for device in devices
         ]
 
@@ -119,17 +109,12 @@ class Launcher:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.stop(list(self.reports))
-
-    def stop(self, devices: Collection[DeviceName]) -> None:
-        """For good. Their jobs go back to the queue."""
-        stopping = [slot for slot in self.slots if slot.options.device in devices]
-        self.slots = [slot for slot in self.slots if slot not in stopping]
-        for slot in stopping:
+        """Their jobs go back to the queue."""
+        for slot in self.slots:
             if slot.process is not None:
                 slot.process.terminate()
         deadline = time.monotonic() + STOP_S
-        for slot in stopping:
+        for slot in self.slots:
             slot.close(deadline)
 
     def poll(self, wait_s: float = 0) -> None:
