@@ -9,7 +9,7 @@ from typing import Any, Self, TypedDict, Unpack, cast
 
 from pretune import settings
 from pretune.cache.misses import MAX_CALLS, count_newer
-from pretune.jobs.fleet import Fleet, open_fleet, plain_errors
+from pretune.jobs.fleet import open_fleet, plain_errors
 from pretune.jobs.job import MAX_WORKSPACE_LIMIT, PRIORITIES, Priority
 from pretune.producer import misses
 from pretune.producer.batch import Batch
@@ -67,10 +67,10 @@ def make_order(options: SubmitOptions, effort: Effort = "standard", priority: Pr
 class Producer:
     """Queues work on the fleet at `url`, by default PRETUNE_URL. Its methods raise PretuneError, or BadInput."""
 
-    def __init__(self, url: str | Fleet | None = None) -> None:
-        if not isinstance(url, str | Fleet | None):
+    def __init__(self, url: str | None = None) -> None:
+        if not isinstance(url, str | None):
             raise BadInput(f"url: expected text, got {type(url).__name__}")
-        self.fleet = url if isinstance(url, Fleet) else open_fleet(settings.load(url))
+        self.fleet = open_fleet(settings.load(url))
 
     def __enter__(self) -> Self:
         return self

@@ -155,7 +155,8 @@ def _notes(first: Start, step: Difference | None, *, started_again: bool) -> lis
 
 
 def why_untimed(start: Start) -> str:
-    return _obstacle(start) or f"only {min(report.steps for report in start)} steps were seen"
+    steps = min(report.steps for report in start)
+    return _obstacle(start) or (f"only {steps} steps were seen" if steps else "the program has no steps")
 
 
 def _calls(start: Start) -> dict[str, int]:

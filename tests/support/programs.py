@@ -25,13 +25,6 @@ def write_python_command(path, *arguments, variables=""):
     path.chmod(0o755)
 
 
-def wrap_program(name, code, folder):
-    """A PATH on which `name` first runs Python `code`, which may change `sys.argv`, and then the real program."""
-    code = f"import os, sys\ndel sys.argv[0]\n{code}\nos.execv(sys.argv[0], sys.argv)"
-    write_python_command(folder / name, "-I", "-c", code, need_program(name))
-    return f"{folder}{os.pathsep}{os.environ['PATH']}"
-
-
 def need_module(name):
     """The imported module. Without it the test is skipped, or fails if CI=true."""
     try:
