@@ -2,8 +2,8 @@
 
     python -m benchmarks.host_time
 
-PyTorch, pretune and PyTorch again take turns in this process, so `control` is the noise in `speedup`. Turns begin at
-pretune's third step. A served layer runs the libraries' first choice under a made-up time, since only its launch is
+PyTorch, pretune and PyTorch again take turns in this process, so `control` is the noise in `speedup`. A model's turns
+begin at its third step with pretune, unless it is replayed. A served layer runs the libraries' first choice under a made-up time, since only its launch is
 measured. The models are really tuned, within the budget. `--device cpu` tries the script on tiny models.
 """
 
@@ -31,7 +31,6 @@ LAYERS = {
     "linear": (partial(nn.Linear, 256, 256), (4, 16, 256)),
     "conv": (partial(nn.Conv2d, 64, 64, 3, padding=1, bias=False), (2, 64, 8, 8)),
 }
-SETTLING_STEPS = 110  # in which a step of inference has its overrides judged
 
 
 def stepper(model, inputs, *, trains):
@@ -157,7 +156,7 @@ def main(device, budget, homes):
 
     replays = {"": "auto", ", replayed": "always"} if gpu else {"": "auto"}
     for name, step in layer_steps(device):
-        report(f"{name}, unserved", "empty", step, 10, 15, SETTLING_STEPS if "inference" in name else 2)
+        report(f"{name}, unserved", "empty", step, 10, 15, 6)
         os.environ["PRETUNE_HOME"] = str(homes / "made up")
         keep(*winners(device, recorded(device, step)[1]))
         for suffix, replay in replays.items():
@@ -172,7 +171,7 @@ def main(device, budget, homes):
     problems.tune(effort="quick", budget=budget, **({} if gpu else {"device": "cpu"}))
     for name, step in steps.items():
         for suffix, replay in replays.items() if "inference" in name else [("", "auto")]:
-            report(f"{name}, tuned{suffix}", "tuned", step, 3, 7, 30 if "inference" in name else 2, replay=replay)
+            report(f"{name}, tuned{suffix}", "tuned", step, 3, 7, 2 if replay == "auto" else 30, replay=replay)
 
 
 if __name__ == "__main__":

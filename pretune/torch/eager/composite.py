@@ -1,10 +1,8 @@
 """The override of a composite operator, which PyTorch takes apart before autograd except in `inference_mode`."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
-from pretune.torch.eager.override import Override
+from pretune.torch.eager.override import OnCall, Override
 from pretune.torch.eager.registration import Registration
 from pretune.torch.internals import is_plain, is_transformed, overload
 from pretune.torch.sites.site import Arguments, Named, Operator
@@ -13,7 +11,7 @@ from pretune.torch.sites.site import Arguments, Named, Operator
 class CompositeOverride(Override):
     """What serves the call has to record its backward pass too."""
 
-    def __init__(self, operator: Operator, device: str, on_call: Callable[[bool], None]) -> None:
+    def __init__(self, operator: Operator, device: str, on_call: OnCall) -> None:
         super().__init__(operator, device, on_call)
         self._before_autograd = Registration(self.name, f"Autograd{device.upper()}", self.call)
 

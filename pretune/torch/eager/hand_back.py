@@ -8,12 +8,18 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from torch.nn import Parameter
+
 from pretune.torch.eager.override import Override
 from pretune.torch.internals import C, hidden_from_dynamo
 from pretune.torch.sites.routes import Route
+from pretune.torch.sites.site import Arguments
 
-PERIOD_CALLS = 1024  # of all overrides together. A period also ends with a backward pass
-_PATIENCE_GROWS = 8
+# Operators are judged after each period. That is a step, which has ended when a backward pass has or when its first
+# weight comes again, or else this many calls of all overrides together.
+PERIOD_CALLS = 1024
+_LEAST_STEP_CALLS = 32  # a weight that comes again sooner is one of a loop within the step
+_PATIENCE_GROWS = 8  # times, whenever an operator is handed back again
 
 _errands: deque[Callable[[], None]] = deque()
 _callers = weakref.WeakSet[threading.Thread]()  # other than the main one
@@ -47,7 +53,7 @@ class HandBack:
         self.overrides: list[Override] = []
         self._before_change, self._allowed = before_change, allowed
         self._is_on = self._in_backward = False
-        self._calls = self._new_layers = 0
+        self._calls = self._new_layers = self._first_weight = 0
         self._patience: dict[Override, int] = {}  # for how many new layers it stays handed back the next time
         self._until: dict[Override, int] = {}
         self._main = threading.main_thread().ident
@@ -58,13 +64,17 @@ class HandBack:
         for override in self.overrides:
             self._register(override)
 
-    def note_call(self, is_due: bool) -> None:
+    def note_call(self, arguments: Arguments, is_due: bool) -> None:
         was_in_backward, self._in_backward = self._in_backward, C._current_graph_task_id() != -1
-        if not self._in_backward and threading.get_ident() != self._main:
-            _callers.add(threading.current_thread())
         self._calls += 1
-        if self._allowed and (is_due or self._calls >= PERIOD_CALLS or was_in_backward > self._in_backward):
-            self._calls = 0
+        if not self._in_backward:
+            if threading.get_ident() != self._main:
+                _callers.add(threading.current_thread())
+            weight = next((id(each) for each in arguments if type(each) is Parameter), 0)
+            is_due |= was_in_backward or (0 < weight == self._first_weight and self._calls >= _LEAST_STEP_CALLS)
+            self._first_weight = weight if is_due else self._first_weight or weight
+        if self._allowed and (is_due or self._calls >= PERIOD_CALLS):
+            self._calls, self._first_weight = 0, self._first_weight if is_due else 0
             for override in self.overrides:
                 if reason := override.judge():
                     self._hand_back(override, reason)

@@ -13,10 +13,11 @@ MOST_SIGNATURES_AWAITED = 64  # an operator that has met this many is judged alt
 _LOOKUP_US = 200.0  # the host's time for each further one
 _NOT_TUNED, _NO_GAIN, _TOO_LITTLE = "not tuned", "no plan beats PyTorch", "its plans save too little"
 
+OnCall = Callable[[Arguments, bool], None]  # takes a call's arguments, and whether its operator is due to be judged
+
 
 class Override(Site):
-    def __init__(self, operator: Operator, device: str, on_call: Callable[[bool], None]) -> None:
-        """`on_call` is told of each call, and of whether the operator is due to be judged."""
+    def __init__(self, operator: Operator, device: str, on_call: OnCall) -> None:
         self.name, self._on_call = operator.name, on_call
         self.registration = Registration(self.name, device.upper(), self.call)
         self._keys = C.DispatchKeySet(getattr(C.DispatchKey, device.upper()))  # by now no other key is left
@@ -54,10 +55,10 @@ class Override(Site):
         result = self.serve(route, arguments, named)
         if result is None:
             route.count()
-        self._charge(route, served=result is not None)
+        self._charge(route, arguments, served=result is not None)
         return self.original(*arguments, **named) if result is None else result
 
-    def _charge(self, route: Route, *, served: bool) -> None:
+    def _charge(self, route: Route, arguments: Arguments, *, served: bool) -> None:
         self.balance_us -= route.toll_us
         if served:
             self.balance_us += route.saved_us + route.spared_build_us
@@ -69,7 +70,7 @@ class Override(Site):
             self._has_news = True
         elif route.calls == 1 and not (served and self.operator.adapter.plans_each_size):
             self.balance_us -= _LOOKUP_US
-        self._on_call(is_new and len(self._met) == MOST_SIGNATURES_AWAITED)
+        self._on_call(arguments, is_new and len(self._met) == MOST_SIGNATURES_AWAITED)
 
     def _use(self, registration: Registration, *, on: bool) -> None:
         if registration.installed:

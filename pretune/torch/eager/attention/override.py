@@ -1,6 +1,6 @@
 """The override of scaled_dot_product_attention."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from pretune.schema.bounded import Recent
 from pretune.torch.eager.attention.dispatch import AttentionDispatch, Kernel
 from pretune.torch.eager.attention.new_lengths import BUILD_US, NewLengths
 from pretune.torch.eager.composite import CompositeOverride
+from pretune.torch.eager.override import OnCall
 from pretune.torch.internals import C, is_under_hooks
 from pretune.torch.operators.attention import is_ours_to_choose, signature
 from pretune.torch.sites.routes import Route
@@ -16,7 +17,7 @@ from pretune.torch.sites.site import MOST_ROUTES, Arguments, Named, Operator
 
 
 class AttentionOverride(CompositeOverride):
-    def __init__(self, operator: Operator, device: str, on_call: Callable[[bool], None]) -> None:
+    def __init__(self, operator: Operator, device: str, on_call: OnCall) -> None:
         super().__init__(operator, device, on_call)
         self._lengths, self._runs = NewLengths(), Recent[Hashable, Route](MOST_ROUTES)
         self._missed_forwards = False  # since the latest recomputation, as it was handed back
@@ -24,6 +25,8 @@ class AttentionOverride(CompositeOverride):
     def watch(self) -> None:
         super().watch()
         self._missed_forwards = True
+        for route in self.operator.routes.values():  # PyTorch made those passes, and has to repeat them
+            route.dispatch.kernel, route.dispatch.is_plan = None, False
 
     def takes(self, arguments: Arguments, named: Named) -> bool:
         return super().takes(arguments, named) and is_ours_to_choose()
@@ -41,7 +44,7 @@ class AttentionOverride(CompositeOverride):
             dispatch.visits.note_call(dispatch)
         if not dispatch.training or self._may_change(dispatch):
             dispatch.decide(route)
-        self._charge(route, served=dispatch.is_plan)
+        self._charge(route, arguments, served=dispatch.is_plan)
         y = None
         if dispatch.kernel:
             route.served += dispatch.is_plan  # first, since checkpointing ends a recomputation with an exception

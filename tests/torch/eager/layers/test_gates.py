@@ -455,12 +455,22 @@ def test_each_call_of_an_untuned_layer_is_counted_once_before_and_after_handing_
     layer, x = nn.Linear(16, 16).to(device), drawn(device, 8, 16).requires_grad_()
     pretune.torch.enable(device=device)
     with nullcontext() if trains else torch.no_grad():
-        for _ in range(steps := 30 if trains else 2500):
+        for _ in range(steps := 30 if trains else 300):
             y = layer(x)
             y.sum().backward() if trains else None
     stats = pretune.torch.stats()
     # But for the two gradients of the step in which the overrides leave.
     assert stats["missed"] == (3 * steps - 2 if trains else steps) and "addmm" in stats["handed_back"]
+
+
+def test_in_inference_the_overrides_leave_as_the_third_step_begins(device):
+    model, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(40))).to(device), drawn(device, 8, 16)
+    pretune.torch.enable(device=device)
+    with torch.no_grad():
+        model(model(x))
+        assert pretune.torch.stats()["handed_back"] == []
+        model[0](x)
+    assert pretune.torch.stats()["handed_back"] == ["addmm"]
 
 
 def test_a_layer_that_meets_a_new_size_has_the_operators_watched_again(device):
