@@ -17,6 +17,8 @@ OnCall = Callable[[Arguments, bool], None]  # takes a call's arguments, and whet
 
 
 class Override(Site):
+    must_return = False  # at new sizes, which only gates can tell of once it is handed back
+
     def __init__(self, operator: Operator, device: str, on_call: OnCall) -> None:
         self.name, self._on_call = operator.name, on_call
         self.registration = Registration(self.name, device.upper(), self.call)

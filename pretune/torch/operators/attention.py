@@ -1,4 +1,4 @@
-"""aten::scaled_dot_product_attention. `training` is added to its arguments, and `torch/attention` serves it."""
+"""aten::scaled_dot_product_attention. `training` is added to its arguments, and `eager/attention` serves it."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
 """Which of PyTorch's own kernels may take an untuned call in place of cuDNN, which builds a plan for each new size.
 
-No worker has verified these calls. So only the kinds that tests/torch/attention/test_substitutes.py covers are allowed.
+No worker has verified these calls. So only the kinds that test_substitutes.py covers are allowed.
 """
 
 from math import prod

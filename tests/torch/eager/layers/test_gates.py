@@ -351,6 +351,12 @@ def with_unusual_tensors(model, x):
         return found
 
 
+def with_other_layers(model):
+    """Whose functions have no gate, in files that have some."""
+    padded = nn.Conv1d(8, 8, 3, padding=1, padding_mode="reflect", device=model[0].weight.device)
+    return model.extend([padded, nn.MaxPool1d(2), nn.AvgPool2d(2), nn.AdaptiveAvgPool1d(2)])
+
+
 def graph_of(traced):
     return torch.tensor(list(str(traced.graph).encode()))
 
@@ -364,11 +370,11 @@ def exported(model, x):
 
 
 TRANSFORMS = {
-    "script": lambda model, x: torch.jit.script(model)(x),
+    "script": lambda model, x: torch.jit.script(with_other_layers(model))(x),
     "trace": lambda model, x: torch.jit.trace(model, x, check_trace=False)(x + 1),
     "fx": lambda model, x: graph_of(torch.fx.symbolic_trace(model[0])),
     "export": exported,
-    "compile": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True)(x),
+    "compile": lambda model, x: torch.compile(with_other_layers(model), backend="aot_eager", fullgraph=True)(x),
     "vmap": lambda model, x: torch.func.vmap(model)(torch.stack([x, x + 1])),
     "grad": lambda model, x: torch.func.grad(lambda x: model(x).sin().sum())(x),
     "dual": dual,
