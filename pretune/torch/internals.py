@@ -21,6 +21,7 @@ _PRECISIONS = ("none", "ieee", "tf32")
 _TF32_EXISTS = not settings.load().no_tf32
 
 C: Any = torch._C
+_compiler_state = torch._guards._TLS
 DTYPES = {getattr(torch, long): name for name, long in (LONG_NAMES | INTEGERS | {"bool": "bool"}).items()}
 TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 
@@ -104,6 +105,11 @@ def is_transformed() -> bool:
     """By vmap, forward-mode differentiation or a dispatch mode, none of which could see into a plan."""
     dual = torch.autograd.forward_ad._current_level >= 0
     return bool(C._are_functorch_transforms_active() or C._len_torch_dispatch_stack() or dual)
+
+
+def is_compiler_at_work() -> bool:
+    """On this thread. Its calls are then trials, by whose times it chooses padding and kernels for later runs too."""
+    return _compiler_state.__dict__.get("compile_context") is not None
 
 
 def is_under_hooks() -> bool:

@@ -207,6 +207,20 @@ def test_torch_compile_and_its_graph_breaks(device):
     check_served(device, step)
 
 
+@pytest.mark.filterwarnings("ignore")  # torch.compile's own
+def test_a_compilers_trials_are_not_recorded(device):
+    x, padded = normal(device, 5, 5), normal(device, 8, 8)
+
+    def backend(graph, _):
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            padded @ padded
+        return graph
+
+    assert [problem.m for problem in recorded(device, lambda: torch.compile(lambda: x @ x, backend=backend)())[1]] == [
+        5
+    ]
+
+
 def test_the_switches_choose_the_problem(device):
     model, x = small_model(device)
     assert {problem.dtype for problem in recorded(device, lambda: model(x))[1]} == {"f32"}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pretune.schema.bounded import Recent
-from pretune.torch.internals import C, hidden_from_dynamo
+from pretune.torch.internals import C, hidden_from_dynamo, is_compiler_at_work
 from pretune.torch.operators import ADAPTERS
 from pretune.torch.operators.adapter import PyTorchKernel
 from pretune.torch.sites.router import Router
@@ -59,7 +59,7 @@ class Site:
         return self.run(self.route(arguments, named), arguments, named)
 
     def takes(self, arguments: Arguments, named: Named) -> bool:
-        is_on = self.operator.is_on
+        is_on = self.operator.is_on and not is_compiler_at_work()
         return is_on and are_plain(map(type, arguments)) and (not named or are_plain(map(type, named.values())))
 
     def route(self, arguments: Arguments, named: Named) -> Route:
