@@ -3,8 +3,9 @@
     python -m benchmarks.host_time
 
 PyTorch, pretune and PyTorch again take turns in this process, so `control` is the noise in `speedup`. A model's turns
-begin at its third step with pretune, unless it is replayed. A served layer runs the libraries' first choice under a made-up time, since only its launch is
-measured. The models are really tuned, within the budget. `--device cpu` tries the script on tiny models.
+begin at its third step with pretune, unless it is replayed. A served layer runs the libraries' first choice under a
+made-up time, since only its launch is measured. The models are really tuned, within the budget. `--device cpu` tries
+the script on tiny models.
 """
 
 import os

@@ -140,8 +140,8 @@ class Gates:
         return layer
 
     def _cast_to(self, name: str, narrow: torch.dtype | None) -> torch.dtype | None:
-        call: Any = _CALLS[name]
-        policy = (call.func if isinstance(call, partial) else call).autocast
+        call: Any = getattr(_CALLS[name], "func", _CALLS[name])
+        policy = call.autocast
         if narrow is None or policy == "narrow":
             return narrow
         if not C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{self._device.upper()}"):

@@ -93,12 +93,13 @@ class Layer:
 
     def _review(self, arguments: Arguments) -> bool:
         """Whether to serve the layer from now on."""
-        self.review_at = self.passed + min(_MOST_BETWEEN_REVIEWS, self.passed // 4)
+        self.review_at = self.passed + min(_MOST_BETWEEN_REVIEWS, 4 * max(0, self.passed - 1))
         if not self._routes:
             return False
         for site, route in self._routes:
             if self.passed >= route.build_at:
                 site.operator.router.build(route)
+            self.review_at = int(min(self.review_at, route.build_at))
         if self._route.wants_check or (self._lacks_backward and self._route.bound):
             with suppress(*OUT_OF_MEMORY):
                 self._look_ahead(self._as_if_cast(arguments))

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import pretune.torch
 from pretune.torch.eager.layers import gates
 from tests.support.pytorch import DEVICES, assert_same, recorded, through_gates_alone, winners
+from tests.support.ranges import made_up
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
 
@@ -486,6 +487,19 @@ def test_a_layer_that_meets_a_new_size_has_the_operators_watched_again(device):
         was_handed_back = pretune.torch.stats()["handed_back"]
         (layer(drawn(device, rows, 16)) @ weight).sum().backward()
     assert was_handed_back == ["mm", "addmm"] and pretune.torch.stats()["handed_back"] == []
+
+
+def test_a_new_size_of_a_range_is_built_once_for_all_layers_when_it_has_repaid_that(device):
+    if device == "cuda":
+        pytest.skip("the range is made up for the cpu target")
+    layers, x = [nn.Linear(16, 24, bias=False) for _ in range(60)], drawn(device, 100, 16)
+    with torch.no_grad():
+        theirs, (problem,) = recorded(device, lambda: [layer(x) for layer in layers])
+        keep(made_up((2, 999, "matmul"), problem=problem))  # which saves 10 us a call
+        pretune.torch.enable(device=device)
+        through_gates_alone()
+        assert_same([layer(x) for layer in layers], theirs, 2e-4)
+    assert pretune.torch.stats() == {"served": 11, "passed": 49, "missed": 0, "handed_back": []}
 
 
 def test_without_waiting_a_layer_is_served_once_its_plans_have_come(device):
