@@ -175,5 +175,10 @@ def _show_parts(parts: StepTime, unit: str, *, per_step: bool) -> None:
             name, f"{part.ms:,.3f} ms", share(part.ms, whole_ms or 1), counted(part.problems, "problem") + saved
         )
     if (rest_ms := parts.not_covered_ms) is not None:
-        table.add_row("not covered", f"{rest_ms:,.3f} ms", share(rest_ms, whole_ms), "other operators")
+        table.add_row(
+            "not covered",
+            f"{rest_ms:,.3f} ms",
+            share(rest_ms, whole_ms),
+            "other operators, and the kernels that torch.compile generates",
+        )
     out.print("", table, "", sep="\n")

@@ -105,8 +105,8 @@ def wait_for_reports(running: RunningProgram, *, on: bool = True, needs_steps: b
         if not needs_steps:
             return [StepReport()], held
         raise PretuneError(
-            "found no steps: the program stepped no torch.optim optimizer, and called no nn.Module twice. "
-            "pretune.torch.compare(step) measures any function"
+            "found no steps: the program stepped no torch.optim optimizer, and called no nn.Module or compiled "
+            "function twice. Call pretune.torch.step() at the end of each"
         )
     if len(markers := {report.marker for report in reports}) > 1 and not all(report.is_rank for report in reports):
         raise PretuneError(f"its processes take different steps ({'; '.join(sorted(markers))}): compare one at a time")

@@ -13,7 +13,7 @@ from pretune.schema.errors import PretuneError
 from pretune.torch import control
 from pretune.torch.eager import hand_back, installation
 from pretune.torch.sites import site
-from pretune.torch.sites.site import FixedSite, Site
+from pretune.torch.sites.site import Site
 from tests.support.pytorch import DEVICES, winners
 from tests.support.records import tuned
 from tests.support.redis_server import eventually
@@ -119,14 +119,13 @@ def test_while_other_threads_call_an_override_stays_in_the_table_and_serves_the_
     assert torch._C._dispatch_dump("aten::mm") == table
 
 
-@pytest.mark.parametrize("kind", [Site, FixedSite])
 @pytest.mark.parametrize("overridden", [True, False])
-def test_a_site_serves_and_counts_each_call_once_with_or_without_the_override(kind, overridden):
+def test_a_site_serves_and_counts_each_call_once_with_or_without_the_override(overridden):
     keep(*winners("cpu", [SQUARE]))
     pretune.torch.enable(device="cpu")
     for override in control.current.overrides:
         override.register(on=overridden)
-    tuned, untuned = (kind(control.current.operators["mm"], torch.mm) for _ in range(2))
+    tuned, untuned = (Site(control.current.operators["mm"], torch.mm) for _ in range(2))
     for _ in range(2):
         assert tuned.call(A, A, out=torch.empty(16, 16)).eq(16).all() and untuned.call(A[:8], A).eq(16).all()
     torch.backends.cuda.matmul.fp32_precision = "tf32"

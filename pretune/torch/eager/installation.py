@@ -16,6 +16,8 @@ from pretune.torch.eager.composite import CompositeOverride
 from pretune.torch.eager.hand_back import HandBack
 from pretune.torch.eager.layers.gates import Gates
 from pretune.torch.eager.override import Override
+from pretune.torch.inductor.naming import watch_for_compiling
+from pretune.torch.inductor.sites import CompiledSites
 from pretune.torch.operators import ADAPTERS
 from pretune.torch.sites.call_counts import CallCounts
 from pretune.torch.sites.router import Router
@@ -36,7 +38,7 @@ class Installation:
         self.router, self.recorder, self._list_plans = router, recorder, list_plans
         self.counts, self._retired = CallCounts(), deque[Route](maxlen=MOST_ROUTES)
         names = [name for name, adapter in ADAPTERS.items() if device == "cuda" or not adapter.gpu_only]
-        self.operators = {name: Operator(name, router, self._learn, self._retire) for name in names}
+        self.operators = {name: Operator(name, router, self._learn, self._retired.append) for name in names}
         self._hand_back = HandBack(lambda: self.gates.settle(), allowed=hands_back)
         self.gates: Gates = Gates(self.operators, device, self._hand_back.note_new_layer)
         if not recorder:  # which sees every call in the overrides
@@ -45,6 +47,13 @@ class Installation:
             _OVERRIDES.get(name, Override)(operator, device, self._hand_back.note_call)
             for name, operator in self.operators.items()
         ]
+        passes = Operator(
+            attention.NAME, router, self._learn, self._retired.append
+        )  # compiled code calls each by itself
+        self.operators["attention's passes"] = passes
+        self._compiled = CompiledSites(self.operators, passes, device, self._hand_back.note_new_layer)
+        self._compiled.install()
+        watch_for_compiling()
         router.on_late_plan = self._hand_back.note_late_plan
         self._closed = threading.Event()
         self._keeper: threading.Thread | None = None
@@ -93,6 +102,7 @@ class Installation:
         self._closed.set()
         self.switch(on=False)
         self.gates.remove()
+        self._compiled.remove()
 
     def _learn(self, name: str, arguments: Any, named: dict[str, Any]) -> Route:
         if self._keeper is None:
@@ -106,10 +116,6 @@ class Installation:
             route.on_call = self.recorder([each.problem for each in route.bound])
         return route
 
-    def _retire(self, route: Route) -> None:
-        route.is_retired = True
-        self._retired.append(route)
-
     def _summary(self) -> list[str]:
         parts = ["{served} calls served, {passed} passed through, {missed} missed".format(**self.counts.totals)]
         if self.counts.saved_us > 0:
@@ -120,6 +126,7 @@ class Installation:
         parts += [f"handed back to PyTorch: {', '.join(reasons)}"] if reasons else []
         contested = [override.name for override in self.overrides if override.registration.is_contested()]
         parts += [f"left to another library's override: {', '.join(contested)}"] if contested else []
+        parts += ["not covered: the kernels that torch.compile generates itself"] * self._compiled.were_called
         parts += {f"replays off: {each.obstacle}" for each in self.router.replays if each.obstacle}
         digests = {executor.source.snapshot_digest for executor in self.router.executors.values() if executor}
         parts += [f"snapshot {digest}" for digest in digests if digest]

@@ -1,7 +1,7 @@
 """Find the steps of a program that does not say where they are.
 
-Calls of an optimizer mark them, or else those of the largest outermost module or of its `generate`. A CUDA graph
-stands for the optimizer or module that was captured in it.
+Calls of an optimizer mark them, or else those of the largest outermost module or of its `generate`, or else those of a
+compiled function. A CUDA graph stands for the optimizer or module that was captured in it. `step()` overrules them all.
 """
 
 import inspect
@@ -27,6 +27,14 @@ from pretune.torch.internals import C, hidden_from_dynamo
 
 MOST_CALLS_BEFORE_TRAINING = 100  # of a module, in a program that has made an optimizer and not stepped it
 
+_finder: "StepFinder | None" = None
+
+
+def step() -> None:
+    """Mark the end of a step, for `pretune try`, `compare` and `run --steps`. Call it outside compiled code."""
+    if not is_compiling() and _finder:
+        _finder.see(step)
+
 
 @dataclass
 class Marker:
@@ -37,6 +45,7 @@ class Marker:
     parameters: int
     first_seen: int
     is_graph: bool = False
+    by_hand: bool = False
     last_seen: int = 0
     calls: int = 0
 
@@ -46,8 +55,8 @@ class Marker:
         return self.calls if self.trains and not self.is_graph else self.calls - 1
 
     @property
-    def rank(self) -> tuple[bool, bool, int, int]:
-        return self.trains, self.calls > 1, self.parameters, self.first_seen
+    def rank(self) -> tuple[bool, bool, bool, int, int]:
+        return self.by_hand, self.trains, self.calls > 1, self.parameters, self.first_seen
 
 
 class MarkerCall(NamedTuple):
@@ -92,16 +101,19 @@ class StepFinder:
 
     def install(self) -> None:
         """For the life of the process."""
+        global _finder
+        _finder = self
         os.register_at_fork(after_in_child=self._start_afresh)
         self._watch_optimizers()
         self._watch_modules()
+        self._watch_compiled_functions()
         self._watch_graphs()
 
     def _watch_optimizers(self) -> None:
         @hidden_from_dynamo
         def after_step(optimizer: Optimizer, *_: Any) -> None:
             if not is_compiling():
-                self._see(optimizer)
+                self.see(optimizer)
 
         register_optimizer_step_post_hook(after_step)
 
@@ -121,23 +133,37 @@ class StepFinder:
 
         Module.__init_subclass__ = classmethod(watch_generate)
 
-    def _watched(self, call: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def _watched(self, call: Callable[..., Any], name: str, *, of_function: bool = False) -> Callable[..., Any]:
+        """The marker is the function itself, or else the module that is its first argument."""
         nesting = self._nesting
 
-        def call_module(module: Module, /, *arguments: Any, **named: Any) -> Any:
+        def watched(*arguments: Any, **named: Any) -> Any:
             if is_compiling() or nesting.in_module:
-                return call(module, *arguments, **named)
-            self._see(module, name)
+                return call(*arguments, **named)
+            self.see(call if of_function else arguments[0], name)
             nesting.in_module = True
             try:
-                return call(module, *arguments, **named)
+                return call(*arguments, **named)
             finally:
                 nesting.in_module = False
 
         frames = C._dynamo.eval_frame  # torch.compile is to skip this frame, but not the module's
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(call_module.__code__, strategy)
-        return call_module
+        frames.set_code_exec_strategy(watched.__code__, strategy)
+        return watched
+
+    def _watch_compiled_functions(self) -> None:
+        """The modules and optimizers that they call are compiled away."""
+        compile_ = torch.compile
+
+        @wraps(compile_)
+        def compile_and_watch(model: Any = None, **options: Any) -> Any:
+            compiled = compile_(model, **options)
+            if model is None or compiled is model or not inspect.isfunction(compiled):
+                return compiled
+            return wraps(compiled)(self._watched(compiled, "the compiled function {}", of_function=True))
+
+        torch.compile = compile_and_watch
 
     def _watch_graphs(self) -> None:
         graphs: Any = torch.cuda.CUDAGraph
@@ -156,18 +182,18 @@ class StepFinder:
         def replay_graph(graph: Any) -> None:
             self._replays_graphs = True
             if not self._nesting.in_module and graph in self._markers:
-                self._see(graph)
+                self.see(graph)
             replay(graph)
 
         graphs.capture_end, graphs.replay = end_capture, replay_graph
 
     @hidden_from_dynamo
-    def _see(self, called: Any, name: str = "") -> None:
+    def see(self, called: Any, name: str = "") -> None:
         if get_worker_info():  # a DataLoader's transforms are modules too
             return
         with self._lock:
             marker = self._markers.get(called) or self._describe(called, name)
-            if self._began is None and isinstance(called, Module):
+            if self._began is None and name:
                 self._began = time.perf_counter()
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 self._captured.append(marker)
@@ -181,7 +207,13 @@ class StepFinder:
             self._leader = max(leader, marker, key=lambda each: each.rank)
             self._on_step(MarkerCall(marker, self._leader, self._began, self._replays_graphs, self._in_phases))
 
-    def _describe(self, called: Module | Optimizer, name: str) -> Marker:
+    def _describe(self, called: Any, name: str) -> Marker:
+        if called is step:
+            marker = self._add(called, "pretune.torch.step()", True, 0)
+            marker.by_hand = True
+            return marker
+        if inspect.isfunction(called):
+            return self._add(called, name.format(called.__name__), False, 0)
         if isinstance(called, Optimizer):
             return self._add(called, f"the optimizer {type(called).__name__}", True, 0)
         parameters = sum(each.numel() for each in Module.parameters(called) if not is_lazy(each))

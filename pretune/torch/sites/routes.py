@@ -26,7 +26,7 @@ class Route:
         """`call` is None for calls that PyTorch always makes."""
         self._call, self.index = call, index
         self.bound: list[BoundProblem] = []
-        self.serving = self.pending = self.wants_check = self.is_retired = False
+        self.serving = self.pending = self.wants_check = False
         self.on_call: Callable[[], None] | None = None  # a recording's counter
         self.dispatch: Any = None  # attention's
         self.calls = self.served = 0  # not locked: a lost count harms nothing

@@ -92,16 +92,3 @@ class Site:
             route.count()
             route.served += 1
         return result
-
-
-class FixedSite(Site):
-    """One whose calls all have the same sizes, strides, dtypes, device and options, as in code compiled for them."""
-
-    _route: Route
-    _switches: tuple[bool, ...] | None = None
-
-    def route(self, arguments: Arguments, named: Named) -> Route:
-        switches = self.operator.adapter.switches(arguments[0].dtype)
-        if switches != self._switches or self._route.is_retired:
-            self._route, self._switches = self.operator.route(arguments, named), switches
-        return self._route

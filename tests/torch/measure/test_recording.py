@@ -90,6 +90,21 @@ def compiled(m):
         model(None)
         print("compiled", len(graphs), "graph", file=sys.stderr)
 
+def compiled_function(m):
+    model = Model(m)
+    @torch.compile(backend="eager", fullgraph=True)
+    def predict(*, x):
+        return model(x)
+    for _ in range(9):
+        predict(x=None)
+
+def marked(m):
+    import pretune.torch
+    model = Model(m)
+    for _ in range(9):
+        train(model, 2)
+        pretune.torch.step()
+
 def load(m):
     class Images(list):
         transform = Model(m)
@@ -102,7 +117,7 @@ forked(one_after_another, 6)
 forked(load, 8)
 forked(multiply, 9)
 loops = (train, Model(2), 9, 3), (train, Model(3), 9, 1, 2), (infer, 4), (validate_first, 5), (compiled, 7)
-for loop, *given in loops:
+for loop, *given in (*loops, (compiled_function, 10), (marked, 11)):
     multiprocessing.get_context("fork").Process(target=loop, args=given).start()
 """
 
@@ -123,7 +138,7 @@ def test_no_call_is_lost_however_a_process_ends(lab):
 @pytest.mark.slow
 def test_steps_are_found_in_loops_of_many_kinds(monkeypatch, capfd):
     monkeypatch.setattr("pretune.programs.program.GRACE_S", 600)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "6")  # as many children call a module
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")  # as many children call a module
     program = UserProgram([sys.executable, "-c", PRELUDE + LOOPS], {"device": "cpu"})
     with started(program, Orders(record=True, most_steps=5)) as running:
         assert running.wait()
@@ -146,6 +161,8 @@ def test_steps_are_found_in_loops_of_many_kinds(monkeypatch, capfd):
         7: (5, 5, "the module OptimizedModule"),
         8: (9, 0, 0),
         9: (20, 0, 0),
+        10: (5, 5, "the compiled function predict"),
+        11: (10, 5, "pretune.torch.step()"),
     }
     assert output.count("compiled 1 graph") == 5
 

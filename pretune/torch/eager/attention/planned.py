@@ -30,7 +30,8 @@ class PlannedAttention:
         self._places = {name: place for place, name in enumerate(self._operands)}
         _by_id[id(self)] = self
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: Any) -> Tensor | None:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> dict[str, Tensor] | None:
+        """The pass's tensors by their operands' names, or None if PyTorch has to make the call."""
         tensors = {"q": q, "k": k, "v": v, "y": self._new("y")}
         if mask is not None:
             tensors["mask"] = mask if mask.is_contiguous() else once(mask).contiguous()
@@ -46,6 +47,11 @@ class PlannedAttention:
             self._bound.give_up(self.choice, error)
             return None
         except OUT_OF_MEMORY:
+            return None
+        return tensors
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: Any) -> Tensor | None:
+        if (tensors := self.forward(q, k, v, mask)) is None:
             return None
         if not (self._training and C.is_grad_enabled()):
             return tensors["y"]

@@ -1,0 +1,106 @@
+"""Have Inductor write `getattr(extern_kernels, "pretune__SITE", KERNEL)(...)` where it would write `KERNEL(...)`.
+
+Such code names no plan and runs without pretune too, so a cached graph stays right whatever happens to the plans.
+Inductor's hooks for custom passes are left to the user: each holds one pass, and max-autotune chooses after them.
+"""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pretune.torch.inductor import sites
+from pretune.torch.sites.router import warn
+
+_SITES = {kernel: name for name, kernel in sites.KERNELS.items()}
+
+
+@cache
+def watch_for_compiling() -> None:
+    """For the life of the process. Inductor takes seconds to import, so it is hooked when it is first used."""
+    with suppress(AttributeError):
+        backend = torch._TorchCompileInductorWrapper
+        compile_graph = backend.__call__
+
+        @wraps(compile_graph)
+        def hook_and_compile(*arguments: Any, **named: Any) -> Any:
+            _hook_once()
+            return compile_graph(*arguments, **named)
+
+        backend.__call__ = hook_and_compile
+        return
+    _step_aside("it has no back end by the usual name")
+
+
+def _step_aside(reason: object) -> None:
+    warn(f"this PyTorch's Inductor is not as expected ({reason})", "Only the overrides serve compiled code")
+
+
+@cache
+def _hook_once() -> None:
+    try:
+        from torch._inductor.codecache import FxGraphHashDetails
+        from torch._inductor.ir import ExternKernel
+        from torch._inductor.select_algorithm import KernelNamespace
+
+        hashing, naming = _hashed_apart(FxGraphHashDetails.__init__), _through_sites(ExternKernel.get_kernel_name)
+    except (ImportError, AttributeError) as error:
+        _step_aside(error)
+    else:
+        FxGraphHashDetails.__init__, ExternKernel.get_kernel_name = hashing, naming
+        KernelNamespace.__getattr__ = sites.find
+
+
+def _hashed_apart(describe: Callable[..., None]) -> Callable[..., None]:
+    """Graphs with sites have cache keys of their own, or a cached graph without them would be taken."""
+    version = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
+
+    @wraps(describe)
+    def describe_with_sites(details: Any, *arguments: Any, **named: Any) -> None:
+        describe(details, *arguments, **named)
+        if sites.current:
+            details.pretune = version
+
+    return describe_with_sites
+
+
+def _through_sites(kernel_of: Callable[[Any], str]) -> Callable[[Any], str]:
+    from torch._inductor.virtualized import V
+
+    differs = False
+
+    @wraps(kernel_of)
+    def kernel_or_site(call: Any) -> str:
+        nonlocal differs
+        kernel = kernel_of(call)
+        if differs or not sites.current or kernel not in _SITES:
+            return kernel
+        try:
+            if V.graph.cpp_wrapper or V.graph.fx_wrapper or V.graph.aot_mode:
+                return kernel
+            return f"getattr(extern_kernels, {_site_name(_SITES[kernel], call, V.graph)!r}, {kernel})"
+        except (AttributeError, TypeError) as error:
+            differs = True
+            _step_aside(error)
+            return kernel
+
+    return kernel_or_site
+
+
+def _site_name(name: str, call: Any, graph: Any) -> str:
+    """Lines that make the same call share a site, in any graph."""
+    if name.endswith(("attention", "for_cpu")):
+        node = call.fx_node
+        gives_only_y = node.target is call.op_overload and all(user.args == (node, 0) for user in node.users)
+        detail = sites.ANY_SIZE if gives_only_y else sites.TRAINING
+    elif graph.sizevars.shape_env.var_to_range:
+        detail = sites.ANY_SIZE
+    else:
+        tensors = [(each.get_dtype(), each.get_device(), each.get_size(), each.get_stride()) for each in call.inputs]
+        described = repr((tensors, call.layout, call.constant_args, call.kwargs))
+        detail = hashlib.sha256(described.encode()).hexdigest()[:16]
+    return f"{sites.PREFIX}{name}__{detail}"
