@@ -13,7 +13,7 @@ from pretune.schema import fields
 from pretune.schema.errors import PretuneError
 from pretune.schema.problem import Problem, as_problem
 from pretune.torch import internals
-from pretune.torch.eager.installation import Installation, MakeCounter
+from pretune.torch.installation import Installation, MakeCounter
 from pretune.torch.sites.router import REPLAY, Router, warn
 
 current: Installation | None = None

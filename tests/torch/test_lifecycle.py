@@ -10,8 +10,8 @@ import pretune.torch
 from pretune import BadInput, CacheWarning, Gemm, problem_key
 from pretune.cache.plans import PlanStore
 from pretune.schema.errors import PretuneError
-from pretune.torch import control
-from pretune.torch.eager import hand_back, installation
+from pretune.torch import control, installation
+from pretune.torch.eager import hand_back
 from pretune.torch.sites import site
 from pretune.torch.sites.site import Site
 from tests.support.pytorch import DEVICES, winners

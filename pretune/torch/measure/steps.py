@@ -205,7 +205,8 @@ class StepFinder:
             if marker.calls == 2 and marker.trains == leader.trains and (marker.trains or marker.parameters):
                 self._in_phases |= leader.calls > 2 and leader.last_seen < marker.first_seen
             self._leader = max(leader, marker, key=lambda each: each.rank)
-            self._on_step(MarkerCall(marker, self._leader, self._began, self._replays_graphs, self._in_phases))
+            in_phases = self._in_phases and not self._leader.by_hand
+            self._on_step(MarkerCall(marker, self._leader, self._began, self._replays_graphs, in_phases))
 
     def _describe(self, called: Any, name: str) -> Marker:
         if called is step:
