@@ -40,7 +40,7 @@ class Installation:
         names = [name for name, adapter in ADAPTERS.items() if device == "cuda" or not adapter.gpu_only]
         self.operators = {name: Operator(name, router, self._learn, self._retired.append) for name in names}
         self._hand_back = HandBack(lambda: self.gates.settle(), allowed=hands_back)
-        self.gates: Gates = Gates(self.operators, device, self._hand_back.note_new_layer)
+        self.gates: Gates = Gates(self.operators, device, self._hand_back.note_new_layer, hands_back=hands_back)
         if not recorder:  # which sees every call in the overrides
             self.gates.install()
         self.overrides = self._hand_back.overrides = [

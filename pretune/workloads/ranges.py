@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from math import ceil
+from itertools import pairwise
+from math import ceil, prod
 from statistics import median
 
 from pretune.schema.box import Box
@@ -16,6 +17,7 @@ from pretune.workloads.workload import Item, Workload
 
 SEVERAL = 3
 ROOM = 1.25
+_LEVELS_APART = 3
 _MOST_CALLS, _MANY_CALLS, _TIMES_THE_MEDIAN = 0.5, 0.05, 4
 
 
@@ -61,7 +63,7 @@ def with_ranges(items: Sequence[Item], seen: Collection[Problem]) -> list[Item]:
     stands_for: dict[Problem, Item] = {}
     for family, by_size in members.items():
         found = list(by_size.values())
-        if len(found) >= SEVERAL and not _come_in_every_step(found):
+        if len(found) >= SEVERAL and not _come_in_every_step(by_size):
             counts = [item.count for item in found]
             many = min(_MOST_CALLS * sum(counts), max(_MANY_CALLS * sum(counts), _TIMES_THE_MEDIAN * median(counts)))
             light = [item for item in found if item.count < many]
@@ -71,9 +73,14 @@ def with_ranges(items: Sequence[Item], seen: Collection[Problem]) -> list[Item]:
     return one_span_each({id(each): each for each in (stands_for.get(item.problem, item) for item in items)}.values())
 
 
-def _come_in_every_step(items: Sequence[Item]) -> bool:
-    """As do the levels of a feature pyramid, which are no sign that other sizes will come."""
-    return all(item.per_step and item.per_step % 1 == 0 and item.count > len(items) * item.per_step for item in items)
+def _come_in_every_step(by_size: dict[Shape, Item]) -> bool:
+    """As do a network's levels of resolution, which are no sign that other sizes will come. In a recording of few
+    steps, whole numbers of calls to a step could be chance, so the sizes must also lie as far apart as levels do."""
+    items, volumes = by_size.values(), sorted(map(prod, by_size))
+    if not all(item.per_step and item.per_step % 1 == 0 for item in items):
+        return False
+    are_levels = all(larger >= _LEVELS_APART * smaller for smaller, larger in pairwise(volumes))
+    return are_levels or all(item.count > len(items) * (item.per_step or 0) for item in items)
 
 
 def _with_room(family: Family, box: Box) -> Span:

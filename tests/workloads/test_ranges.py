@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from pretune.schema.errors import BadInput
 from pretune.schema.family import Span, families
+from pretune.schema.norm import Norm
 from pretune.schema.problem import describe_problem, problem_fields
 from pretune.workloads import ReadOptions, read_workloads
 from pretune.workloads.model_sizes import parse_sizes
@@ -133,3 +134,8 @@ def test_the_room_stops_where_a_filter_would_not_fit():
 )
 def test_what_is_no_sign_of_other_sizes_stays_exact(calls):
     assert counts(recording(calls, steps=10)) == calls
+
+
+def test_a_networks_levels_stay_exact_in_a_recording_of_one_step():
+    calls = {Norm(dtype="bf16", kind="batch", input=(8, 96, side, side)): 2 for side in (112, 56, 14)}
+    assert counts(recording(calls, steps=1)) == calls

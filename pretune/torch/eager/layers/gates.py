@@ -42,15 +42,22 @@ _SWITCHES = {"linear": gemm_switches, "conv": conv_switches}
 _USUAL_KEYS = C.DispatchKeySet(C.DispatchKey.BackendSelect).add(C.DispatchKey.ADInplaceOrView)
 
 _layers: dict[str, dict[torch.Size, tuple[Layer, ...]]] = {name: {} for name in _CALLS}  # by the input's shape
+# A gate that has looked at this many calls with none served and none new passes the next ones on unseen, and uncounted.
+LOOKED_AT, _IDLE_CYCLE = 512, 8192
+_idle_calls = {name: [0] for name in _CALLS}
 _open: "Gates | None" = None
 
 
 def _gate(name: str) -> Callable[..., Any]:
     layers, in_mode = _layers[name], C._is_torch_function_mode_enabled
+    idle = _idle_calls[name]
 
     @hidden_from_dynamo
     def gate(*arguments: Any, **named: Any) -> Any:
-        if not is_dynamo_compiling() and _open and type(x := arguments[0]) is Tensor and not (in_mode() or x.is_nested):
+        if is_dynamo_compiling() or not _open:
+            return getattr(functional, name)(*arguments, **named)
+        idle[0] = calls = (idle[0] + _open.idle_step) % _IDLE_CYCLE
+        if calls < LOOKED_AT and type(x := arguments[0]) is Tensor and not (in_mode() or x.is_nested):
             given = (*arguments, *named.values()) if named else arguments
             for layer in layers.get(x.shape, ()):
                 if layer.matches(given):
@@ -60,6 +67,7 @@ def _gate(name: str) -> Callable[..., Any]:
             if layer and layer.passed < layer.review_at:
                 layer.passed += 1
             elif (gates := _open) and (y := gates.run(name, layer, given)) is not None:
+                idle[0] = 0
                 return y
         return getattr(functional, name)(*arguments, **named)
 
@@ -71,14 +79,18 @@ vars(_GATED_FUNCTIONAL).update({name: _gate(name) for name in _CALLS}, __getattr
 
 
 class Gates:
-    def __init__(self, operators: Mapping[str, Operator], device: str, on_new_layer: Callable[[], None]) -> None:
+    def __init__(
+        self, operators: Mapping[str, Operator], device: str, on_new_layer: Callable[[], None], *, hands_back: bool
+    ) -> None:
+        self.idle_step = int(hands_back)
         self._device, self._on_new_layer = device, on_new_layer
         self._sites = {name: Site(it, getattr(torch, name, None) or overload(name)) for name, it in operators.items()}
         self._switches = {name: _SWITCHES.get(kind, plain_switches) for kind, gated in GATED.items() for name in gated}
         self._all: deque[tuple[str, torch.Size, Layer]] = deque()  # the oldest first
         self._is_free = lru_cache(256)(self._is_free_now)
-        for layers in _layers.values():
+        for name, layers in _layers.items():
             layers.clear()
+            _idle_calls[name][0] = 0
 
     def install(self) -> None:
         for module in _MODULES:
@@ -134,6 +146,7 @@ class Gates:
                     layer.bind(partial(self._call, name), self._sites, arguments, self._cast_to(name, state[0]))
                 self._on_new_layer()
             self._all.append((name, shape, layer))
+            _idle_calls[name][0] = 0
         layers[shape] = (layer, *(each for each in known if each is not layer))
         if len(self._all) > MOST_ROUTES:
             self._forget(*self._all.popleft())

@@ -277,7 +277,7 @@ def test_lengths_in_a_tuned_range_are_served_with_no_compiling(device, masked, m
 
 
 def forbid_compiling(monkeypatch):
-    monkeypatch.delattr("pretune.ops.attention.cudnn.library.attention_graph")
+    monkeypatch.setattr("pretune.ops.attention.cudnn.library.attention_graph", lambda *_, **__: pytest.fail("compiled"))
     monkeypatch.delattr("pretune.backends.cuda.compiler.compile_source")
 
 

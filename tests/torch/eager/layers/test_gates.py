@@ -470,6 +470,21 @@ def test_each_call_of_an_untuned_layer_is_counted_once_before_and_after_handing_
     assert stats["missed"] == (3 * steps - 2 if trains else steps) and "addmm" in stats["handed_back"]
 
 
+def test_a_gate_with_nothing_to_serve_rests_and_looks_again(device, monkeypatch):
+    monkeypatch.setattr(gates, "LOOKED_AT", 200)
+    monkeypatch.setattr(gates, "_IDLE_CYCLE", 2000)
+    layer, untuned, tuned = nn.Linear(16, 16).to(device), drawn(device, 8, 16), drawn(device, 4, 16)
+    with torch.no_grad():
+        theirs = layer(tuned)
+        plan_for(device, lambda: layer(tuned))
+        pretune.torch.enable(device=device)
+        for _ in range(1900):
+            layer(untuned)
+        assert "addmm" in pretune.torch.stats()["handed_back"] and pretune.torch.stats()["missed"] == 200
+        assert_same(torch.stack([layer(tuned) for _ in range(300)]), theirs.expand(300, 4, 16).contiguous(), 1e-4)
+    assert pretune.torch.stats()["served"] == 200
+
+
 def test_in_inference_the_overrides_leave_as_the_third_step_begins(device):
     model, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(40))).to(device), drawn(device, 8, 16)
     pretune.torch.enable(device=device)
