@@ -1,6 +1,6 @@
 # From the repository's root, on top of the image that your programs run in, or else with a PyTorch of its own:
 #   docker build -f deploy/Dockerfile -t my-trainer-pretune:2.11.0 --build-arg BASE=my-trainer:2.11.0 .
-#   docker build -f deploy/Dockerfile -t pretune:0.2.0 .
+#   docker build -f deploy/Dockerfile -t pretune:0.3.0 .
 ARG BASE=python:3.12-slim
 FROM ${BASE}
 USER root

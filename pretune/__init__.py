@@ -6,7 +6,7 @@ Exports are lazy, so that a producer loads no CUDA library and a runtime no Cele
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _EXPORTS = {
     "Attention": "pretune.schema.attention",
