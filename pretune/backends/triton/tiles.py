@@ -54,6 +54,19 @@ def offsets(channel: tl.tensor, position: tl.tensor, channels: int, positions: i
 
 
 @triton.jit
+def sources(
+    source: tl.tensor, channel: tl.tensor, channels: int, positions: int, LAST: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """For gathering: each channel's first element, the step between its positions, and which channels may be read.
+    Planes past the last repeat that one, so that a load takes one instruction for its address and none for a mask."""
+    if LAST:
+        first, step, real = source + channel, channels, channel < channels
+    else:
+        first, step, real = source + tl.minimum(channel, channels - 1) * positions, 1, tl.full((1, 1), True, tl.int1)
+    return first, step, real
+
+
+@triton.jit
 def coordinates(position: tl.tensor, depth: int, height: int, width: int) -> tuple[tl.tensor, ...]:
     """The sample, and the index along each of those axes."""
     row = position // width

@@ -7,7 +7,7 @@ one window is the whole plane.
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import coordinates, load, offsets, tile
+from pretune.backends.triton.tiles import coordinates, load, offsets, sources, tile
 
 _NONE = tl.constexpr(2**31 - 1)  # the index of a lane that has met no element
 
@@ -98,29 +98,26 @@ def pool_gradient(
     """An axis's `taps` bound the windows that hold one element."""
     channel, position = tile(channels, positions, TILE_C, TILE_P, LAST, WIDE)
     channel, position = channel[None, :], position[:, None]
-    inside = (channel < channels) & (position < positions)
-    sample, d, h, w = coordinates(position, depth, height, width)
+    sample, d, h, w = coordinates(tl.minimum(position, positions - 1), depth, height, width)
+    planes, stride, readable = sources(y, channel, channels, source_positions, LAST)
     real: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     taps, total = taps_d * taps_h * taps_w, tl.zeros((TILE_P, TILE_C), real)
     for start in range(0, taps, UNROLL):
         for turn in tl.static_range(UNROLL):
             if WHOLE:
-                at = offsets(channel, sample, channels, 1, LAST) if LAST else channel
-                mask, count = inside if LAST else channel < channels, tl.cast(width, real)
+                at, mask, count = sample * stride if LAST else 0, readable, tl.cast(width, real)
             else:
                 _, tap_d, tap_h, tap_w = coordinates(start + turn, taps_d, taps_h, taps_w)
                 at_d, has_d, count_d = _reader(d, tap_d, depth, source_depth, AXIS_D, COUNT_PADDING)
                 at_h, has_h, count_h = _reader(h, tap_h, height, source_height, AXIS_H, COUNT_PADDING)
                 at_w, has_w, count_w = _reader(w, tap_w, width, source_width, AXIS_W, COUNT_PADDING)
-                output = ((sample * source_depth + at_d) * source_height + at_h) * source_width + at_w
-                at = offsets(channel, output, channels, source_positions, LAST)
-                mask, count = (
-                    inside & (has_d & has_h & has_w & (start + turn < taps)),
-                    (count_d * count_h * count_w).to(real),
-                )
+                at = (((sample * source_depth + at_d) * source_height + at_h) * source_width + at_w) * stride
+                mask = readable & (has_d & has_h & has_w & (start + turn < taps))
+                count = (count_d * count_h * count_w).to(real)
             if indices is None:
-                total += load(y + at, mask) * (1 / count)
+                total += load(planes + at, mask) * (1 / count)
             else:
-                is_chosen = tl.load(indices + at, mask, -1).to(tl.int32) == (d * height + h) * width + w
-                total += tl.where(is_chosen, load(y + at, mask), 0)
+                chosen = tl.load(sources(indices, channel, channels, source_positions, LAST)[0] + at, mask, -1)
+                total += tl.where(chosen.to(tl.int32) == (d * height + h) * width + w, load(planes + at, mask), 0)
+    inside = (channel < channels) & (position < positions)
     tl.store(x + offsets(channel, position, channels, positions, LAST), total, inside)

@@ -20,7 +20,7 @@ class Config(NamedTuple):
 
 
 def configs(problem: Resize) -> list[Config]:
-    tiles = [(2048, 8), (2048, 16), (4096, 16), (1024, 8), (4096, 32), (8192, 32), (256, 1)]
+    tiles = [(2048, 8), (2048, 16), (4096, 16), (1024, 8), (4096, 8), (4096, 32), (256, 1)]
     if problem.direction == "forward" or len(problem.steps) == 1:
         return [Config(*each, 0) for each in tiles]
     likely = int(prod(_taps(problem, axis) for axis in range(len(problem.steps))) > 2 * _MOST_UNROLLED)

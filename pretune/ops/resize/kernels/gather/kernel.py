@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import coordinates, load, offsets, tile
+from pretune.backends.triton.tiles import coordinates, load, offsets, sources, tile
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def _place(
 def _first(
     index: tl.tensor,
     step: float,
-    sources: int,
+    source_size: int,
     size: int,
     BACKWARD: tl.constexpr,
     LINEAR: tl.constexpr,
@@ -32,7 +32,7 @@ def _first(
     if BACKWARD:
         lowest, half = index - 1 if LINEAR else index, HALF if LINEAR else 0.0
         guess = tl.where(lowest + half > 0, (lowest + half) / step - HALF - 1, 0.0)
-        index = tl.minimum(tl.maximum(guess, 0.0), sources).to(index.dtype)
+        index = tl.minimum(tl.maximum(guess, 0.0), source_size).to(index.dtype)
         for _ in tl.static_range(3):  # the guess is a little short, whichever way it was rounded
             index += (index.to(tl.float32) + HALF) * step - half < lowest
     return index
@@ -44,7 +44,7 @@ def _term(
     first: tl.tensor,
     tap: int,
     step: float,
-    sources: int,
+    source_size: int,
     size: int,
     BACKWARD: tl.constexpr,
     LINEAR: tl.constexpr,
@@ -58,10 +58,10 @@ def _term(
         if LINEAR:
             is_after = tl.minimum(before + 1, size - 1) == index
             counts, weight = counts | is_after, tl.where(counts, 1 - share, 0) + tl.where(is_after, share, 0)
-        counts &= source < sources
+        counts &= source < source_size
     else:
-        before, share = _place(index, step, sources, LINEAR, HALF)
-        source, counts = tl.minimum(before + tap, sources - 1), True
+        before, share = _place(index, step, source_size, LINEAR, HALF)
+        source, counts = tl.minimum(before + tap, source_size - 1), True
         weight = tl.where(tap == 0, 1 - share, share) if LINEAR else 1.0
     return source, weight, counts
 
@@ -77,7 +77,8 @@ def resize(
     """HALF is 0.5 where coordinates are those of the elements' centres. An axis's `taps` bound its terms."""
     channel, position = tile(channels, positions, TILE_C, TILE_P, LAST, WIDE)
     channel, position = channel[None, :], position[:, None]
-    sample, d, h, w = coordinates(position, depth, height, width)
+    sample, d, h, w = coordinates(tl.minimum(position, positions - 1), depth, height, width)
+    planes, stride, real = sources(source, channel, channels, source_positions, LAST)
     first_d = _first(d, step_d, source_depth, depth, BACKWARD, LINEAR, HALF)
     first_h = _first(h, step_h, source_height, height, BACKWARD, LINEAR, HALF)
     first_w = _first(w, step_w, source_width, width, BACKWARD, LINEAR, HALF)
@@ -90,10 +91,7 @@ def resize(
             at_h, by_h, has_h = _term(h, first_h, tap_h, step_h, source_height, height, BACKWARD, LINEAR, HALF)
             at_w, by_w, has_w = _term(w, first_w, tap_w, step_w, source_width, width, BACKWARD, LINEAR, HALF)
             at = ((sample * source_depth + at_d) * source_height + at_h) * source_width + at_w
-            counts = (position < positions) & has_d & has_h & has_w & (tap < taps)
-            values = load(
-                source + offsets(channel, at, channels, source_positions, LAST), (channel < channels) & counts
-            )
+            values = load(planes + at * stride, real & has_d & has_h & has_w & (tap < taps))
             total += values * (by_d * by_h * by_w)
     inside = (channel < channels) & (position < positions)
     tl.store(result + offsets(channel, position, channels, positions, LAST), total, inside)
