@@ -6,10 +6,10 @@
     python -m benchmarks.models serve
     python -m benchmarks.models whole mobilenet_v2 unet2d decoder convnext_t llama-small --budget 2m --top 15
 
-`whole` records, tunes and times the steps of benchmarks/whole_steps.py, with torch.compile as the peer. The peers
-compile at the same time as each other, so their first steps are longer than they would be alone.
+`whole` records, tunes and times the steps of benchmarks/whole_steps.py: eager (`default`, `pretune`) and compiled
+(`compile`, and `both` with pretune). All compile at the same time, so first steps are longer than they would be alone.
 
-The processes stay alive and take turns, so their steady steps are interleaved. Each has an empty CUDA JIT cache. The
+The processes stay alive and take turns, so their steady steps are interleaved. Each has empty compiler caches. The
 first step is timed from just before pretune is imported, with PyTorch, the model and the CUDA context ready.
 `issue_ms` is the host's time to issue one step: a case is GPU-bound where that is well below `step_ms`.
 """
@@ -22,7 +22,8 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
+from operator import itemgetter
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -33,7 +34,7 @@ from benchmarks.saving import save
 ROUNDS, TURN_MS, REQUESTS_IN_A_TURN = 15, 160, 20
 # In steps. pretune's include those in which operators are judged, and "again" is a second process with the default.
 WARM_UP = {"default": 8, "benchmark": 8, "pretune": 64, "again": 64}
-COMPILED_WARM_UP = 8
+COMPILED_WARM_UP = {"compile": 8, "both": 24, "max-autotune": 8}
 
 
 class Trainer:
@@ -58,11 +59,44 @@ class Trainer:
     def compile_s(self):
         """The first step's time. Its memory is given back, since the process then waits."""
         self.load()
-        self.model.compile()
-        taken = self.first_step_s()
+        self.model.compile(mode="max-autotune-no-cudagraphs" if self.mode == "max-autotune" else None)
+        with self.recording() if self.mode == "both" else nullcontext():
+            taken = self.first_step_s()
         self.optimizer.zero_grad()
         self.torch.cuda.empty_cache()
         return taken
+
+    @contextmanager
+    def recording(self):
+        """In this process, since another would have to compile too."""
+        from pretune.programs.recording import collect
+        from pretune.schema.problem import workload_line
+        from pretune.torch import control
+        from pretune.torch.measure.recording import Recorder
+
+        with tempfile.TemporaryDirectory() as folder:
+            control.recorder = Recorder(Path(folder)).counter
+            yield
+            control.current.close(quietly=True)
+            control.recorder = None
+            self.lines = [workload_line(*item).decode().strip() for item in collect(Path(folder)).calls.items()]
+
+    def recorded(self):
+        return self.lines
+
+    def difference(self):
+        """The relative difference that pretune makes to the compiled output and to all gradients."""
+        found = []
+        for on in (False, True):
+            sys.modules["pretune.torch.control"].current.switch(on=on)
+            found.append(self.results(self.model, self.x))
+        return [round(relative_error(ours, theirs), 5) for theirs, ours in zip(*found, strict=True)]
+
+    def results(self, model, x):
+        model.zero_grad()
+        output = self.architectures.forward_and_backward(model, x).detach().float()
+        gradients = [each.grad.float().flatten() for each in model.parameters() if each.grad is not None]
+        return (output, self.torch.cat(gradients)) if gradients else (output,)
 
     def outside_bytes(self):
         """GPU memory that is not this process's allocator's."""
@@ -80,7 +114,7 @@ class Trainer:
         return time.perf_counter() - start
 
     def enable(self, **options):
-        if self.mode == "pretune":
+        if self.mode in ("pretune", "both"):
             import pretune.torch
 
             pretune.torch.enable(device=self.device, **options)
@@ -133,11 +167,8 @@ class Trainer:
             self.enable(hand_back=False) if way == "pretune" else sys.modules["pretune.torch"].disable()
             model = self.model.float() if way == "f32" else self.model
             model.autocast = way != "f32" and getattr(model, "autocast", False)
-            model.zero_grad()
             x = self.x.float() if way == "f32" and self.x.is_floating_point() else self.x
-            output = self.architectures.forward_and_backward(model, x).detach().float()
-            gradients = [each.grad.float().flatten() for each in model.parameters() if each.grad is not None]
-            found[way] = (output, torch.cat(gradients)) if gradients else (output,)
+            found[way] = self.results(model, x)
         return {
             way: [round(relative_error(ours, right), 5) for ours, right in zip(found[way], found["f32"], strict=True)]
             for way in ("pretune", "default")
@@ -184,21 +215,28 @@ def whole(arguments):
     """Returns whether every case ran."""
     cases, device, failed = arguments.cases, arguments.device, []
     gpu = gpu_target() if device == "cuda" else None
-    modes = ["default", "pretune", *["compile"] * arguments.compile, *["again"] * arguments.control]
-    with ExitStack() as stack, ThreadPoolExecutor(2 * len(cases)) as pool:
+    modes = ["default", "pretune", *["again"] * arguments.control] * arguments.eager
+    modes += ["compile", "both", *["max-autotune"] * arguments.max_autotune] * arguments.compile
+    with ExitStack() as stack, ThreadPoolExecutor(4 * len(cases)) as pool:
         everyone = {case: {mode: Remote(stack, Trainer, case, mode, device) for mode in modes} for case in cases}
-        compiles = {case: pool.submit(everyone[case]["compile"], "compile_s") for case in cases if arguments.compile}
-        lines = [line for some in pool.map(recorded, cases * arguments.tune, [device] * len(cases)) for line in some]
-        for case in [case for case, future in compiles.items() if future.exception()]:
-            print(f"{case} did not compile", file=sys.stderr)
-            del everyone[case]["compile"]
+        compiled = [(case, mode) for case in cases for mode in modes if mode in COMPILED_WARM_UP]
+        compiles = {(case, mode): pool.submit(everyone[case][mode], "compile_s") for case, mode in compiled}
+        eager = cases * (arguments.tune and arguments.eager)
+        lines = [line for some in pool.map(recorded, eager, [device] * len(cases)) for line in some]
+        for (case, mode), future in compiles.items():
+            if future.exception():
+                print(f"{case} did not compile ({mode})", file=sys.stderr)
+                del everyone[case][mode]
+                failed.append(case)
+            elif mode == "both":
+                lines += everyone[case][mode]("recorded")
         if arguments.tune:
             tune([line for line in lines if not arguments.ops or json.loads(line)["op"] in arguments.ops], arguments)
-        for case, remotes in everyone.items():
+        for case, remotes in filter(itemgetter(1), everyone.items()):
             try:
                 row = contest(remotes, arguments.turns, arguments.top)
-                if "compile" in remotes:
-                    row["first_step_s"]["compile"] = round(compiles[case].result(), 1)
+                for mode in COMPILED_WARM_UP.keys() & remotes:
+                    row["first_step_s"][mode] = round(compiles[case, mode].result(), 1)
                 save("models", case, row, gpu)
             except (EOFError, OSError):  # its process has printed the cause
                 failed.append(case)
@@ -227,31 +265,37 @@ def tune(lines, arguments):
 
 
 def contest(remotes, turns=ROUNDS, top=0):
-    row = defaultdict(dict)
+    """Speedups are over the first of the contenders."""
+    row, first = defaultdict(dict), next(iter(remotes))
     for mode, remote in remotes.items():
-        if mode == "compile":
-            remote("step_ms", COMPILED_WARM_UP)
+        if mode in COMPILED_WARM_UP:
+            remote("enable")
+            remote("step_ms", COMPILED_WARM_UP[mode])
             continue
         remote("load")
         row["first_step_s"][mode] = round(remote("first_step_s"), 2)
         remote("step_ms", WARM_UP[mode])
         row["outside_mib"][mode] = remote("outside_mib")
-    steps = max(3, round(TURN_MS / remotes["default"]("step_ms", 2)))
+    steps = max(3, round(TURN_MS / remotes[first]("step_ms", 2)))
     issued, times = defaultdict(list), defaultdict(list)
     for turn in range(turns):
         for mode in in_turn(remotes, turn):
             issued[mode].append(remotes[mode]("issue_ms"))
             times[mode].append(remotes[mode]("step_ms", steps))
     for mode, remote in remotes.items():
-        ratios = [a / b for a, b in zip(times["default"], times[mode], strict=True)]
+        ratios = [a / b for a, b in zip(times[first], times[mode], strict=True)]
         row["issue_ms"][mode], row["step_ms"][mode] = round(median(issued[mode]), 1), round(median(times[mode]), 2)
         row["speedup"][mode] = round(median(ratios), 3)
         row["speedup_quartiles"][mode] = [round(each, 3) for each in quantiles(ratios)[::2]]
         row["peak_mib"][mode] = remote("peak_mib")
     print(json.dumps({name: row[name] for name in ("step_ms", "peak_mib")}), file=sys.stderr)
-    for mode in [mode for mode in ("pretune", "compile") if top and mode in remotes]:
+    for mode in [mode for mode in ("pretune", "compile", "both") if top and mode in remotes]:
         print(f"{mode}:", *remotes[mode]("top_kernels", top), sep="\n", file=sys.stderr)
-    return {**row, "calls": remotes["pretune"]("stats"), "errors": remotes["pretune"]("errors")}
+    if both := remotes.get("both"):
+        row |= {"compiled_calls": both("stats"), "compiled_difference": both("difference")}
+    if eager := remotes.get("pretune"):
+        row |= {"calls": eager("stats"), "errors": eager("errors")}
+    return {"first_step_s": {}, **row}
 
 
 def serve(requests=600, largest=128):
@@ -306,6 +350,8 @@ if __name__ == "__main__":
     group.add_argument("--ops", nargs="+", help="tune only these, such as norm resize")
     group.add_argument("--no-tune", dest="tune", action="store_false", help="take the plans that are there")
     group.add_argument("--no-compile", dest="compile", action="store_false", help="leave torch.compile out")
+    group.add_argument("--no-eager", dest="eager", action="store_false", help="time only the compiled steps")
+    group.add_argument("--max-autotune", action="store_true", help="add that mode, without its CUDA graphs")
     group.add_argument("--top", type=int, default=0, metavar="N", help="print the step's N longest kernels")
     group.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu tries it out at tiny sizes")
     arguments = parser.parse_args()

@@ -4,16 +4,19 @@ import multiprocessing
 import os
 import tempfile
 
+_CACHES = ("CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+
 
 def _obey(pipe, make, arguments):
-    with tempfile.TemporaryDirectory() as os.environ["CUDA_CACHE_PATH"]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update({name: f"{folder}/{name}" for name in _CACHES})
         subject = make(*arguments)
         while request := pipe.recv():
             pipe.send(request[0] and getattr(subject, request[0])(*request[1], **request[2]))
 
 
 class Remote:
-    """Calling it calls a method of `make(*arguments)`. Its process has an empty CUDA JIT cache."""
+    """Calling it calls a method of `make(*arguments)`. Its process has empty compiler caches."""
 
     def __init__(self, stack, make, *arguments):
         self.pipe, theirs = multiprocessing.Pipe()

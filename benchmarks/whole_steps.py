@@ -1,10 +1,10 @@
-"""Five steps in which norms, resizing or the loss take much of the time, written as users write them."""
+"""Steps of whole models, written as users write them."""
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-CASES = ("mobilenet_v2", "unet2d", "decoder", "convnext_t", "llama-small")
+CASES = ("mobilenet_v2", "unet2d", "decoder", "convnext_t", "llama-small", "gpt2-4-layers", "resnet50-inference")
 
 
 class Step(nn.Module):
@@ -42,8 +42,16 @@ def build(case, tiny=False):
         head = nn.RMSNorm(width, 1e-5), nn.Linear(width, vocabulary, bias=False), nn.Flatten(0, 1)
         model, tokens = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, *head), (2, length)
         return Step(model, torch.randint(vocabulary, (2 * length,))), torch.randint(vocabulary, tokens)
+    if case == "gpt2-4-layers":
+        tokens, vocabulary, width, layers = ((2, 8), 101, 64, 1) if tiny else ((16, 1024), 50257, 768, 4)
+        labels = torch.randint(vocabulary, tokens).flatten()
+        return Step(Gpt2(vocabulary, tokens[1], width, layers), labels), torch.randint(vocabulary, tokens)
     import torchvision
 
+    if case == "resnet50-inference":
+        model = torchvision.models.resnet50().eval().to(torch.bfloat16, memory_format=torch.channels_last)
+        x = torch.randn((2, 3, 32, 32) if tiny else (64, 3, 224, 224), dtype=torch.bfloat16)
+        return Step(model), x.to(memory_format=torch.channels_last)
     if case == "mobilenet_v2":
         model, batch, layout = torchvision.models.mobilenet_v2(dropout=0.0), 256, torch.contiguous_format
     else:
@@ -134,3 +142,28 @@ class LlamaBlock(nn.Module):
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         gate, up = self.gate_and_up(self.second_norm(x)).chunk(2, -1)
         return x + self.down(functional.silu(gate) * up)
+
+
+class Gpt2(nn.Module):
+    def __init__(self, vocabulary, length, width, layers):
+        super().__init__()
+        self.positions, self.norm = nn.Parameter(torch.zeros(length, width)), nn.LayerNorm(width)
+        self.words = nn.Parameter(0.02 * torch.randn(vocabulary, width))
+        self.blocks = nn.Sequential(*(Gpt2Block(width) for _ in range(layers)))
+
+    def forward(self, tokens):
+        x = self.blocks(functional.embedding(tokens, self.words) + self.positions)
+        return functional.linear(self.norm(x), self.words).flatten(0, 1)
+
+
+class Gpt2Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.qkv, self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)), nn.Linear(width, width)
+        wide = nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
+        self.feed_forward = nn.Sequential(nn.LayerNorm(width), *wide)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(2, (-1, 64)).transpose(1, 2).chunk(3, 1)
+        x = x + self.out(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.feed_forward(x)

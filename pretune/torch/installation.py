@@ -41,8 +41,7 @@ class Installation:
         self.operators = {name: Operator(name, router, self._learn, self._retired.append) for name in names}
         self._hand_back = HandBack(lambda: self.gates.settle(), allowed=hands_back)
         self.gates: Gates = Gates(self.operators, device, self._hand_back.note_new_layer, hands_back=hands_back)
-        if not recorder:  # which sees every call in the overrides
-            self.gates.install()
+        self.gates.install()  # for a recording too, or the steps after it would be compiled again
         self.overrides = self._hand_back.overrides = [
             _OVERRIDES.get(name, Override)(operator, device, self._hand_back.note_call)
             for name, operator in self.operators.items()
@@ -51,7 +50,7 @@ class Installation:
             attention.NAME, router, self._learn, self._retired.append
         )  # compiled code calls each by itself
         self.operators["attention's passes"] = passes
-        self._compiled = CompiledSites(self.operators, passes, device, self._hand_back.note_new_layer)
+        self._compiled = CompiledSites(self.operators, passes, device)
         self._compiled.install()
         watch_for_compiling()
         router.on_late_plan = self._hand_back.note_late_plan
@@ -70,7 +69,7 @@ class Installation:
         for operator in self.operators.values():
             operator.is_on = on
         self._hand_back.switch(on=on)
-        self.gates.switch(on=on)
+        self.gates.switch(on=on and not self.recorder)  # which sees every call in the overrides
 
     def settle(self) -> list[Route]:
         self.gates.settle()

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from pretune.torch.inductor import sites
+from pretune.torch.inductor.attention import ATTENTION_OPERATORS
+from pretune.torch.internals import overload
 from pretune.torch.sites.router import warn
 
 _SITES = {kernel: name for name, kernel in sites.KERNELS.items()}
@@ -83,7 +85,7 @@ def _through_sites(kernel_of: Callable[[Any], str]) -> Callable[[Any], str]:
             if V.graph.cpp_wrapper or V.graph.fx_wrapper or V.graph.aot_mode:
                 return kernel
             return f"getattr(extern_kernels, {_site_name(_SITES[kernel], call, V.graph)!r}, {kernel})"
-        except (AttributeError, TypeError) as error:
+        except Exception as error:  # the graph must still compile
             differs = True
             _step_aside(error)
             return kernel
@@ -93,14 +95,13 @@ def _through_sites(kernel_of: Callable[[Any], str]) -> Callable[[Any], str]:
 
 def _site_name(name: str, call: Any, graph: Any) -> str:
     """Lines that make the same call share a site, in any graph."""
-    if name.endswith(("attention", "for_cpu")):
+    if unknown := set(call.kwargs) - {each.name for each in overload(sites.operator_of(name))._schema.arguments}:
+        raise TypeError(f"it gives {name} {', '.join(sorted(unknown))}")
+    if name in ATTENTION_OPERATORS:
         node = call.fx_node
         gives_only_y = node.target is call.op_overload and all(user.args == (node, 0) for user in node.users)
-        detail = sites.ANY_SIZE if gives_only_y else sites.TRAINING
-    elif graph.sizevars.shape_env.var_to_range:
-        detail = sites.ANY_SIZE
-    else:
-        tensors = [(each.get_dtype(), each.get_device(), each.get_size(), each.get_stride()) for each in call.inputs]
-        described = repr((tensors, call.layout, call.constant_args, call.kwargs))
-        detail = hashlib.sha256(described.encode()).hexdigest()[:16]
-    return f"{sites.PREFIX}{name}__{detail}"
+        return f"{sites.PREFIX}{name}__{sites.INFERENCE if gives_only_y else sites.TRAINING}"
+    tensors = [(each.get_dtype(), each.get_device(), each.get_size(), each.get_stride()) for each in call.inputs]
+    digest = hashlib.sha256(repr((tensors, call.layout, call.constant_args, call.kwargs)).encode()).hexdigest()
+    sizes = sites.DYNAMIC if graph.sizevars.shape_env.var_to_range else sites.FIXED
+    return f"{sites.PREFIX}{name}__{sizes}_{digest[:16]}"

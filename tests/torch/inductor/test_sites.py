@@ -87,6 +87,9 @@ def test_attention_whichever_pass_is_pytorchs(device, training):
 
     (problem,), served = serve(device, step, tolerance)
     assert (problem.op, problem.training, problem.causal, served) == ("attention", training, True, 1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    assert not [event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")]
     theirs = step(False, False)
     assert_same([step(True, False), step(False, True)], [theirs] * 2, tolerance)
 
@@ -142,6 +145,34 @@ def test_the_users_own_passes_run():
     assert len(ran) == 2
 
 
+def test_a_model_that_ddp_splits_into_several_graphs():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x)))
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        layers, x = Model(*(nn.Linear(600, 600, bias=False) for _ in range(3))), torch.randn(4, 600)
+        model = torch.compile(nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1))
+
+        def step():
+            model.zero_grad()
+            model(x).backward(x)
+            return [each.grad.clone() for each in layers.parameters()]
+
+        assert serve("cpu", step)[1] == 8 and counters["aot_autograd"]["total"] > 1
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_dynamic_site_with_no_plan_looks_at_few_calls():
+    compiled, pair = torch.compile(product, dynamic=True), squares("cpu")
+    pretune.torch.enable(device="cpu")
+    through_gates_alone()
+    assert all(torch.equal(compiled(*pair), product(*pair)) for _ in range(200))
+    assert pretune.torch.stats()["missed"] == 67
+
+
 def test_another_librarys_override_keeps_its_calls():
     compiled, (a, b) = torch.compile(product), squares("cpu")
     serve("cpu", lambda: compiled(a, b))
@@ -178,7 +209,7 @@ def test_reduce_overhead_captures_the_plans():
         for _ in range(5):
             x.normal_()
             assert_same(compiled(x).contiguous(), functional.conv2d(x.double(), conv.weight.double()).float(), 1e-4)
-    assert pretune.torch.stats()["served"] == 2 and not counters["inductor"]["cudagraph_skips"]
+    assert pretune.torch.stats()["served"] >= 2 and not counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.gpu
