@@ -16,11 +16,11 @@ from pretune.runtime.choice import Choice
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import PyTorchPlan
 from pretune.torch.eager.attention.planned import PlannedAttention
-from pretune.torch.eager.registration import is_contested
-from pretune.torch.internals import hidden_from_dynamo, is_plain, overload
+from pretune.torch.inductor.line import LineSite
+from pretune.torch.internals import overload
 from pretune.torch.operators.attention import is_ours_to_choose, pytorchs_choice, signature
 from pretune.torch.sites.routes import Route
-from pretune.torch.sites.site import Arguments, Named, Operator, Site
+from pretune.torch.sites.site import Arguments, Named, Operator
 
 _FORWARD = {
     "_scaled_dot_product_cudnn_attention": SDPBackend.CUDNN_ATTENTION,
@@ -36,24 +36,20 @@ class _Served(NamedTuple):
     results: Sequence[Any]  # the operator's on the meta device, which is how Inductor expects them
 
 
-class AttentionSite(Site):
-    def __init__(self, operator: Operator, name: str, key: str, *, training: bool) -> None:
-        super().__init__(operator, overload(name))
+class AttentionSite(LineSite):
+    def __init__(self, operator: Operator, name: str, key: str, is_fixed: bool, training: bool) -> None:
+        super().__init__(operator, name, overload(name), key, is_fixed=is_fixed)
         self._is_backward = name.endswith("backward")
         self._backend, self._training = ATTENTION_OPERATORS[name], training or self._is_backward
-        self._names = [each.name for each in overload(name)._schema.arguments]
-        self._is_free = not is_contested(name, key)
+        self._counts_unseen &= not self._is_backward
 
-    @hidden_from_dynamo
-    def call(self, *arguments: Any, **named: Any) -> Any:
-        given = dict(zip(self._names, arguments, strict=False)) | named
-        route = self._route_of(given) if self._is_free and self.takes(arguments, named) else None
-        if route is None:
-            return self.original(*arguments, **named)
-        results = None
-        with suppress(RuntimeError, MemoryError, PlanError):
-            results = self._launch(route, given, arguments, named)
-        if not self._is_backward:  # a problem holds both passes
+    def _look(self, arguments: Arguments, named: Named) -> Any:
+        given = {name: each for (name, _), each in zip(self._positional, arguments, strict=True)} | named
+        route, results = self._route_of(given), None
+        if self._note(route) and route and self._may_bypass_dispatcher(arguments):
+            with suppress(RuntimeError, MemoryError, PlanError):
+                results = self._launch(route, given, arguments, named)
+        if route and not self._is_backward:  # a problem holds both passes
             route.count()
             route.served += results is not None
         return results or self.original(*arguments, **named)
@@ -63,7 +59,7 @@ class AttentionSite(Site):
         has_mask = given.get("attn_bias", given.get("attn_mask")) is not None
         if has_mask or given.get("dropout_p") or given.get("return_debug_mask") or not is_ours_to_choose():
             return None
-        if not all(each.dim() == 4 and is_plain(each) for each in (q, k, v)) or (causal and q.size(2) != k.size(2)):
+        if q.dim() != 4 or (causal and q.size(2) != k.size(2)):
             return None  # the back ends put such a triangle in different corners
         call, options = (
             (q, k, v, None, 0.0, causal),
@@ -94,7 +90,7 @@ class AttentionSite(Site):
             served = route.dispatch[self] = _Served(bound.choice, PlannedAttention(bound, bound.choice), expected)
         if self._is_backward:
             dy, stats = given["grad_out"], given["logsumexp"].view(q.shape[:3])
-            made = served.planned.gradients(dy, q, k, v, given["out"], stats, None, None) if is_plain(dy) else ()
+            made: tuple[Tensor, ...] = served.planned.gradients(dy, q, k, v, given["out"], stats, None, None)
         else:
             tensors = served.planned.forward(q, k, v, None) or {}
             made = tuple(tensors[name] for name in ("y", "stats") if name in tensors)

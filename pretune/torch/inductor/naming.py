@@ -97,11 +97,13 @@ def _site_name(name: str, call: Any, graph: Any) -> str:
     """Lines that make the same call share a site, in any graph."""
     if unknown := set(call.kwargs) - {each.name for each in overload(sites.operator_of(name))._schema.arguments}:
         raise TypeError(f"it gives {name} {', '.join(sorted(unknown))}")
-    if name in ATTENTION_OPERATORS:
-        node = call.fx_node
-        gives_only_y = node.target is call.op_overload and all(user.args == (node, 0) for user in node.users)
-        return f"{sites.PREFIX}{name}__{sites.INFERENCE if gives_only_y else sites.TRAINING}"
     tensors = [(each.get_dtype(), each.get_device(), each.get_size(), each.get_stride()) for each in call.inputs]
     digest = hashlib.sha256(repr((tensors, call.layout, call.constant_args, call.kwargs)).encode()).hexdigest()
-    sizes = sites.DYNAMIC if graph.sizevars.shape_env.var_to_range else sites.FIXED
-    return f"{sites.PREFIX}{name}__{sizes}_{digest[:16]}"
+    sizes = "dynamic" if graph.sizevars.shape_env.var_to_range else sites.FIXED
+    site = f"{sites.PREFIX}{name}__{sizes}_{digest[:16]}"
+    return f"{site}_{sites.TRAINING}" if name in ATTENTION_OPERATORS and not _gives_only_y(call) else site
+
+
+def _gives_only_y(attention: Any) -> bool:
+    node = attention.fx_node
+    return node.target is attention.op_overload and all(user.args == (node, 0) for user in node.users)
