@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from pretune import settings
-from pretune.cli.common import JsonOption, PoolsOption, TargetsOption, UrlOption, named_targets, print_json
+from pretune.cli import options
+from pretune.cli.common import named_targets, print_json
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import open_fleet
 from pretune.schema.errors import BadInput
@@ -18,10 +19,10 @@ def cancel(
     workload: Workload | None,
     everything: Annotated[bool, typer.Option("--all", help="Every queued job.")] = False,
     failed: Annotated[bool, typer.Option("--failed", help="Clear every failed job.")] = False,
-    target: TargetsOption = None,
-    pool: PoolsOption = None,
-    url: UrlOption = None,
-    as_json: JsonOption = False,
+    target: options.Targets = None,
+    pool: options.Pools = None,
+    url: options.Url = None,
+    as_json: options.Json = False,
 ) -> None:
     """Remove a workload's queued and failed jobs, by default on every target. Running jobs finish; plans stay."""
     if (workload is not None) == (everything or failed):

@@ -1,40 +1,19 @@
-"""What commands share: options, consoles, JSON output, and choosing a target."""
+"""What commands share: consoles, JSON output, signals, and choosing a target."""
 
+import signal
 import sys
 from collections.abc import Collection, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-import typer
+from rich import box
 from rich.console import Console
+from rich.table import Column, Table
 
 from pretune.schema.errors import BadInput
 from pretune.schema.target import Target
 from pretune.schema.text import printable
 from pretune.settings import Settings
-
-UrlOption = Annotated[
-    str | None,
-    typer.Option("--url", metavar="URL", help="The fleet's Redis. Use PRETUNE_URL for one with a password."),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
-TargetOption = Annotated[
-    str | None, typer.Option("--target", metavar="ID", help="A target id, as `pretune target` prints it.")
-]
-FromTargetOption = Annotated[
-    str | None,
-    typer.Option(metavar="ID", help="In place of a workload, the problems that this target has records for."),
-]
-TargetsOption = Annotated[
-    list[str] | None, typer.Option("--target", metavar="ID", help="A target id. May be given several times.")
-]
-PoolOption = Annotated[
-    str | None, typer.Option("--pool", metavar="NAME", help="A worker pool, in place of its target's id.")
-]
-PoolsOption = Annotated[
-    list[str] | None,
-    typer.Option("--pool", metavar="NAME", help="A worker pool, in place of its target's id. Repeatable."),
-]
 
 
 def _console(*, stderr: bool) -> Console:
@@ -109,3 +88,17 @@ def choose_target(given: str | None, known: Collection[str]) -> str:
     if here is None or here not in known:
         raise BadInput(f"choose a target with --target: {', '.join(sorted(known))}")
     return here
+
+
+def interrupt_on_sigterm() -> None:
+    """Unwind on SIGTERM, and on a hang-up that is not being ignored, as on Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+def figures_table(texts: Sequence[str], figures: Sequence[str]) -> Table:
+    """With these headings: columns of text, which folds, and then columns of figures."""
+    columns = [Column(heading, overflow="fold") for heading in texts]
+    columns += [Column(heading, justify="right", no_wrap=True) for heading in figures]
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)

@@ -5,41 +5,31 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from pretune.cli import program_options as shared
-from pretune.cli.common import JsonOption, UrlOption, note, out, print_json
+from pretune.cli import options
+from pretune.cli.common import note, out, print_json
+from pretune.cli.run import takes_program
 from pretune.programs.comparison import Pace, ProgramComparison, compare_program
 from pretune.programs.program import UserProgram
 from pretune.schema.text import printable
 
 
+@takes_program
 def compare(
-    command: shared.CommandArgument,
+    program: UserProgram,
     starts: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, max=100, help="Start it N more times each way. Each may write checkpoints."),
     ] = None,
-    rounds: shared.RoundsOption = Pace.rounds,
-    turn_steps: shared.TurnStepsOption = Pace.turn_steps,
+    rounds: options.Rounds = Pace.rounds,
+    turn_steps: options.TurnSteps = Pace.turn_steps,
     warmup: Annotated[
         int, typer.Option(metavar="STEPS", min=0, max=10**9, help="Steps before any is timed.")
     ] = Pace.warmup,
-    as_json: JsonOption = False,
-    prefetch: shared.PrefetchOption = None,
-    wait: shared.WaitOption = True,
-    hand_back: shared.HandBackOption = True,
-    list_plans: shared.ListPlansOption = False,
-    workspace_limit: shared.ScratchOption = None,
-    device: shared.TensorDeviceOption = "cuda",
-    url: UrlOption = None,
-    replay: shared.ReplayOption = "auto",
+    as_json: options.Json = False,
 ) -> None:
     """Measure a PyTorch program's steps with and without the tuned plans. It is started once, and killed."""
-    options = shared.enable_options(prefetch, wait, hand_back, list_plans, workspace_limit, device, replay)
     result = compare_program(
-        UserProgram(command, options, url),
-        Pace(warmup, rounds, turn_steps),
-        starts=starts or 0,
-        progress=lambda line: note(f"pretune: {line}"),
+        program, Pace(warmup, rounds, turn_steps), starts or 0, lambda line: note(f"pretune: {line}")
     )
     (print_json if as_json else show_times)(result)
 

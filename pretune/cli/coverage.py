@@ -5,22 +5,12 @@ import re
 import reprlib
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Annotated
-
-import typer
 
 from pretune.cache.library import Miss
 from pretune.jobs.needs import is_unchecked, serves_pytorch
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.record import Record
 from pretune.workloads import Workload
-
-MinCoverageOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="FRACTION", help="Exit with 1 if less of the workload's calls have a usable record: 0.95, or 95%."
-    ),
-]
 
 
 def parse_coverage(text: str | None) -> Fraction | None:

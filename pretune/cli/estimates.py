@@ -3,10 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rich import box
-from rich.table import Table
-
-from pretune.cli.common import out
+from pretune.cli.common import figures_table, out
 from pretune.producer.estimate import Estimate
 from pretune.producer.submit import Submission
 from pretune.report.units import counted, figure, share
@@ -23,13 +20,13 @@ def gpu_time(seconds: float) -> str:
 
 
 def estimate_line(submission: Submission) -> str:
-    chosen, _ = _split(submission)
+    chosen = _jobs(submission)
     return f"{submission.target_id}: {counted(len(chosen), 'job')}, about {gpu_time(_seconds(chosen))} of GPU time"
 
 
 def left_lines(submission: Submission) -> Iterator[str]:
     """One if the budget leaves anything."""
-    chosen, left = _split(submission)
+    chosen, left = _jobs(submission), _jobs(submission, left=True)
     if left:
         saving_us = sum(each.saving_us for each in left)
         whole_us = sum(each.saving_us for each in submission.estimates.values())
@@ -40,7 +37,7 @@ def left_lines(submission: Submission) -> Iterator[str]:
 
 
 def estimate_fields(submission: Submission) -> dict[str, Any]:
-    chosen, left = _split(submission)
+    chosen, left = _jobs(submission), _jobs(submission, left=True)
     return {"estimated_seconds": round(_seconds(chosen), 3), "left_seconds": round(_seconds(left), 3)}
 
 
@@ -56,12 +53,8 @@ def job_lines(submission: Submission, workload: Workload | None) -> Iterator[dic
 
 def print_dry_run(submission: Submission, workload: Workload | None) -> None:
     names = {item.problem: item.name for item in workload.items} if workload else {}
-    chosen, _ = _split(submission)
-    table = Table("name", "problem", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for column in table.columns:
-        column.overflow = "fold"
-    for heading in ("calls", "GPU time"):
-        table.add_column(heading, justify="right", no_wrap=True)
+    chosen = _jobs(submission)
+    table = figures_table(["name", "problem"], ["calls", "GPU time"])
     for problem, calls, tuning_s, _ in chosen[:JOBS_SHOWN]:
         table.add_row(printable(names.get(problem, "")), describe_problem(problem), figure(calls), gpu_time(tuning_s))
     if chosen:
@@ -73,13 +66,9 @@ def print_dry_run(submission: Submission, workload: Workload | None) -> None:
     print(f"{estimate_line(submission)}; {counts['tuned']} already tuned{failed}", *left_lines(submission), sep="\n")
 
 
-def _split(submission: Submission) -> tuple[list[Estimate], list[Estimate]]:
-    """The jobs within the budget, and those past it."""
-    chosen: list[Estimate] = []
-    left: list[Estimate] = []
-    for key, estimate in submission.estimates.items():
-        (left if submission.outcomes[key] == "over_budget" else chosen).append(estimate)
-    return chosen, left
+def _jobs(submission: Submission, *, left: bool = False) -> list[Estimate]:
+    """Those within the budget, or those that it leaves."""
+    return [each for key, each in submission.estimates.items() if (submission.outcomes[key] == "over_budget") == left]
 
 
 def _seconds(estimates: list[Estimate]) -> float:

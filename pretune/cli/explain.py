@@ -2,16 +2,8 @@
 
 from pretune import settings
 from pretune.cache.library import open_library
-from pretune.cli.common import (
-    JsonOption,
-    PoolOption,
-    TargetOption,
-    UrlOption,
-    choose_target,
-    named_target,
-    note,
-    print_json,
-)
+from pretune.cli import options
+from pretune.cli.common import choose_target, named_target, note, print_json
 from pretune.cli.workload_options import takes_workload
 from pretune.report.explanation import explanations
 from pretune.report.explanation_text import explanation_lines
@@ -23,10 +15,10 @@ from pretune.workloads import Workload
 @takes_workload
 def explain(
     workload: Workload,
-    target: TargetOption = None,
-    pool: PoolOption = None,
-    url: UrlOption = None,
-    as_json: JsonOption = False,
+    target: options.Target = None,
+    pool: options.Pool = None,
+    url: options.Url = None,
+    as_json: options.Json = False,
 ) -> None:
     """Show each problem's baseline, ranked plans, rejections, fusion routes and distance to the roofline."""
     config = settings.load(url)

@@ -11,18 +11,9 @@ import typer
 
 from pretune.cache.library import Miss, PlanReader, describe_store, open_library, open_store
 from pretune.cache.reading import ABSENT
-from pretune.cli.common import (
-    JsonOption,
-    PoolOption,
-    TargetOption,
-    UrlOption,
-    choose_target,
-    named_target,
-    note,
-    print_json,
-    require_known,
-)
-from pretune.cli.upkeep import KeysOption, named_keys, writable
+from pretune.cli import options
+from pretune.cli.common import choose_target, named_target, note, print_json, require_known
+from pretune.cli.upkeep import named_keys, writable
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.record import Record
@@ -56,9 +47,9 @@ class Removal(NamedTuple):
 @takes_optional_workload
 def forget(
     workload: Workload | None,
-    key: KeysOption = None,
-    target: TargetOption = None,
-    pool: PoolOption = None,
+    key: options.Keys = None,
+    target: options.Target = None,
+    pool: options.Pool = None,
     older_than: Annotated[
         str | None, typer.Option(metavar="AGE", help="Only records tuned longer ago than this: 12h, 90d or 8w.")
     ] = None,
@@ -68,8 +59,8 @@ def forget(
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be removed, and remove nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
-    url: UrlOption = None,
-    json: JsonOption = False,
+    url: options.Url = None,
+    json: options.Json = False,
 ) -> None:
     """Remove the records of the problems named, or those of an age; else all of --target, or of --stale. Bans stay."""
     config, keys = writable(url), named_keys(workload, key)

@@ -16,8 +16,8 @@ from pretune.cache.library import open_store
 from pretune.cache.signing import Keyring
 from pretune.cache.writing import Store
 from pretune.cli.common import note
+from pretune.cli.devices import own_device
 from pretune.cli.estimates import estimate_line
-from pretune.cli.own_device import own_device
 from pretune.cli.progress import showing_progress
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.producer.budget import Calls, schedule

@@ -9,18 +9,9 @@ from pretune import settings
 from pretune.cache.library import Miss, PlanReader, open_library
 from pretune.cache.reading import ABSENT
 from pretune.cache.targets import near_misses
-from pretune.cli.common import (
-    JsonOption,
-    PoolOption,
-    TargetOption,
-    UrlOption,
-    choose_target,
-    named_target,
-    note,
-    out,
-    print_json,
-)
-from pretune.cli.coverage import MinCoverageOption, coverage, parse_coverage, percent, require_coverage
+from pretune.cli import options
+from pretune.cli.common import choose_target, named_target, note, out, print_json
+from pretune.cli.coverage import coverage, parse_coverage, percent, require_coverage
 from pretune.cli.workload_options import takes_workload
 from pretune.report.results import result_of
 from pretune.report.rows import figures_json, item_json
@@ -35,11 +26,11 @@ from pretune.workloads import Item, Workload
 @takes_workload
 def lookup(
     workload: Workload,
-    target: TargetOption = None,
-    pool: PoolOption = None,
-    min_coverage: MinCoverageOption = None,
-    url: UrlOption = None,
-    json: JsonOption = False,
+    target: options.Target = None,
+    pool: options.Pool = None,
+    min_coverage: options.MinCoverage = None,
+    url: options.Url = None,
+    json: options.Json = False,
 ) -> None:
     """Show what the cache holds for each problem."""
     config, problems, least = settings.load(url), workload.problems, parse_coverage(min_coverage)

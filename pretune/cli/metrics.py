@@ -9,8 +9,8 @@ import typer
 from redis import RedisError
 
 from pretune import settings
-from pretune.cli.common import UrlOption
-from pretune.cli.fleet_options import interrupt_on_sigterm
+from pretune.cli import options
+from pretune.cli.common import interrupt_on_sigterm
 from pretune.jobs.fleet import open_fleet
 from pretune.monitoring.http import parse_address, serving
 from pretune.monitoring.pages import answer
@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 def metrics(
     listen: Annotated[str, typer.Option(metavar="[HOST:]PORT", help="Where to serve.")] = "127.0.0.1:9464",
-    url: UrlOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")] = False,
+    url: options.Url = None,
+    as_json: options.JsonLogs = False,
 ) -> None:
     """Serve /metrics, /pools/NAME and /live over HTTP until stopped. One is enough for a fleet."""
     address = parse_address(listen)

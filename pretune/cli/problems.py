@@ -2,7 +2,8 @@
 
 from pretune import settings
 from pretune.cache.library import open_library
-from pretune.cli.common import FromTargetOption, JsonOption, UrlOption, print_json
+from pretune.cli import options
+from pretune.cli.common import print_json
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.schema.errors import BadInput
 from pretune.schema.target import Target
@@ -11,7 +12,10 @@ from pretune.workloads import Workload
 
 @takes_optional_workload
 def problems(
-    workload: Workload | None, from_target: FromTargetOption = None, url: UrlOption = None, as_json: JsonOption = False
+    workload: Workload | None,
+    from_target: options.FromTarget = None,
+    url: options.Url = None,
+    as_json: options.Json = False,
 ) -> None:
     """Print a workload's distinct problems as canonical JSON Lines, with their calls."""
     if (workload is None) == (from_target is None):

@@ -11,7 +11,8 @@ import typer
 from pretune import settings
 from pretune.cache.atomic import replacing
 from pretune.cache.library import open_library
-from pretune.cli.common import JsonOption, PoolsOption, UrlOption, choose_target, named_targets, note
+from pretune.cli import options
+from pretune.cli.common import choose_target, named_targets, note
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.report.csv_report import render_csv
 from pretune.report.findings import Findings, gather
@@ -40,9 +41,9 @@ def report(
     targets: Annotated[
         list[str] | None, typer.Option("--target", metavar="ID", help="A target id. Give two to compare them.")
     ] = None,
-    pools: PoolsOption = None,
-    url: UrlOption = None,
-    as_json: JsonOption = False,
+    pools: options.Pools = None,
+    url: options.Url = None,
+    as_json: options.Json = False,
 ) -> None:
     """Write what tuning gained, for a workload or for everything that is tuned."""
     config = settings.load(url)

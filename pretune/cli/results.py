@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from pretune.cli.common import out, print_json
+from pretune.cli.common import figures_table, out, print_json
 from pretune.report.results import Result
 from pretune.report.rows import Row
 from pretune.report.summary import summarize
@@ -48,10 +47,7 @@ def print_table(results: Sequence[TuneResult]) -> None:
 
 
 def _table(rows: Sequence[Row]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column("problem", overflow="fold")
-    for heading in ("baseline us", "served us", "speedup", "rate"):
-        table.add_column(heading, justify="right", no_wrap=True)
+    table = figures_table(["problem"], ["baseline us", "served us", "speedup", "rate"])
     with_plans = out.width >= PLANS_FROM_WIDTH
     if with_plans:
         table.add_column("plan", overflow="fold")

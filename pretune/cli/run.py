@@ -3,22 +3,59 @@
 import os
 import shlex
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from pretune.cli import program_options as shared
-from pretune.cli.common import UrlOption, note
+from pretune.cli import options
+from pretune.cli.common import note
 from pretune.programs.handover import Orders
 from pretune.programs.program import NOT_HOOKED, UserProgram, started
 from pretune.programs.recording import RecordedRun, collect, write_recording
 from pretune.schema.errors import BadInput, PretuneError
+from pretune.schema.problem import problem_fields
 from pretune.schema.text import printable
+from pretune.workloads import read_workloads
+
+_SCRATCH_HELP = "The most scratch memory for a call. Unset: 256MiB, or what PyTorch's takes."
 
 
+def _program(
+    command: options.Command,
+    prefetch: Annotated[list[str] | None, typer.Option(metavar="WORKLOAD", help="Load these plans at start.")] = None,
+    wait: Annotated[bool, typer.Option(help="With --no-wait, PyTorch runs a call until its plan arrives.")] = True,
+    hand_back: Annotated[bool, typer.Option(help="Give an operator back to PyTorch if its plans do not pay.")] = True,
+    list_plans: Annotated[bool, typer.Option("--list-plans", help="At exit, list the plans used.")] = False,
+    workspace_limit: Annotated[str | None, typer.Option(metavar="SIZE", help=_SCRATCH_HELP)] = None,
+    device: options.TensorDevice = "cuda",
+    url: options.Url = None,
+    replay: Annotated[
+        Literal["auto", "always", "never"],
+        typer.Option(help="Replay launches that repeat. always: no other thread synchronizes the device."),
+    ] = "auto",
+) -> UserProgram:
+    enable_arguments = {
+        "prefetch": [problem_fields(item.problem) for item in read_workloads(prefetch).items] if prefetch else [],
+        "wait": wait,
+        "hand_back": hand_back,
+        "list_plans": list_plans,
+        "workspace_limit": options.parse_limit(workspace_limit),
+        "device": device,
+        "replay": replay,
+    }
+    return UserProgram(command, enable_arguments, url)
+
+
+def takes_program(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives it the COMMAND argument and the options of `pretune.torch.enable`, as its `program`."""
+    return options.gathering(command, "program", _program)
+
+
+@takes_program
 def run(
-    command: shared.CommandArgument,
+    program: UserProgram,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the problems seen, with counts.")] = None,
     steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=10**12, help="With --record, kill it after N steps.")
@@ -26,24 +63,15 @@ def run(
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if no process is hooked, or the cache or its target is missing.")
     ] = False,
-    prefetch: shared.PrefetchOption = None,
-    wait: shared.WaitOption = True,
-    hand_back: shared.HandBackOption = True,
-    list_plans: shared.ListPlansOption = False,
-    workspace_limit: shared.ScratchOption = None,
-    device: shared.TensorDeviceOption = "cuda",
-    url: UrlOption = None,
-    replay: shared.ReplayOption = "auto",
 ) -> None:
     """Run a PyTorch program, and the Python processes that it starts, with the tuned plans. Exits as it does."""
-    options = shared.enable_options(prefetch, wait, hand_back, list_plans, workspace_limit, device, replay)
-    options |= {"strict": True} if strict else {}
+    program.options["strict"] = strict
     if steps and not record:
         raise BadInput("--steps needs --record")
     if record and ((record.exists() and not record.is_file()) or not os.access(record.parent, os.W_OK)):
         raise BadInput(f"--record: cannot write {record}")  # now, and not after hours of training
     path = record and Path(os.path.realpath(record))  # the program may remove the current folder, or a link
-    with started(UserProgram(command, options, url), Orders(bool(record), steps)) as running:
+    with started(program, Orders(bool(record), steps)) as running:
         held, status = running.wait(), running.status
         running.end()
         if not running.was_hooked:
@@ -52,7 +80,7 @@ def run(
         elif steps and not held:
             note(f"pretune: the program ended before {steps} steps were found")
         if record and path:
-            _save(collect(running.folder), path, record, device)
+            _save(collect(running.folder), path, record, program.options["device"])
     raise typer.Exit(status)
 
 

@@ -12,18 +12,9 @@ from pretune.cache.library import PlanReader, describe_store, open_library, open
 from pretune.cache.signing import Keyring
 from pretune.cache.snapshot import Snapshot
 from pretune.cache.transfer import check_snapshot, copy_plans, export_snapshot
-from pretune.cli.common import (
-    JsonOption,
-    PoolsOption,
-    TargetsOption,
-    UrlOption,
-    choose_target,
-    named_targets,
-    note,
-    print_json,
-    require_known,
-)
-from pretune.cli.coverage import MinCoverageOption, coverage, parse_coverage, require_coverage
+from pretune.cli import options
+from pretune.cli.common import choose_target, named_targets, note, print_json, require_known
+from pretune.cli.coverage import coverage, parse_coverage, require_coverage
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.ops.gemm.tunableop_export import write_tunableop
 from pretune.schema.errors import BadInput, PretuneError
@@ -47,11 +38,11 @@ def export(
         Literal["snapshot", "tunableop"],
         typer.Option(case_sensitive=False, help="tunableop is a CSV of one target's cuBLASLt winners, for PyTorch."),
     ] = "snapshot",
-    target: TargetsOption = None,
-    pool: PoolsOption = None,
-    min_coverage: MinCoverageOption = None,
-    url: UrlOption = None,
-    json: JsonOption = False,
+    target: options.Targets = None,
+    pool: options.Pools = None,
+    min_coverage: options.MinCoverage = None,
+    url: options.Url = None,
+    json: options.Json = False,
 ) -> None:
     """Write plans to a file: a workload's, or all of them."""
     config, least = settings.load(url), parse_coverage(min_coverage)
@@ -114,8 +105,8 @@ def _write_tunableop(
 def import_(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A snapshot from `pretune export`.")],
     replace: Annotated[bool, typer.Option("--replace", help="Replace the records that the cache has.")] = False,
-    url: UrlOption = None,
-    json: JsonOption = False,
+    url: options.Url = None,
+    json: options.Json = False,
 ) -> None:
     """Load a snapshot's plans and bans. A damaged snapshot changes nothing."""
     config = settings.load(url)

@@ -8,23 +8,13 @@ from typing import Annotated, Any
 import msgspec
 import typer
 from redis import RedisError
-from rich import box
 from rich.console import Group, RenderableType
 from rich.live import Live
-from rich.table import Table
 
 from pretune import settings
 from pretune.cache.library import open_library
-from pretune.cli.common import (
-    JsonOption,
-    PoolsOption,
-    TargetsOption,
-    UrlOption,
-    named_targets,
-    note,
-    out,
-    print_json,
-)
+from pretune.cli import options
+from pretune.cli.common import figures_table, named_targets, note, out, print_json
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.jobs.inbox import InboxState
 from pretune.jobs.store import Counts
@@ -45,14 +35,14 @@ _COLUMNS = ("workers", "queued", "running", "tuned", "failed", "misses")
 
 
 def status(
-    target: TargetsOption = None,
-    pool: PoolsOption = None,
+    target: options.Targets = None,
+    pool: options.Pools = None,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every 2 s until Ctrl-C.")] = False,
     failures: Annotated[
         int, typer.Option(min=0, max=10_000, metavar="N", help="How many failed jobs and refused messages to list.")
     ] = 5,
-    url: UrlOption = None,
-    as_json: JsonOption = False,
+    url: options.Url = None,
+    as_json: options.Json = False,
 ) -> None:
     """Show each target's workers, queued, running, tuned and failed jobs, and misses."""
     config = settings.load(url)
@@ -127,10 +117,7 @@ def _render(reading: Reading) -> RenderableType:
     rows, inbox = reading.targets, map(printable, _inbox_remarks(reading.inbox))
     if not rows:
         return Group("No target is known yet: start `pretune worker`, or run `pretune tune`.", *inbox)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column("target", overflow="fold")
-    for column in _COLUMNS:
-        table.add_column(column, justify="right", no_wrap=True)
+    table = figures_table(["target"], _COLUMNS)
     for row in rows:
         table.add_row(row["target"], *(str(row[column]) for column in _COLUMNS))
     return Group(table, *(printable(line) for row in rows for line in _remarks(row)), *inbox)

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Annotated, Any
@@ -11,20 +11,10 @@ from typing import Annotated, Any
 import typer
 from redis import RedisError
 
-from pretune.cli.common import FromTargetOption, JsonOption, PoolsOption, TargetsOption, UrlOption, note, print_json
+from pretune.cli import options
+from pretune.cli.common import interrupt_on_sigterm, note, print_json
 from pretune.cli.estimates import estimate_fields, estimate_line, job_lines, left_lines, print_dry_run
-from pretune.cli.fleet_options import (
-    BudgetOption,
-    CompleteOption,
-    DryRunOption,
-    EffortOption,
-    ForceOption,
-    RetryOption,
-    WorkspaceOption,
-    interrupt_on_sigterm,
-    parse_budget,
-    parse_limit,
-)
+from pretune.cli.options import parse_budget, parse_limit
 from pretune.cli.progress import showing_progress
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import Fleet
@@ -59,10 +49,10 @@ _WORDS = {
 @takes_optional_workload
 def submit(
     workload: Workload | None,
-    target: TargetsOption = None,
-    pool: PoolsOption = None,
-    effort: EffortOption = None,
-    workspace_limit: WorkspaceOption = None,
+    target: options.Targets = None,
+    pool: options.Pools = None,
+    effort: options.SearchEffort = None,
+    workspace_limit: options.Workspace = None,
     priority: Annotated[
         Priority | None,
         typer.Option(case_sensitive=False, help="By default normal; bulk with --from-target or --complete."),
@@ -74,20 +64,20 @@ def submit(
     wait_for_target: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="Wait this long for a target to be registered.")
     ] = 0,
-    retry_failed: RetryOption = False,
-    force: ForceOption = False,
-    from_target: FromTargetOption = None,
-    complete: CompleteOption = False,
+    retry_failed: options.Retry = False,
+    force: options.Force = False,
+    from_target: options.FromTarget = None,
+    complete: options.Complete = False,
     misses: Annotated[bool, typer.Option("--misses", help="Submit what runtimes missed.")] = False,
     follow: Annotated[bool, typer.Option("--follow", help="Go on submitting misses until stopped.")] = False,
     min_calls: Annotated[int, typer.Option(min=1, metavar="N", help="Leave misses with fewer calls.")] = 1,
     gpu_hours: Annotated[
         float | None, typer.Option(min=0, metavar="H", help="Daily GPU time for a target's misses; 4 with --follow.")
     ] = None,
-    url: UrlOption = None,
-    as_json: JsonOption = False,
-    budget: BudgetOption = None,
-    dry_run: DryRunOption = False,
+    url: options.Url = None,
+    as_json: options.Json = False,
+    budget: options.Budget = None,
+    dry_run: options.DryRun = False,
 ) -> None:
     """Queue what is neither tuned nor queued, by default for every target that has had a worker in the last 7 days."""
     sources = sum((workload is not None, misses, from_target is not None, complete))
@@ -103,7 +93,7 @@ def submit(
         raise BadInput("--dry-run queues nothing to --wait for")
     if timeout is not None and not (wait and timeout >= 0):
         raise BadInput("--timeout takes a number of seconds, and goes with --wait")
-    options = SubmitOptions(
+    asked = SubmitOptions(
         target=target,
         pool=pool,
         effort=effort,
@@ -115,8 +105,8 @@ def submit(
         force=force,
     )
     destinations, workload = Destinations.named(target, pool), workload and to_tune(workload)
-    budgeted = with_budget(make_order(options), FOLLOW_GPU_HOURS if gpu_hours is None else gpu_hours)
-    options["dry_run"] = dry_run
+    budgeted = with_budget(make_order(asked), FOLLOW_GPU_HOURS if gpu_hours is None else gpu_hours)
+    asked["dry_run"] = dry_run
 
     interrupt_on_sigterm()  # a container's first process ignores a signal that it has no handler for
     with Producer(url) as producer:
@@ -124,33 +114,28 @@ def submit(
             return _follow(producer.fleet, destinations, budgeted, min_calls, as_json)
         if misses:
             _tell_mismatches(producer.fleet, set())
-            batch = producer.submit_misses(min_calls, gpu_hours, **options)
+            batch = producer.submit_misses(min_calls, gpu_hours, **asked)
         elif from_target is not None:
-            batch = producer.submit_from(from_target, **options)
+            batch = producer.submit_from(from_target, **asked)
         elif workload is not None:
-            batch = producer.submit(workload, **options)
+            batch = producer.submit(workload, **asked)
         else:
-            batch = producer.complete(**options) if complete else producer.retry_failed(**options)
+            batch = producer.complete(**asked) if complete else producer.retry_failed(**asked)
         for line in batch.notes:
             note(line)
         if dry_run:
-            return _show_dry_run([progress.submission for progress in batch.progresses], workload, as_json)
-        for progress in () if as_json else batch.progresses:
-            print(_line(progress.submission), flush=True)
+            return _show_dry_run(batch.submissions, workload, as_json)
+        for submission in () if as_json else batch.submissions:
+            print(_line(submission), flush=True)
             if budget is not None:
-                print(
-                    estimate_line(progress.submission),
-                    *(() if wait else left_lines(progress.submission)),
-                    sep="\n",
-                    flush=True,
-                )
+                print(estimate_line(submission), *(() if wait else left_lines(submission)), sep="\n", flush=True)
         if wait:
             _wait(producer.fleet, batch, timeout, as_json)
         elif as_json:
-            print_json({"targets": [_summary(progress.submission) for progress in batch.progresses]})
+            print_json({"targets": list(map(_summary, batch.submissions))})
 
 
-def _show_dry_run(submissions: list[Submission], workload: Workload | None, as_json: bool) -> None:
+def _show_dry_run(submissions: Sequence[Submission], workload: Workload | None, as_json: bool) -> None:
     if as_json:
         rows = [_summary(each) | {"jobs": list(job_lines(each, workload))} for each in submissions]
         print_json({"targets": rows})

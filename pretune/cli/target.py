@@ -8,22 +8,22 @@ import typer
 
 from pretune import settings
 from pretune.cache import targets
-from pretune.cli.common import JsonOption, UrlOption, note, print_json
-from pretune.cli.fleet_options import DeviceOption, PoolOption, one_device
-from pretune.cli.own_device import own_device
+from pretune.cli import options
+from pretune.cli.common import note, print_json
+from pretune.cli.devices import one_device, own_device
 from pretune.jobs.fleet import open_fleet
 from pretune.jobs.pools import check_pool_name, join_pool
 from pretune.schema.errors import BadInput
 
 
 def target(
-    device: DeviceOption = "0",
+    device: options.Device = "0",
     register: Annotated[
         bool, typer.Option("--register", help="Make the target known to the fleet, so that it can be sent jobs.")
     ] = False,
-    pool: PoolOption = None,
-    url: UrlOption = None,
-    as_json: JsonOption = False,
+    pool: options.ServedPool = None,
+    url: options.Url = None,
+    as_json: options.Json = False,
 ) -> None:
     """Print the id of a GPU with the libraries that are loaded for it, or say what is missing."""
     if pool is not None and not register:

@@ -15,11 +15,12 @@ from rich.table import Column, Table
 from pretune import settings
 from pretune.backends.devices import list_gpus
 from pretune.cache.library import describe_store, open_library, open_store
-from pretune.cli import program_options as shared
-from pretune.cli.common import JsonOption, UrlOption, note, out, print_json
+from pretune.cli import options
+from pretune.cli.common import note, out, print_json
 from pretune.cli.compare import show_times
-from pretune.cli.fleet_options import EffortOption, devices_or_refusal, parse_budget
+from pretune.cli.devices import devices_or_refusal
 from pretune.cli.local_workers import for_tuning, local_workers
+from pretune.cli.options import parse_budget
 from pretune.jobs.job import Failure
 from pretune.producer.budget import Calls
 from pretune.producer.estimate import Estimator
@@ -42,14 +43,14 @@ _SPARE_S = 30  # beyond the budget, for starting the workers and waiting for a b
 
 
 def try_(
-    command: shared.CommandArgument,
+    command: options.Command,
     budget: Annotated[str, typer.Option(metavar="TIME", help="How long to tune, such as 60s or 5m.")] = "2m",
-    effort: EffortOption = None,
-    rounds: shared.RoundsOption = Pace.rounds,
-    turn_steps: shared.TurnStepsOption = Pace.turn_steps,
-    device: shared.TensorDeviceOption = "cuda",
-    url: UrlOption = None,
-    as_json: JsonOption = False,
+    effort: options.SearchEffort = None,
+    rounds: options.Rounds = Pace.rounds,
+    turn_steps: options.TurnSteps = Pace.turn_steps,
+    device: options.TensorDevice = "cuda",
+    url: options.Url = None,
+    as_json: options.Json = False,
 ) -> None:
     """Find what a PyTorch program gains: record it, tune, and time it both ways. It is started once, and killed."""
     config, order = settings.load(url), Order(effort or "standard", retry_failed=True, budget_s=parse_budget(budget))
@@ -92,19 +93,19 @@ def try_(
         notes.append(f"{counted(len(failed), 'problem')} could not be tuned, such as for this {failed[0].summary}.")
     result = msgspec.structs.replace(result, notes=notes)
 
-    options = [*(["--device", "cpu"] if device == "cpu" else []), *(["--url", "URL"] if url else [])]
+    flags = [*(["--device", "cpu"] if device == "cpu" else []), *(["--url", "URL"] if url else [])]
     if short:
-        why, words = "To tune the rest while the program is not running", ["tune", str(path), *options]
+        why, words = "To tune the rest while the program is not running", ["tune", str(path), *flags]
     elif result.step and result.step.verdict == "faster":
-        why, words = "To run with the plans", ["run", *options, "--", *command]
+        why, words = "To run with the plans", ["run", *flags, "--", *command]
     elif parts.not_tuned.problems > len(jobs.failures):
-        why, words = "To tune the rest", ["tune", str(path), *options]
+        why, words = "To tune the rest", ["tune", str(path), *flags]
     elif parts.made_faster.problems and not result.interleaved:
-        why, words = "To time it in 7 more starts", ["compare", "--starts", "3", *options, "--", *command]
+        why, words = "To time it in 7 more starts", ["compare", "--starts", "3", *flags, "--", *command]
     else:
         why, words = (
             "Leave pretune off for this program. To see each problem",
-            ["explain", str(path), *options[-2:] * bool(url)],
+            ["explain", str(path), *flags[-2:] * bool(url)],
         )
     next_command = shlex.join(["pretune", *words])
     if as_json:

@@ -10,25 +10,12 @@ from pretune import settings
 from pretune.backends.devices import NoGpu
 from pretune.cache.library import describe_store, open_library
 from pretune.cache.reading import Miss, PlanReader
-from pretune.cli.common import FromTargetOption, JsonOption, UrlOption, note, print_json
+from pretune.cli import options
+from pretune.cli.common import interrupt_on_sigterm, note, print_json
+from pretune.cli.devices import choose_devices, devices_or_refusal, own_device
 from pretune.cli.estimates import job_lines, left_lines, print_dry_run
-from pretune.cli.fleet_options import (
-    BudgetOption,
-    CompleteOption,
-    DevicesOption,
-    DryRunOption,
-    EffortOption,
-    ForceOption,
-    RetryOption,
-    WorkspaceOption,
-    choose_devices,
-    devices_or_refusal,
-    interrupt_on_sigterm,
-    parse_budget,
-    parse_limit,
-)
 from pretune.cli.local_workers import for_tuning, local_workers
-from pretune.cli.own_device import own_device
+from pretune.cli.options import parse_budget, parse_limit
 from pretune.cli.results import print_json_lines, print_table
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import open_fleet
@@ -52,24 +39,24 @@ from pretune.workloads.ranges import to_tune
 @takes_optional_workload
 def tune(
     workload: Workload | None,
-    device: DevicesOption = None,
-    effort: EffortOption = None,
-    workspace_limit: WorkspaceOption = None,
-    retry_failed: RetryOption = False,
-    force: ForceOption = False,
-    from_target: FromTargetOption = None,
-    complete: CompleteOption = False,
-    url: UrlOption = None,
-    as_json: JsonOption = False,
-    budget: BudgetOption = None,
-    dry_run: DryRunOption = False,
+    device: options.Devices = None,
+    effort: options.SearchEffort = None,
+    workspace_limit: options.Workspace = None,
+    retry_failed: options.Retry = False,
+    force: options.Force = False,
+    from_target: options.FromTarget = None,
+    complete: options.Complete = False,
+    url: options.Url = None,
+    as_json: options.Json = False,
+    budget: options.Budget = None,
+    dry_run: options.DryRun = False,
 ) -> None:
     """Tune a workload with one worker for each device. Plans go to PRETUNE_HOME, or to Redis if a URL is set."""
     if (workload is not None) + (from_target is not None) + complete != 1:
         raise BadInput("give one of WORKLOAD, --from-target and --complete")
-    options = SubmitOptions(effort=effort, workspace_limit=parse_limit(workspace_limit), retry_failed=retry_failed)
-    options |= {"budget": parse_budget(budget), "dry_run": dry_run, "force": force}
-    config, order = settings.load(url), make_order(options, "quick" if complete else "standard")
+    asked = SubmitOptions(effort=effort, workspace_limit=parse_limit(workspace_limit), retry_failed=retry_failed)
+    asked |= {"budget": parse_budget(budget), "dry_run": dry_run, "force": force}
+    config, order = settings.load(url), make_order(asked, "quick" if complete else "standard")
     if from_target is not None:
         with open_library(config) as plans:
             workload, efforts = workload_of(plans, Target.parse(from_target).id)

@@ -11,16 +11,8 @@ import typer
 from pretune import settings
 from pretune.cache.library import PlanReader, open_library, open_store
 from pretune.cache.reading import ABSENT, Miss
-from pretune.cli.common import (
-    JsonOption,
-    PoolOption,
-    TargetOption,
-    UrlOption,
-    choose_target,
-    named_target,
-    note,
-    print_json,
-)
+from pretune.cli import options
+from pretune.cli.common import choose_target, named_target, note, print_json
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.schema.errors import BadInput
 from pretune.schema.plan import describe_plan, plan_id
@@ -30,10 +22,6 @@ from pretune.schema.text import printable
 from pretune.settings import Settings
 from pretune.workloads import Workload
 
-KeysOption = Annotated[
-    list[str] | None, typer.Option("--key", metavar="KEY", help="A problem's key, in place of a workload. Repeatable.")
-]
-
 
 @takes_optional_workload
 def ban(
@@ -41,11 +29,11 @@ def ban(
     plan: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="A plan id, as lookup and explain show it. Repeatable.")
     ] = None,
-    key: KeysOption = None,
-    target: TargetOption = None,
-    pool: PoolOption = None,
-    url: UrlOption = None,
-    json: JsonOption = False,
+    key: options.Keys = None,
+    target: options.Target = None,
+    pool: options.Pool = None,
+    url: options.Url = None,
+    json: options.Json = False,
 ) -> None:
     """Bar a plan for good, through retunes and imports: for the problems named, or for all that now have it."""
     config, named = writable(url), named_keys(workload, key)

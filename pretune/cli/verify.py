@@ -12,9 +12,9 @@ from pretune import settings
 from pretune.cache.library import Miss, PlanReader, open_library, open_store
 from pretune.cache.signing import Keyring
 from pretune.cache.stored import LaterRecord
-from pretune.cli.common import JsonOption, UrlOption, print_json
-from pretune.cli.fleet_options import DeviceOption, one_device
-from pretune.cli.own_device import own_device
+from pretune.cli import options
+from pretune.cli.common import print_json
+from pretune.cli.devices import one_device, own_device
 from pretune.cli.workload_options import takes_optional_workload
 from pretune.jobs.fleet import open_fleet
 from pretune.schema.errors import BadInput, PretuneError
@@ -36,12 +36,12 @@ Signer = Callable[[str, str, bytes], bool]  # of a target's id, a key, and the b
 @takes_optional_workload
 def verify(
     workload: Workload | None,
-    device: DeviceOption = "0",
+    device: options.Device = "0",
     sign: Annotated[
         bool, typer.Option("--sign", help="Sign the records that pass, with PRETUNE_SIGNING_KEY_FILE.")
     ] = False,
-    url: UrlOption = None,
-    as_json: JsonOption = False,
+    url: options.Url = None,
+    as_json: options.Json = False,
 ) -> None:
     """Run this target's stored plans, or a workload's, against the reference. Only --sign changes what is stored."""
     config, name = settings.load(url), one_device(device)

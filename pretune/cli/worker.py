@@ -10,8 +10,9 @@ import typer
 from redis import RedisError
 
 from pretune import settings
-from pretune.cli.common import UrlOption
-from pretune.cli.fleet_options import DevicesOption, PoolOption, devices_or_refusal, interrupt_on_sigterm
+from pretune.cli import options
+from pretune.cli.common import interrupt_on_sigterm
+from pretune.cli.devices import devices_or_refusal
 from pretune.jobs.fleet import Fleet, open_fleet
 from pretune.jobs.pools import check_pool_name
 from pretune.monitoring.http import Page, parse_address, serving
@@ -24,8 +25,8 @@ log = logging.getLogger(__name__)
 
 
 def worker(
-    device: DevicesOption = None,
-    pool: PoolOption = None,
+    device: options.Devices = None,
+    pool: options.ServedPool = None,
     listen: Annotated[
         str | None, typer.Option(metavar="[HOST:]PORT", help="Serve the probes /live and /ready here.")
     ] = None,
@@ -35,8 +36,8 @@ def worker(
     until_empty: Annotated[
         bool, typer.Option("--until-empty", help="Exit once its targets have no job waiting or running.")
     ] = False,
-    url: UrlOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")] = False,
+    url: options.Url = None,
+    as_json: options.JsonLogs = False,
 ) -> None:
     """Run one worker for each device until SIGTERM or Ctrl-C, which put its job back in the queue."""
     if pool is not None:

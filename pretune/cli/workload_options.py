@@ -4,20 +4,20 @@
 def submit(workload: Workload, wait: bool = False) -> None: ...
 """
 
-import functools
-import inspect
 import reprlib
 from collections.abc import Callable
+from inspect import Parameter
 from typing import Annotated, Any
 
 import typer
 
 from pretune.cli.common import note
+from pretune.cli.options import gathering
 from pretune.schema.dtypes import FLOATS, FP8
 from pretune.schema.errors import BadInput, ProblemError
 from pretune.schema.fields import MAX_SIZE, choice, whole
 from pretune.schema.tensor import LAYOUTS
-from pretune.workloads import ReadOptions, read_workloads
+from pretune.workloads import ReadOptions, Workload, read_workloads
 from pretune.workloads.architectures import ENGINES
 from pretune.workloads.model_sizes import parse_sizes
 from pretune.workloads.spellings import canonical_word, field_name, parse_value
@@ -32,12 +32,13 @@ _SOURCES = (
 
 
 def takes_workload(command: Command) -> Command:
-    return _with_workload(command, inspect.Parameter.empty)
+    sources = Annotated[list[str], typer.Argument(metavar="WORKLOAD...", help=_SOURCES, show_default=False)]
+    return gathering(command, "workload", _read, Parameter("workload", Parameter.KEYWORD_ONLY, annotation=sources))
 
 
 def takes_optional_workload(command: Command) -> Command:
     """The command gets None when no workload is named."""
-    return _with_workload(command, None)
+    return gathering(command, "workload", _read)
 
 
 def _size(help: str) -> Any:
@@ -48,7 +49,10 @@ def _sizes(help: str) -> Any:
     return typer.Option(metavar="N", help=f"{help}: a number, a list such as 1,8,32, or a range such as 1~64.")
 
 
-def _read_options(
+def _read(
+    workload: Annotated[
+        list[str] | None, typer.Argument(metavar="[WORKLOAD...]", help=_SOURCES, show_default=False)
+    ] = None,
     batch: Annotated[list[str] | None, _sizes("Batch size of a model")] = None,
     seq_len: Annotated[list[str] | None, _sizes("Tokens per sequence of a language model")] = None,
     tokens: Annotated[list[str] | None, _sizes("Tokens in one pass of a language model")] = None,
@@ -74,7 +78,7 @@ def _read_options(
         list[str] | None, typer.Option(metavar="FIELD=VALUE", help="A field that a file does not record. Repeatable.")
     ] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Report malformed lines and go on.")] = False,
-) -> ReadOptions:
+) -> Workload | None:
     try:
         dtype = None if dtype is None else choice("dtype", canonical_word("dtype", dtype), FLOATS + FP8)
         layout = None if layout is None else choice("layout", canonical_word("layout", layout), LAYOUTS)
@@ -87,7 +91,11 @@ def _read_options(
     fields = {field_name(name): parse_value(field_name(name), value) for name, value in pairs}
     model: dict[str, Any] = {"batch": _plain(batches), "seq_len": _plain(lengths), "tokens": counts, "engine": engine}
     model |= {"tensor_parallel": tensor_parallel, "training": training, "dim": sizes}
-    return ReadOptions(dtype=dtype, layout=layout, tf32=tf32, steps=steps, assume=fields, skip_bad=skip_bad, **model)
+    how = ReadOptions(dtype=dtype, layout=layout, tf32=tf32, steps=steps, assume=fields, skip_bad=skip_bad, **model)
+    found = read_workloads(workload, how) if workload else None
+    for line in found.notes if found else ():
+        note(line)
+    return found
 
 
 def _last(option: str, given: list[str] | None) -> Sizes | None:
@@ -109,27 +117,3 @@ def _pairs(flag: str, form: str, given: list[str] | None) -> list[tuple[str, str
         if not all(pair):
             raise BadInput(f"{flag}: expected {form}, got {reprlib.repr(text)}")
     return [(name.strip(), value) for name, value in pairs]
-
-
-def _with_workload(command: Command, absent: Any) -> Command:
-    readers = inspect.signature(_read_options).parameters
-
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        options = _read_options(**{name: arguments.pop(name) for name in readers})
-        sources = arguments.pop("workload")
-        workload = read_workloads(sources, options) if sources else None
-        for line in workload.notes if workload else ():
-            note(line)
-        command(workload=workload, **arguments)
-
-    argument = typer.Argument(metavar="WORKLOAD..." if absent else "[WORKLOAD...]", help=_SOURCES, show_default=False)
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    own = inspect.signature(command, eval_str=True).parameters
-    parameters = [
-        inspect.Parameter("workload", keyword, default=absent, annotation=Annotated[list[str] | None, argument]),
-        *(each.replace(kind=keyword) for each in (*own.values(), *readers.values()) if each.name != "workload"),
-    ]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run

@@ -40,6 +40,7 @@ class JobEstimate(NamedTuple):
 
 class Batch:
     def __init__(self, fleet: Fleet, submissions: Sequence[Submission], notes: Sequence[str] = ()) -> None:
+        self.submissions = submissions
         self.progresses = [Progress(fleet, submission) for submission in submissions]  # one for each target
         self.notes = notes  # what a workload's reader assumed, and targets that are stale
         self._fleet = fleet
@@ -75,7 +76,7 @@ class Batch:
             JobEstimate(
                 submission.target_id, key, each.problem, each.tuning_s, submission.outcomes[key] == "over_budget"
             )
-            for submission in (progress.submission for progress in self.progresses)
+            for submission in self.submissions
             for key, each in submission.estimates.items()
         ]
 
@@ -86,7 +87,7 @@ class Batch:
         """Remove the jobs that this batch queued, unless they are running, and say how many. Others' jobs stay."""
         cancelled = 0
         with plain_errors():
-            for submission in (progress.submission for progress in self.progresses):
+            for submission in self.submissions:
                 ours = [key for key, outcome in submission.outcomes.items() if outcome == "queued"]
                 try:
                     cancelled += self._fleet.jobs(submission.target_id).cancel(ours)

@@ -14,7 +14,6 @@ from pretune.cache.reading import batches
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.inbox import MAX_MESSAGE_BYTES, RawMessage, Verdict
 from pretune.jobs.job import MAX_WORKSPACE_LIMIT, Failure, Priority
-from pretune.jobs.needs import needs_job
 from pretune.jobs.pools import check_pool_name, pool_targets
 from pretune.producer.destinations import Destinations
 from pretune.producer.submit import Order, Submission, submit
@@ -125,11 +124,7 @@ def post(fleet: Fleet, target_id: str, problems: Iterable[Problem], order: Order
     options = order.priority, order.workspace_limit, order.retry_failed
     pytorch = jobs.pytorch()
     for batch in batches(problems):
-        keys = list(map(problem_key, batch))
-        found = zip(batch, fleet.plans.by_key(target_id, keys), strict=True)
-        wanted = [(key, each) for each, (key, it) in found if needs_job(each, it, order.effort_of(key), pytorch)]
-        submission.problems.update(zip(keys, batch, strict=True))
-        submission.outcomes |= dict.fromkeys(keys, "tuned")
+        wanted = [(problem_key(each), each) for each, _ in submission.add(fleet.plans, batch, pytorch)]
         for key, state in zip(dict(wanted), jobs.states(list(dict(wanted)), dict(wanted)), strict=True):
             if isinstance(state, Failure):
                 submission.outcomes[key] = "queued" if order.retry_failed else "failed"

@@ -1,12 +1,12 @@
 """Queueing what is neither tuned nor queued."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
 
-from pretune.cache.reading import ABSENT, Miss, batches
+from pretune.cache.reading import ABSENT, Miss, PlanReader, batches
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import DailyBudget, Failure, Priority, Spec
 from pretune.jobs.needs import needs_job
@@ -66,6 +66,15 @@ class Submission:
         calls |= {each: 0 for each in self.more_ranges if self.problems[problem_key(each)] in calls}
         return calls, replace(self.order, budget_s=(self.order.budget_s or 0) - spent_s)
 
+    def add(self, plans: PlanReader, batch: Sequence[Problem], pytorch: str) -> list[tuple[Problem, Record | Miss]]:
+        """Enter the problems as tuned, and return those that need a job after all."""
+        order, wanted = self.order, []
+        for problem, (key, stored) in zip(batch, plans.by_key(self.target_id, map(problem_key, batch)), strict=True):
+            self.problems[key], self.outcomes[key] = problem, "tuned"
+            if needs_job(problem, stored, order.effort_of(key), pytorch, order.force):
+                wanted.append((problem, stored))
+        return wanted
+
     def spec(self, problem: Problem, stored: Record | Miss = ABSENT) -> Spec:
         order, estimate = self.order, self.estimates.get(problem_key(problem))
         limit, calls = order.workspace_limit, estimate.calls if estimate else 0
@@ -86,14 +95,7 @@ def submit(
     by_effort = groupby(problems, lambda problem: order.effort_of(problem_key(problem)))
     for effort, batch in ((effort, batch) for effort, alike in by_effort for batch in batches(alike)):
         fleet.plans.note_use(target_id)
-        keys = list(map(problem_key, batch))
-        found = zip(batch, fleet.plans.by_key(target_id, keys), strict=True)
-        specs = [
-            submission.spec(each, it) for each, (_, it) in found if needs_job(each, it, effort, pytorch, order.force)
-        ]
-        submission.problems.update(zip(keys, batch, strict=True))
-        submission.outcomes |= dict.fromkeys(keys, "tuned")
-        if specs:
+        if specs := [submission.spec(*wanted) for wanted in submission.add(fleet.plans, batch, pytorch)]:
             made = jobs.enqueue(
                 specs,
                 effort,

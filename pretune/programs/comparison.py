@@ -64,7 +64,7 @@ class ProgramComparison(msgspec.Struct, frozen=True):
 
 
 def compare_program(
-    program: UserProgram, pace: Pace, *, starts: int = 0, progress: Callable[[str], None] = lambda line: None
+    program: UserProgram, pace: Pace, starts: int, progress: Callable[[str], None]
 ) -> ProgramComparison:
     """`starts` is how many follow the first, each way. The program's output goes to standard error. Raises
     KeyboardInterrupt if a signal ended it."""

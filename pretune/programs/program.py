@@ -3,10 +3,11 @@
 import os
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -30,7 +31,7 @@ NOT_HOOKED = (
 @dataclass(frozen=True)
 class UserProgram:
     command: Sequence[str]
-    options: Mapping[str, object]  # for `pretune.torch.enable`
+    options: dict[str, Any]  # for `pretune.torch.enable`
     url: str | None = None
 
 
@@ -116,7 +117,7 @@ def started(program: UserProgram, orders: Orders, *, stdout: int | None = None) 
         relay = stack.enter_context(SignalRelay())
         try:
             folder = stack.enter_context(scratch_folder("run"))
-            (folder / ORDERS).write_bytes(msgspec.json.encode(Handover(dict(program.options), orders)))
+            (folder / ORDERS).write_bytes(msgspec.json.encode(Handover(program.options, orders)))
             gate = stack.enter_context(closing(Gate(folder))) if orders.cut_short else None
         except OSError as error:
             raise PretuneError(f"cannot write temporary files: {error.strerror}. Set TMPDIR elsewhere") from error

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.cache import keys, misses, targets
-from pretune.cli.fleet_options import parse_size
+from pretune.cli.options import parse_size
 from pretune.jobs.fleet import Fleet
 from pretune.jobs.job import Failure
 from pretune.jobs.pools import join_pool

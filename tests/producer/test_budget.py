@@ -9,7 +9,7 @@ from msgspec.structs import replace
 import pretune
 from pretune.cache import misses
 from pretune.cache.home import edit_home
-from pretune.cli.fleet_options import parse_budget
+from pretune.cli.options import parse_budget
 from pretune.jobs.job import Failure, Spec
 from pretune.schema.problem import problem_key, workload_line
 from pretune.schema.wire import unpack

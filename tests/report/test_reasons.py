@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from pretune.cli.fleet_options import parse_size
+from pretune.cli.options import parse_size
 from pretune.report.reasons import rejections
 from pretune.report.results import result_of
 from pretune.report.rows import rows_of

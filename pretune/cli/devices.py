@@ -1,19 +1,53 @@
-"""A supervised device for a command's own use, outside any worker."""
+"""The devices that --device names, and a supervised one for a command's own use."""
 
+import re
+import reprlib
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from redis import RedisError
 
+from pretune.backends.devices import NoGpu, list_gpus
 from pretune.cli.common import note
 from pretune.jobs.fleet import Fleet
-from pretune.schema.errors import PretuneError
+from pretune.schema.errors import BadInput, PretuneError
 from pretune.schema.text import printable
 from pretune.worker.device.process import DeviceFault, DeviceName, DeviceProcess, SearchError, without_traceback
 from pretune.worker.device.supervisor import DeviceFailing
 from pretune.worker.leased_device import LeasedDevice
 from pretune.worker.vitals import DEFAULT_LEASE_S, Report, Vitals
+
+
+def choose_devices(given: list[str] | None) -> list[DeviceName]:
+    """Raises NoGpu if a GPU is wanted and there is none."""
+    words = [word for text in given or ["all"] for word in text.lower().replace(",", " ").split() or [""]]
+    words = list(dict.fromkeys(word.removeprefix("cuda:") for word in words))
+    for word in words:
+        if not re.fullmatch(r"all|cpu|[0-9]{1,4}", word):
+            raise BadInput(f"--device: expected a GPU's index, all or cpu; got {reprlib.repr(word)}")
+    devices: list[DeviceName] = ["cpu"] if "cpu" in words else []
+    if words != ["cpu"]:
+        present = [gpu.index for gpu in list_gpus()]
+        named = [int(word) for word in words if word.isdigit()]
+        if absent := [index for index in named if index not in present]:
+            raise BadInput(f"--device: there is no GPU {absent[0]}; this machine has {', '.join(map(str, present))}")
+        devices += present if "all" in words else dict.fromkeys(named)
+    return devices
+
+
+def devices_or_refusal(given: list[str] | None) -> list[DeviceName]:
+    try:
+        return choose_devices(given)
+    except NoGpu as missing:
+        raise NoGpu(f"{missing}\nTo work with NumPy on the cpu target, which tunes no GPU, add --device cpu") from None
+
+
+def one_device(given: str) -> DeviceName:
+    devices = devices_or_refusal([given])
+    if len(devices) > 1:
+        raise BadInput("--device: name one GPU's index, or cpu")
+    return devices[0]
 
 
 @contextmanager
