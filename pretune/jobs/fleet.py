@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from redis import OutOfMemoryError, RedisError, ResponseError
 
@@ -25,35 +26,23 @@ if TYPE_CHECKING:
 STALE_AFTER_S = 7 * 86400
 
 
-class Fleet:
+class Fleet(ExitStack):
+    """Leaving it closes its connections."""
+
     def __init__(self, url: str, broker_url: str | None = None, keyring: Keyring = NO_KEYS) -> None:
+        super().__init__()
         self.url = url
         self.broker_url = broker_url or url
-        self.cache = connect(url)
-        self.queue = self.cache if self.broker_url == url else connect(self.broker_url)
+        self.cache = self.enter_context(connect(url))
+        self.queue = self.cache if self.broker_url == url else self.enter_context(connect(self.broker_url))
         self.inbox = Inbox(self.queue)
         self.plans = PlanStore(self.cache, keyring)
-        self._app: Celery | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        if self._app is not None:
-            self._app.close()
-        self.cache.close()
-        self.queue.close()
-
-    @property
+    @cached_property
     def app(self) -> "Celery":
-        if self._app is None:
-            from pretune.jobs.app import make_app  # Celery is slow to import, and most commands send no message
+        from pretune.jobs.app import make_app  # Celery is slow to import, and most commands send no message
 
-            self._app = make_app(self.broker_url)
-        return self._app
+        return self.enter_context(make_app(self.broker_url))
 
     def jobs(self, target_id: str) -> JobStore:
         return JobStore(self.queue, target_id)

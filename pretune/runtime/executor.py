@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from pretune.backends.devices import Device
 from pretune.backends.interface import Backend, Executable
+from pretune.cache.reading import Miss
 from pretune.ops import planner
 from pretune.ops.table import open_backend
 from pretune.runtime.choice import Choice
 from pretune.runtime.known_families import KnownFamilies
 from pretune.runtime.range_plans import RangePlans
 from pretune.runtime.replays import Replays
-from pretune.runtime.source import Miss, PlanSource
+from pretune.runtime.source import PlanSource
 from pretune.runtime.switches import Disabled
 from pretune.schema.bounded import Recent
 from pretune.schema.errors import BadInput, PlanError

@@ -1,6 +1,7 @@
 """`pretune.can_fuse`: the fusion rules, with the winner that the configured cache knows of."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from pretune import settings
@@ -14,9 +15,6 @@ from pretune.schema.target import Target
 def can_fuse(problem: Problem | Mapping[str, Any], target: Target | str, *, url: str | None = None) -> fusion.Fusion:
     """Which routes admit the pattern and why not, and which won if it was tuned. Needs no GPU, and notes no miss."""
     problem, target = fusion.resolve(problem, target)
-    source = PlanSource(settings.load(url), target)
-    try:
+    with closing(PlanSource(settings.load(url), target)) as source:
         [found] = source.fetch([problem])
-    finally:
-        source.close()
     return fusion.can_fuse(problem, target, found if isinstance(found, Record) else None)

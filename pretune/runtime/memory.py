@@ -76,7 +76,3 @@ class GpuMemory(HostMemory):
         else:
             memory = cuda.alloc(operand.nbytes)
         return self._cupy.ndarray(operand.shape, dtype, memory, [step * dtype.itemsize for step in operand.strides])
-
-
-def memory_on(device: Device) -> HostMemory:
-    return HostMemory() if device == "cpu" else GpuMemory(device)

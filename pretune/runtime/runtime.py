@@ -9,7 +9,7 @@ from pretune.backends.devices import Device, current_device
 from pretune.runtime.binding import Arrays, Binding, launch
 from pretune.runtime.choice import Choice
 from pretune.runtime.executor import MOST_BUILT, Executor
-from pretune.runtime.memory import device_of, memory_on
+from pretune.runtime.memory import GpuMemory, HostMemory, device_of
 from pretune.runtime.ops.attention import bind_attention, held_mask
 from pretune.runtime.ops.conv import bind_conv
 from pretune.runtime.ops.cross_entropy import bind_cross_entropy, loss_scalars
@@ -263,7 +263,7 @@ class Runtime:
             *((name, array.shape, array.strides, array.dtype) for name, array in arrays.items()),
         )
         binding = self._bindings.get(signature) or self._bindings.add(signature, binder(arrays, **options))
-        with memory_on(device) as memory:
+        with HostMemory() if device == "cpu" else GpuMemory(device) as memory:
             return launch(self._executor(device), self._policy, binding, arrays, memory, scalars)
 
     def _executor(self, device: Device | None) -> Executor:

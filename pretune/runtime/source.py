@@ -24,8 +24,6 @@ from pretune.schema.record import Record
 from pretune.schema.target import Target
 from pretune.settings import Settings
 
-__all__ = ["Miss", "PlanSource"]
-
 DEFAULT_TIMEOUT_MS = 75  # with the work around it, an outage then costs under 100
 _MAX_TIMEOUT_MS = 600_000
 

@@ -50,7 +50,7 @@ def pytorch_runner(screen: Screen, stack: ExitStack) -> BaselineRunner | None:
     from pretune.search.measure.pytorch_call import pytorch_calls
 
     runners = []
-    for way, call in enumerate(stack.enter_context(pytorch_calls(screen.arena, screen.is_for_a_range))):
+    for way, call in enumerate(stack.enter_context(pytorch_calls(screen.arena, screen.options.family is not None))):
         if candidate := screen.time_outsider(Outsider(f"pytorch {way}"), call):
             with screen.attempt(candidate.plan):
                 runner = BaselineRunner(candidate, version, call.memory_bytes(), call.launch_into_arena, call.first_us)

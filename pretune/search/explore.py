@@ -3,9 +3,13 @@
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-from pretune.schema.plan import KernelPlan, Plan
+from pretune.ops import rewrites
+from pretune.ops.moving import moved
+from pretune.schema.errors import PlanError
+from pretune.schema.plan import Composite, Inner, KernelPlan, Plan
 from pretune.schema.problem import Problem, moved_bytes
 from pretune.schema.record import Effort
 from pretune.search.screen import Screen
@@ -26,6 +30,7 @@ EFFORT_TIMES: dict[Effort, EffortTimes] = {
     "exhaustive": EffortTimes(120.0, 60.0, 40.0),
 }
 _FIRST_PLAN_S = 120.0  # a compiler that never answers must not hold the job
+_PARTS_COMPILING_S = 3.0
 _BASELINE_RUNS = 6  # the lists and the moves each get this many runs of the baseline more, so slow problems have time
 _LEAST_SHARE = 0.3  # of the effort's time is left for moves even after slow lists
 _MOST_BACKLOG = 24
@@ -95,7 +100,7 @@ def explore(
         _climb(screen, space, moves_end, moves_s)
     while screen.time_when_compiled(required, lists_end if screen.timed else started + _FIRST_PLAN_S):
         pass
-    screen.abandon_backlog()
+    screen.time_backlog(0)
 
 
 def _is_far_ahead(screen: Screen, ours: Plan, until: float) -> bool:
@@ -133,3 +138,15 @@ def _climb(screen: Screen, space: Space, deadline: float, budget_s: float) -> No
         else:
             exhausted.add(plan)
         spent_s[families[plan]] += time.monotonic() - began
+
+
+def screen_leader_in_parts(screen: Screen, limit: int) -> None:
+    """When the fastest plan takes more memory than `limit`, try it on part of the problem at a time."""
+    problem, leader = screen.arena.problem, next(iter(screen.leaders()), None)
+    if leader is None or leader.executable.workspace_bytes <= limit:
+        return
+    for name, options in rewrites.in_parts(problem, leader.executable.workspace_bytes):
+        with suppress(PlanError):
+            parts = rewrites.recipe(name, options, problem).inner_problems
+            screen.queue(Composite(name, options, tuple(Inner(part, moved(leader.plan, part)) for part in parts)))
+    screen.time_backlog(_PARTS_COMPILING_S)

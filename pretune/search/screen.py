@@ -48,7 +48,7 @@ class Screen:
     """The candidates of one search, and what became of them."""
 
     def __init__(self, arena: Arena, options: SearchOptions, watch: Watch) -> None:
-        self.arena, self._options, self._watch = arena, options, watch
+        self.arena, self.options, self._watch = arena, options, watch
         self.served_limit = default_workspace_limit(arena.profiler.backend.memory_bytes)  # a runtime's, by default
         by_default = max(DEFAULT_SEARCH_WORKSPACE_LIMIT, self.served_limit)
         self.workspace_limit = by_default if options.workspace_limit is None else options.workspace_limit
@@ -66,10 +66,6 @@ class Screen:
         return len(self._seen) - len(self._compiling)
 
     @property
-    def is_for_a_range(self) -> bool:
-        return self._options.family is not None
-
-    @property
     def backlog(self) -> int:
         return len(self._compiling)
 
@@ -77,7 +73,7 @@ class Screen:
         return sorted(self.timed.values(), key=lambda candidate: candidate.time_us)
 
     def id_of(self, plan: Plan) -> str:
-        return plan_id(movable(plan, self._options.family.family) if self._options.family else plan)
+        return plan_id(movable(plan, self.options.family.family) if self.options.family else plan)
 
     def offer(self, plan: Plan) -> bool:
         """Time the plan now, or once it is compiled. Returns False if it was offered before."""
@@ -93,7 +89,7 @@ class Screen:
         if self._admit(plan):
             with self.attempt(plan):
                 backend, problem = self.arena.profiler.backend, self.arena.problem
-                if self._options.family and is_library_compiled(backend, problem, plan):
+                if self.options.family and is_library_compiled(backend, problem, plan):
                     raise PlanError("the library would compile it for each size")
                 self._compiling[plan] = planner.precompile(backend, problem, plan)
         return True
@@ -105,7 +101,7 @@ class Screen:
 
     def time_outsider(self, outsider: Any, executable: Executable) -> Candidate | None:
         """None if it has been barred, or fails."""
-        if plan_id(outsider) not in self._options.barred:
+        if plan_id(outsider) not in self.options.barred:
             with self.attempt(outsider):
                 return Candidate(outsider, executable, self._median_us(executable, float("inf")))
         return None
@@ -130,7 +126,11 @@ class Screen:
         self.time_compiled(waiting, until)
         return True
 
-    def abandon_backlog(self) -> None:
+    def time_backlog(self, seconds: float) -> None:
+        """Time what is compiled within so long, and abandon the rest."""
+        until = time.monotonic() + seconds
+        while self.time_when_compiled(None, until):
+            pass
         self.abandon(list(self._compiling))
 
     def abandon(self, plans: Iterable[Plan]) -> None:
@@ -157,20 +157,15 @@ class Screen:
             yield
         except (Rejected, PlanError, MemoryError) as error:
             self.arena.profiler.synchronize()
-            reason = (
-                error.reason
-                if isinstance(error, Rejected)
-                else "unsupported"
-                if isinstance(error, PlanError)
-                else "out_of_memory"
-            )
+            cause = "unsupported" if isinstance(error, PlanError) else "out_of_memory"
+            reason = error.reason if isinstance(error, Rejected) else cause
             self.rejected += Counter([] if isinstance(plan, Outsider) else [reason])
             self.last_rejection = str(error) or reason
             self.timed.pop(plan, None)
 
     def _admit(self, plan: Plan) -> bool:
         self._seen.add(plan)
-        if barred := self._options.barred.get(self.id_of(plan)):
+        if barred := self.options.barred.get(self.id_of(plan)):
             self.rejected[barred] += 1
         return not barred
 

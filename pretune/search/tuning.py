@@ -14,22 +14,13 @@ from pretune.ops import planner
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Plan, plan_id
 from pretune.schema.problem import Problem
-from pretune.schema.record import (
-    DEFAULT_WORKSPACE_LIMIT,
-    EFFORTS,
-    Evidence,
-    Policy,
-    Ranked,
-    Record,
-    Tuned,
-)
+from pretune.schema.record import DEFAULT_WORKSPACE_LIMIT, EFFORTS, Evidence, Policy, Ranked, Record, Tuned
 from pretune.schema.wire import attachment_digest
 from pretune.search import selection
 from pretune.search.baseline import BaselineRunner, library_runner, pytorch_runner
 from pretune.search.contract import SearchOptions, Untunable, Watch
-from pretune.search.explore import explore, queue_starts
+from pretune.search.explore import explore, queue_starts, screen_leader_in_parts
 from pretune.search.final import race, rounds_within
-from pretune.search.in_parts import screen_leader_in_parts
 from pretune.search.measure.arena import Arena
 from pretune.search.screen import Candidate, Screen
 from pretune.search.space import Space, engine_of
@@ -48,7 +39,7 @@ def tune(problem: Problem, profiler: Profiler, options: SearchOptions, watch: Wa
     profiler.require_quiet()
     with Arena(profiler, problem) as arena:
         screen = Screen(arena, options, watch)
-        heuristic, pytorch = screen_candidates(screen, options, started)
+        heuristic, pytorch = screen_candidates(screen, started)
         _semifinal(screen)
         screen.idle()
         verifier = Verifier(arena, lambda: witnesses(screen))
@@ -116,7 +107,7 @@ def recheck(
         screen = Screen(arena, options, watch)
         for plan in Space(profiler.backend, screen.workspace_limit).listed(problem)[:8]:
             screen.offer(plan)  # witnesses
-        screen.abandon_backlog()
+        screen.time_backlog(0)
         verifier = Verifier(arena, lambda: witnesses(screen))
         for entry in tuned.record.plans:
             name = plan_id(entry.plan)
@@ -135,18 +126,16 @@ def recheck(
     return failures
 
 
-def screen_candidates(
-    screen: Screen, options: SearchOptions, started: float
-) -> tuple[Candidate | None, BaselineRunner | None]:
+def screen_candidates(screen: Screen, started: float) -> tuple[Candidate | None, BaselineRunner | None]:
     """Screen the candidates. Returns the plan of a miss, and PyTorch's call."""
-    backend = screen.arena.profiler.backend
+    backend, options = screen.arena.profiler.backend, screen.options
     space = Space(backend, first_limit := screen.workspace_limit)
     required = queue_starts(screen, space, options.effort)  # they compile while the baseline's plans are built
     earlier = [ranked.plan for ranked in options.earlier.record.plans] if options.earlier else []
     for plan in earlier:
         screen.queue(plan)
     listed = time.monotonic()
-    heuristic, pytorch = time_heuristic(screen, options), pytorch_runner(screen, screen.arena)
+    heuristic, pytorch = time_heuristic(screen), pytorch_runner(screen, screen.arena)
     excused_s = time.monotonic() - listed
     if options.workspace_limit is None and pytorch:
         screen.workspace_limit = max(screen.workspace_limit, pytorch.memory_bytes)
@@ -159,13 +148,12 @@ def screen_candidates(
     return heuristic, pytorch
 
 
-def time_heuristic(screen: Screen, options: SearchOptions) -> Candidate | None:
+def time_heuristic(screen: Screen) -> Candidate | None:
     """Time what a `Runtime` would run on a miss. Where the user set no limit, the search's grows to hold it."""
     arena = screen.arena
     screen.idle()
-    for plan, built in islice(
-        planner.defaults(arena.profiler.backend, arena.problem, Policy(options.workspace_limit)), 16
-    ):
+    defaults = planner.defaults(arena.profiler.backend, arena.problem, Policy(screen.options.workspace_limit))
+    for plan, built in islice(defaults, 16):
         limit, screen.workspace_limit = screen.workspace_limit, max(screen.workspace_limit, built.workspace_bytes)
         screen.offer_built(plan, built)
         if plan in screen.timed:

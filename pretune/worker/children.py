@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +13,11 @@ _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
-def spawn(command: Sequence[str], *, when_orphaned: int = signal.SIGKILL, **options: Any) -> subprocess.Popen[bytes]:
-    """Start a process in its own session, out of reach of the terminal's Ctrl-C.
+def spawn_python(
+    module: str, *arguments: str, env: Mapping[str, str], when_orphaned: int = signal.SIGKILL, **options: Any
+) -> subprocess.Popen[bytes]:
+    """Run a module in its own session, out of reach of the terminal's Ctrl-C. It has this process's import path, and
+    `env` in place of any PRETUNE_ variables.
 
     Call this on the main thread: the child counts as orphaned as soon as the thread that started it ends.
     """
@@ -25,16 +28,12 @@ def spawn(command: Sequence[str], *, when_orphaned: int = signal.SIGKILL, **opti
         if os.getppid() != parent:
             os._exit(1)
 
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PRETUNE_")}
+    options["env"] = {**inherited, "PYTHONPATH": os.pathsep.join(sys.path), **env}
+    command = [sys.executable, "-P", "-u", "-m", module, *arguments]
     return subprocess.Popen(
         command, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=tie_to_parent, **options
     )
-
-
-def spawn_python(module: str, *arguments: str, env: Mapping[str, str], **options: Any) -> subprocess.Popen[bytes]:
-    """Run a module with this process's import path, and with `env` in place of any PRETUNE_ variables."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PRETUNE_")}
-    environment = {**inherited, "PYTHONPATH": os.pathsep.join(sys.path), **env}
-    return spawn([sys.executable, "-P", "-u", "-m", module, *arguments], env=environment, **options)
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:

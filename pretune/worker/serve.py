@@ -159,7 +159,7 @@ class Worker:
             os._exit(0)
 
 
-def main() -> None:
+if __name__ == "__main__":
     options = msgspec.json.decode(sys.argv[2], type=WorkerOptions)
     start_logging(options.name, as_json=options.json_logs)
     try:
@@ -167,7 +167,3 @@ def main() -> None:
     except Exception:
         log.exception("the worker broke down")
     os._exit(1)
-
-
-if __name__ == "__main__":
-    main()

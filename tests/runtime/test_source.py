@@ -13,10 +13,11 @@ import pytest
 from pretune import settings
 from pretune.cache import keys, misses, targets
 from pretune.cache.home import SNAPSHOT_NAME, edit_home
+from pretune.cache.reading import Miss
 from pretune.cache.transfer import export_snapshot
 from pretune.runtime import miss_reporter as notes
 from pretune.runtime import source_kinds
-from pretune.runtime.source import Miss, PlanSource
+from pretune.runtime.source import PlanSource
 from pretune.schema.errors import CacheWarning
 from pretune.schema.problem import problem_key
 from pretune.schema.record import Record

@@ -62,7 +62,7 @@ class Sampler:
             for library in self.profiler.backend.libraries(screen.arena.problem):
                 for plan in library.reaching(self.family.at(largest)):
                     screen.offer(plan)
-            heuristic, pytorch = screen_candidates(screen, self._options, time.monotonic())
+            heuristic, pytorch = screen_candidates(screen, time.monotonic())
             leaders = [each for each in screen.leaders() if not each.executable.library_compiled]
             leaders = [each for each in leaders if each is not heuristic or each.executable.traits().full_precision]
             if not screen.timed:
@@ -94,12 +94,12 @@ class Sampler:
             plans = self._queue(screen, names)
             baseline = pytorch_runner(screen, screen.arena)
             if baseline is None:
-                if (heuristic := time_heuristic(screen, self._options)) is None:
+                if (heuristic := time_heuristic(screen)) is None:
                     raise Untunable(f"no plan runs it; the last to fail: {screen.last_rejection}")
                 baseline = library_runner(screen, heuristic, limited=self._options.workspace_limit is not None)
             elif self._options.workspace_limit is None:
                 screen.workspace_limit = max(screen.workspace_limit, baseline.memory_bytes)
-            self._build(screen)
+            screen.time_backlog(_COMPILING_S)
             timed = (screen.timed[plan] for plan in plans.values() if plan in screen.timed)
             hopeful = (each for each in timed if each.time_us < _HOPELESS * baseline.candidate.time_us)
             runners = {each.plan: each for each in (baseline.candidate, *hopeful)}
@@ -126,7 +126,7 @@ class Sampler:
             problem, backend = screen.arena.problem, self.profiler.backend.for_any_size(code)
             for plan in Space(self.profiler.backend, screen.workspace_limit).listed(problem)[:_WITNESSES]:
                 screen.queue(plan)
-            self._build(screen)
+            screen.time_backlog(_COMPILING_S)
             verifier = Verifier(screen.arena, lambda: witnesses(screen))
             for name, ranked in plans.items():
                 screen.announce(ranked.plan)
@@ -178,9 +178,3 @@ class Sampler:
                 plans[name] = moved(self.plans[name].plan, screen.arena.problem)
                 screen.queue(plans[name])
         return plans
-
-    def _build(self, screen: Screen) -> None:
-        until = time.monotonic() + _COMPILING_S
-        while screen.time_when_compiled(None, until):
-            pass
-        screen.abandon_backlog()

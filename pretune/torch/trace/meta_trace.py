@@ -2,6 +2,8 @@
 
 import copy
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +19,6 @@ from pretune.torch.operators import ADAPTERS, AtenCall
 from pretune.torch.trace.as_on_gpu import AsOnGpu
 from pretune.torch.trace.known_values import KnownValues
 from pretune.torch.trace.model_problems import ModelProblems
-from pretune.torch.trace.model_step import in_mode, roots_of
 from pretune.workloads.aten import OTHER_OPS, why_left_out
 
 
@@ -118,3 +119,22 @@ def _as_really_viewed(tensor: Tensor, view: Tensor) -> Tensor:
     with _disable_current_modes():
         real = torch.empty_strided(shape, strides, device="meta").view(wanted).stride()
     return view if real == view.stride() else view.as_strided(wanted, real)
+
+
+@contextmanager
+def in_mode(model: torch.nn.Module, training: bool) -> Iterator[None]:
+    """Afterwards each module has its attributes and buffers again, whatever it cached in them."""
+    before = [(held, dict(held)) for module in model.modules() for held in (vars(module), module._buffers)]
+    try:
+        model.train(training)
+        with torch.inference_mode(False), torch.set_grad_enabled(training):
+            yield
+    finally:
+        for held, entries in before:
+            held.clear()
+            held.update(entries)
+
+
+def roots_of(output: Any) -> list[Tensor]:
+    loss = getattr(output, "loss", None)
+    return [each for each in pytree.tree_leaves(output if loss is None else loss) if getattr(each, "requires_grad", 0)]

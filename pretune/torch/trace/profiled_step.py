@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from torch.utils import _pytree as pytree
 
 from pretune.torch.internals import Switches, conv_switches, gemm_switches
+from pretune.torch.trace.meta_trace import in_mode, roots_of
 from pretune.torch.trace.model_problems import ModelProblems
-from pretune.torch.trace.model_step import in_mode, roots_of
 from pretune.workloads import ReadOptions, torch_trace
 from pretune.workloads.aten import OTHER_OPS
 from pretune.workloads.source import open_source

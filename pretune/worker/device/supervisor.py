@@ -40,9 +40,8 @@ def supervise(
         try:
             return device.call(request(barred), kind)
         except Untunable:
-            if barred != given and request(barred) != _test_search(
-                barred
-            ):  # a sick device crashes under every candidate
+            # A sick device crashes under every candidate.
+            if barred != given and request(barred) != _test_search(barred):
                 examine(device, thorough=True)
             raise
         except DeviceFault as fault:
