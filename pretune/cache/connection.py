@@ -95,7 +95,16 @@ def _with_tls_context(client: redis.Redis, address: Address) -> redis.Redis:
         pool = client.connection_pool
         override = {"_build_ssl_context": lambda _: tls_context(address)}
         pool.connection_class = type("TlsConnection", (pool.connection_class,), override)
+        if not pool.connection_kwargs.get("password"):
+            pool.connection_kwargs["redis_connect_func"] = _greet
     return client
+
+
+def _greet(connection: Any) -> None:
+    """Until a reply has been read, redis-py takes TLS 1.3's session tickets for stray data, and gives up."""
+    connection.on_connect()
+    connection.send_command("PING")
+    connection.read_response()
 
 
 def tls_context(address: Address) -> ssl.SSLContext:

@@ -151,6 +151,13 @@ def test_a_named_authority_replaces_the_systems(serve, certificates, tmp_path, m
         assert client.ping()  # a renewed file needs no restart
 
 
+def test_tls_without_a_password_connects_every_time(serve, certificates):
+    url = serve(*certificates.config(), tls=True).url
+    for _ in range(40):
+        with connect(f"{url}?ssl_ca_certs={certificates.ca}") as client:
+            assert client.ping()
+
+
 def test_a_silent_sentinel_delays_nobody(serve, monkeypatch):
     monkeypatch.setattr("pretune.cache.exchange.BACKGROUND_TIMEOUT_S", 600)
     master = serve()
