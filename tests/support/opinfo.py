@@ -103,9 +103,10 @@ def _served(device, cases, results, gated):
         if gated:
             through_gates_alone()
         outcomes = _outcomes(cases, device)
-        operators = control.current.operators.values()
-        served = {it.name: sum(route.served for route in it.routes.values()) for it in operators}
-        return outcomes, +Counter(served)
+        served = Counter()
+        for operator in control.current.operators.values():  # attention has two
+            served[operator.name] += sum(route.served for route in operator.routes.values())
+        return outcomes, +served
     finally:
         pretune.torch.disable()
 
