@@ -159,7 +159,7 @@ def main(device, budget, homes):
     for name, step in layer_steps(device):
         report(f"{name}, unserved", "empty", step, 10, 15, 6)
         os.environ["PRETUNE_HOME"] = str(homes / "made up")
-        keep(*winners(device, recorded(device, step)[1]))
+        keep(*winners(device, recorded(device, step)[1], pytorch_us=200.0))
         for suffix, replay in replays.items():
             report(f"{name}, served{suffix}", "made up", step, 10, 9, 60, replay=replay)
     steps, problems = dict(model_steps(device)), ModelProblems()

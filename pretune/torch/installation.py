@@ -46,9 +46,8 @@ class Installation:
             _OVERRIDES.get(name, Override)(operator, device, self._hand_back.note_call)
             for name, operator in self.operators.items()
         ]
-        passes = Operator(
-            attention.NAME, router, self._learn, self._retired.append
-        )  # compiled code calls each by itself
+        # Compiled code calls each pass by itself.
+        passes = Operator(attention.NAME, router, self._learn, self._retired.append)
         self.operators["attention's passes"] = passes
         self._compiled = CompiledSites(self.operators, passes, device)
         self._compiled.install()

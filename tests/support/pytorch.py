@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.utils import _pytree as pytree
 
 import pretune.torch
@@ -37,12 +38,13 @@ def recorded(device, function):
         return result, dict(collect(Path(folder)).calls)
 
 
-def winners(device, problems, time_us=10.0):
+def winners(device, problems, time_us=10.0, pytorch_us=20.0):
     """Real plans with made-up times: the heuristic's is 20 us."""
+    baseline = replace(records.BASELINE, time_us=pytorch_us, flushed_us=pytorch_us + 1)
     backend, policy = _backend(0 if device == "cuda" else "cpu"), Policy(deterministic=True, full_precision=True)
     with backend.building():
         plans = {problem: next(planner.defaults(backend, problem, policy)).plan for problem in problems}
-    return [records.tuned(problem, backend.target.id, [plan], time_us) for problem, plan in plans.items()]
+    return [records.tuned(it, backend.target.id, [plan], time_us, baseline=baseline) for it, plan in plans.items()]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from pretune.torch.operators import ADAPTERS, AtenCall
 
 _USUAL_BUILD_US = 1e6  # PyTorch's, where it compiles and a record does not say
 _RANGE_BUILD_US = 500.0  # the host's time for building a range's plan at one size
-# An override adds about half of this to a call's host time, which the GPU's work hides the more the longer it takes.
+# Serving adds up to this to a call's host time, which the GPU's work hides the more the longer it takes.
 _TOLL_US, _HIDDEN_SHARE = 20.0, 0.1
 
 
@@ -31,7 +31,7 @@ class Route:
         self.dispatch: Any = None  # attention's
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self.build_at = inf  # the number of calls at which a plan that was not worth building yet is
-        self.saved_us, self.toll_us = 0.0, _TOLL_US  # for a call: what its plans save, and what an override costs
+        self.saved_us, self.toll_us = 0.0, _TOLL_US  # for a call: what its plans save, and what serving costs
         self.spared_build_us = 0.0  # what PyTorch would spend compiling, once
         self._reported = (0, 0)
         self._posed = self._checked = False

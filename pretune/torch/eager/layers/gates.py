@@ -138,7 +138,8 @@ class Gates:
             tensors = [each for each in arguments if isinstance(each, Tensor)]
             if not (are_plain(map(type, arguments)) and all(map(is_plain, tensors))):
                 return None
-            layer = Layer(arguments, state, BatchNorm.varying if name == "batch_norm" else None)
+            varying = BatchNorm.varying if name == "batch_norm" else None
+            layer = Layer(arguments, state, varying, frugal=bool(self.idle_step))
             if not layer.matches(arguments):  # as with one tensor in two places
                 return None
             if all(each.device.type == self._device for each in tensors) and _is_dispatched_as_usual(layer.trains):

@@ -18,7 +18,7 @@ from pretune.torch.internals import C, is_plain, is_transformed, is_under_hooks,
 from pretune.torch.sites.routes import Route
 from pretune.torch.sites.site import Arguments, Site
 
-LEAST_SAVED_IN_TRAINING_US = 5.0  # a backward pass in Python has to be worth something
+_TOLLS_IN_TRAINING = 2.5  # for each pass, since autograd then runs in Python too
 _MOST_BETWEEN_REVIEWS = 64  # calls, of a layer that is not served
 _TWINS = {"native_batch_norm": "cudnn_batch_norm", "native_batch_norm_backward": "cudnn_batch_norm_backward"}
 
@@ -44,10 +44,12 @@ def _matcher(model: Arguments, places: list[int], varying: int | None) -> Callab
 class Layer:
     """It leaves its calls to PyTorch unless it is bound."""
 
-    def __init__(self, arguments: Arguments, state: tuple[Any, ...], varying: int | None) -> None:
+    def __init__(self, arguments: Arguments, state: tuple[Any, ...], varying: int | None, *, frugal: bool) -> None:
+        """If `frugal`, its plans must save more of the GPU's time than serving them costs the host."""
         self._places = [place for place, each in enumerate(arguments) if isinstance(each, Tensor)]
         self.matches, self.state = _matcher(arguments, self._places, varying), state
         self.trains = C.is_grad_enabled() and any(arguments[place].requires_grad for place in self._places)
+        self._tolls = frugal * (_TOLLS_IN_TRAINING if self.trains else 1.0)
         self.passed = self.review_at = self._counted = 0  # calls that PyTorch made
         self._routes: list[tuple[Site, Route]] = []  # the forward pass's first
         self._casts: list[int] = []
@@ -107,8 +109,8 @@ class Layer:
         planned = [route for route in routes if route.serving or route.wants_check]
         if not planned or self._lacks_backward or not (self.call.is_separable or planned == routes):
             return False
-        is_needed = not self.trains or any(route.must_stay or route.spared_build_us for route in planned)
-        self._is_served = is_needed or sum(route.saved_us for route in planned) >= LEAST_SAVED_IN_TRAINING_US
+        pays = not self._tolls or sum(route.saved_us - self._tolls * route.toll_us for route in planned) > 0
+        self._is_served = pays or any(route.must_stay or route.spared_build_us for route in planned)
         self.review_at = 0 if self._is_served else self.review_at
         return self._is_served
 

@@ -476,13 +476,30 @@ def test_a_gate_with_nothing_to_serve_rests_and_looks_again(device, monkeypatch)
     layer, untuned, tuned = nn.Linear(16, 16).to(device), drawn(device, 8, 16), drawn(device, 4, 16)
     with torch.no_grad():
         theirs = layer(tuned)
-        plan_for(device, lambda: layer(tuned))
+        keep(*winners(device, recorded(device, lambda: layer(tuned))[1], pytorch_us=50.0))
         pretune.torch.enable(device=device)
         for _ in range(1900):
             layer(untuned)
         assert "addmm" in pretune.torch.stats()["handed_back"] and pretune.torch.stats()["missed"] == 200
         assert_same(torch.stack([layer(tuned) for _ in range(300)]), theirs.expand(300, 4, 16).contiguous(), 1e-4)
     assert pretune.torch.stats()["served"] == 200
+
+
+@pytest.mark.parametrize(
+    ("trains", "pytorch_us", "plan_us", "served"),
+    [(False, 20, 10, 0), (False, 40, 10, 1), (False, 400, 360, 1), (True, 40, 10, 0), (True, 80, 10, 2)],
+)
+def test_a_layer_is_served_only_if_that_saves_more_than_it_costs_the_host(device, trains, pytorch_us, plan_us, served):
+    layer, x = nn.Linear(16, 24).to(device), drawn(device, 8, 16)
+
+    def program():
+        return step(layer, x) if trains else torch.no_grad()(layer)(x)
+
+    keep(*winners(device, recorded(device, program)[1], float(plan_us), float(pytorch_us)))
+    pretune.torch.enable(device=device)
+    through_gates_alone()
+    program()
+    assert pretune.torch.stats()["served"] == served
 
 
 def test_in_inference_the_overrides_leave_as_the_third_step_begins(device):
@@ -504,7 +521,8 @@ def test_a_layer_that_meets_a_new_size_has_the_operators_watched_again(device):
     assert was_handed_back == ["mm", "addmm"] and pretune.torch.stats()["handed_back"] == []
 
 
-def test_a_new_size_of_a_range_is_built_once_for_all_layers_when_it_has_repaid_that(device):
+def test_a_new_size_of_a_range_is_built_once_for_all_layers_when_it_has_repaid_that(device, monkeypatch):
+    monkeypatch.setattr("pretune.torch.sites.routes._TOLL_US", 0.0)
     if device == "cuda":
         pytest.skip("the range is made up for the cpu target")
     layers, x = [nn.Linear(16, 24, bias=False) for _ in range(60)], drawn(device, 100, 16)
