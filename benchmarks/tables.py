@@ -24,18 +24,17 @@ def table(make_rows):
 
 @table
 def headline(results):
-    yield "step, ms", "GPU", "PyTorch", "pretune", "cuDNN's attention off", "torch.compile", "compiled, with pretune"
-    for label, case in (("BERT training, new lengths", "bert"), ("1.5B `generate`, new lengths", "generate")):
-        cells = results("attention", case).cells("default.new_ms", "tuned.new_ms", "cudnn-off.new_ms")
-        yield label, results.gpu(), *cells, "", ""
-    for label, case in (
-        ("MobileNetV2 training", "mobilenet_v2"),
-        ("2-D U-Net training", "unet2d"),
-        ("diffusion decoder", "decoder"),
-        ("4-layer GPT-2 training", "gpt2-4-layers"),
+    yield "eager step", "PyTorch, ms", "pretune, ms", "speedup", "torch.compile's, on an H100"
+    for label, case, has_peer in (
+        ("MobileNetV2 training", "mobilenet_v2", True),
+        ("2-D U-Net training", "unet2d", True),
+        ("diffusion decoder", "decoder", True),
+        ("small Llama training", "llama-small", False),
+        ("ConvNeXt-T training", "convnext_t", False),
     ):
-        step = results("experiments", case).part("step_ms")
-        yield label, results.gpu(), *step.cells("default", "pretune"), "", *step.cells("compile", "both")
+        cells = results("models", case).cells("step_ms.default", "step_ms.pretune", "speedup.pretune")
+        peer = has_peer and results("experiments", case).figures[0]["step_ms"]
+        yield label, *cells, number(peer["default"] / peer["compile"]) if peer else ""
 
 
 @table
@@ -50,21 +49,11 @@ def models(results):
 
 
 @table
-def serving(results):
-    yield "p50 / p99, ms", "PyTorch", "PyTorch again", "pretune"
-    for label, benchmark in (("nothing tuned", "models"), ("batches tuned as ranges", "ranges")):
-        runs = results(benchmark, "serve")
-        yield label, *(runs.part(f"{mode}.all").cell("p50_ms", "p99_ms") for mode in ("default", "again", "pretune"))
-
-
-@table
 def attention_lengths(results):
     yield "new / repeated lengths, ms", "PyTorch", "cuDNN's attention off", "pretune, untuned", "pretune"
     for label, case in (
-        ("BERT-base training, batch 64, 300 to 460 tokens", "bert"),
         ("`generate`, 48 tokens of a 1.5B model", "generate"),
-        ("32 causal calls, 1,024 to 2,048 tokens", "causal"),
-        ("the same with the backward pass", "causal-training"),
+        ("32 causal calls in training, 1,024 to 2,048 tokens", "causal-training"),
     ):
         runs = results("attention", case)
         yield label, *(runs.part(side).cell("new_ms", "seen_ms") for side in ("default", "cudnn-off", "empty", "tuned"))
@@ -72,7 +61,7 @@ def attention_lengths(results):
 
 @table
 def attention_fixed(results):
-    yield "first step, s / later steps, ms", "PyTorch", "PyTorch again", "pretune, untuned", "pretune"
+    yield "first step, s", "PyTorch", "PyTorch again", "pretune, untuned", "pretune"
     for label, case in (
         ("32 calls of Swin-T's first stage", "swin"),
         ("ViT-B/16 training", "vit_b_16"),
@@ -80,7 +69,7 @@ def attention_fixed(results):
         ("two layers of Llama-8B, training", "llama-8b-2-layers"),
     ):
         runs = results("attention", case)
-        yield label, *(runs.part(side).cell("first_s", "seen_ms") for side in ("default", "again", "empty", "tuned"))
+        yield label, *(runs.part(side).cell("first_s") for side in ("default", "again", "empty", "tuned"))
 
 
 @table
@@ -97,6 +86,14 @@ def suites(results):
     ):
         paths = "enabled.warm / enabled.flushed", "enabled.median", "enabled.least", "pretune.warm / pretune.flushed"
         yield f"`{suite}`: {label}", *results("kernels", suite).part(op).cells("problems", *paths)
+
+
+@table
+def memory_bound(results):
+    yield "`memory_bound`", "problems", "`Runtime`", "least", "times the floor", "most", "PyTorch with pretune"
+    paths = "pretune.warm", "pretune.least", "pretune.times_floor", "pretune.most_times_floor", "enabled.warm"
+    for op in ("norm", "cross_entropy", "resize", "pool", "all"):
+        yield op, *results("kernels", "memory_bound").part(op).cells("problems", *paths)
 
 
 @table
@@ -148,16 +145,6 @@ def ranges(results):
         ("a stem, a depthwise filter and a 1-D filter", "convs"),
     ):
         yield label, *results("ranges", case).cells("enabled.mean", "enabled.least", "kept", "tuning_s")
-
-
-@table
-def ranges_training(results):
-    yield "GPT-2 at new lengths", "step, ms", "speedup"
-    runs = results("ranges", "train")
-    for label, mode in (("PyTorch", "default"), ("pretune", "pretune")):
-        yield label, *runs.cells(f"step_ms.{mode}", f"speedup.{mode}")
-    step, speedup = results("experiments", "gpt2-host").part("padded").cells("step_ms", "speedup")
-    yield "PyTorch, vocabulary padded to 50,304 (other runs)", step, speedup
 
 
 @table

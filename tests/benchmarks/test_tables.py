@@ -26,11 +26,11 @@ def test_a_cell_gives_the_least_and_most_of_its_runs():
     assert case.cells("a.ms", "a.us.0 / n", "a.us", "absent") == ["99.0 to 4,116", "1.23 / 7", "1.23 to 9", ""]
 
 
-@pytest.mark.parametrize(("case", "message"), [("absent", "no run of absent"), ("bert", "lacks figures for BERT")])
+@pytest.mark.parametrize(("case", "message"), [("absent", "no run of absent"), ("swin", "lacks figures for Swin")])
 def test_a_row_without_figures_is_refused(case, message):
     def demo(results):
         yield "case", "ms"
-        yield "BERT", results("attention", case).cell("misspelt")
+        yield "Swin", results("attention", case).cell("misspelt")
 
     with pytest.raises(LookupError, match=message):
         markdown(demo)
