@@ -37,6 +37,7 @@ function keyFigures(gain) {
   const tone = note ? "partial" : "";
   return [
     ["Problems tuned", `${whole(totals.problems)} of ${whole(problems)}`, `${whole(totals.served)} served by a plan`],
+    [SAVED, toned(duration(gain.baseline_us - gain.served_us), tone), note],
     ["Speedup of the kernels", toned(times(gain.speedup), tone), note],
     ["Geometric mean", toned(times(gain.geomean_speedup), tone), note],
     ["Largest speedup", toned(times(gain.largest_speedup), tone), note],
@@ -49,8 +50,11 @@ function allProblems() {
   const baseline = (time, row) => [duration(time), row.results[0].baseline.wrong ? remark("wrong", "loss") : !isMeasured(row) && remark("heuristic only", "warn")];
   const gain = (text, row) => (isMeasured(row) ? text : toned(`(${text})`, "partial"));
   const speedup = (ratio, row) => gain(isMeasured(row) && ratio > 1 ? toned(times(ratio), "gain") : times(ratio), row);
-  const runs = (text, { results: [{ held_back, status }] }) => [
+  const served = (time, row) => [duration(time), row.results[0].ranges.length > 0 && remark("estimated", "partial")];
+  const runs = (text, { results: [{ held_back, status, plans, ranges, served_plan_id }] }) => [
     toned(text, status === "failed" ? "loss" : ""),
+    ranges.length === 1 && remark(`in the range ${ranges[0].sizes}`, "partial"),
+    status === "tuned" && !served_plan_id && !held_back && remark(prose(plans.length ? `best plan: ${plans[0].verdict}` : "no plan was kept"), "partial"),
     held_back && remark([`${times(held_back.speedup)} with `, html("code", {}, held_back.option)], "warn"),
   ];
   const ofRoofline = ({ results: [{ roofline, served_us }] }) => roofline && served_us && roofline.floor_us / served_us;
@@ -64,15 +68,16 @@ function allProblems() {
       "Served by a plan": first("served_plan_id"),
       "Held back by the workspace limit": first("held_back"),
       "With no measured baseline": (row) => isTuned(row) && !isMeasured(row),
-      "Without a plan": (row) => !isTuned(row),
+      "Without a plan": (row) => !row.results[0].served_plan_id,
+      "Not tuned": (row) => !isTuned(row),
     },
     columns: [
       { name: totals.per_step ? "Calls per step" : "Calls", value: calls, show: figure },
       { name: "Baseline", value: first("baseline_us"), show: baseline },
-      { name: "Served", value: first("served_us"), show: duration },
+      { name: "Served", value: first("served_us"), show: served },
       { name: "Speedup", value: first("speedup"), show: speedup },
       { name: SAVED, value: saved, show: (time, row) => gain(duration(time), row) },
-      { name: "Rate", value: first("rate"), show: (rate, row) => [`${figure(rate)} `, html("small", {}, row.results[0].rate_unit)] },
+      { name: "Rate", value: first("rate"), unit: first("rate_unit"), show: (rate, row) => [`${figure(rate)} `, html("small", {}, row.results[0].rate_unit)] },
       { name: "Of roofline", value: ofRoofline, show: percent },
       { name: "What runs", value: (row) => whatRuns(row.results[0]), show: runs, text: true },
     ],
@@ -140,8 +145,8 @@ const problems = allProblems();
 // Figures against the heuristic are never mixed with measured ones.
 const [gain, plotted] = totals.measured.problems ? [totals.measured, rows.filter(isMeasured)] : [totals, rows.filter(isTuned)];
 const roofline = plotted.length > 0 && rooflinePlot(plotted, totals.ceilings, problems.open);
-const spans = plotted.filter((row) => row.results[0].ranges[0]?.family_key === row.key);
-const overSize = spans.length > 0 && rangePlots(spans, problems.open);
+const inRanges = plotted.filter((row) => row.results[0].ranges.length);
+const overSize = inRanges.length > 0 && rangePlots(inRanges, problems.open);
 show("ranges", overSize ? overSize.nodes : []);
 show("step", gain.problems ? timeBars(gain) : []);
 show("figures", gain.problems ? keyFigures(gain) : []);

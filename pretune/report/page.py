@@ -4,6 +4,7 @@ import base64
 import hashlib
 import heapq
 import re
+import shlex
 from html import escape
 from importlib.resources import files
 from string import Template
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from pretune.report.findings import Findings
 from pretune.report.rows import Row
 from pretune.report.summary import summarize
+from pretune.report.units import counted, share
 from pretune.schema.problem import op_plural
 
 MAX_ROWS = 10_000
@@ -26,6 +28,7 @@ def render_page(findings: Findings) -> str:
     script = "\n".join(assets.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
     target_id = findings.totals[0].target
     headline, sentences, caveats = summarize(findings.totals[0], of_workload=bool(findings.workload))
+    caveats = [*_next_step(findings), *caveats]
     ops = {op: op_plural(op) for op in sorted({row.problem["op"] for row in findings.problems})}
     # With no "<" in the data, nothing in it can close or confuse its script element.
     data = msgspec.json.encode({"findings": _cut_to_max_rows(findings), "ops": ops}).decode().replace("<", "\\u003c")
@@ -40,6 +43,17 @@ def render_page(findings: Findings) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _next_step(findings: Findings) -> list[str]:
+    totals = findings.totals[0]
+    if not (findings.workload and (untuned := totals.statuses.get("untuned"))):
+        return []
+    return [
+        f"Next, tune the {counted(untuned, 'untuned problem')}: `{shlex.join(['pretune', 'tune', *findings.workload])}`"
+        f" on {totals.target}, with the workload's options. Until then the figures cover only "
+        f"{share(totals.tuned_calls, totals.calls)} of the calls."
+    ]
 
 
 def _escape_with_code_spans(text: str) -> str:

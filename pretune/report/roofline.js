@@ -86,18 +86,20 @@ function pointedAt(event, { plot, spots }) {
 function rooflinePlot(rows, ceilings, open) {
   const shown = [...rows].sort((a, b) => busyTime(b) - busyTime(a)).slice(0, MOST_POINTS);
   const readout = html("p", { class: "caption readout" });
-  let drawing;
+  let drawing, pressed;
   function point(spot) {
     frame.querySelector(".pointed")?.classList.remove("pointed");
     spot?.mark.classList.add("pointed");
     const others = spot?.crowd.size > 1 ? `, and ${whole(spot.crowd.size - 1)} more at this point` : "";
     readout.textContent = spot ? `${spot.row.label}: ${outcome(spot.row)}${others}` : "Point at a dot for its name. A click opens its row.";
   }
-  function choose(event) {
-    const spot = pointedAt(event, drawing);
-    if (spot) open(spot.row, spot.crowd);
-  }
-  const frame = html("div", { class: "frame", pointermove: (event) => point(pointedAt(event, drawing)), pointerleave: () => point(null), click: choose });
+  const frame = html("div", {
+    class: "frame",
+    pointermove: (event) => point(pointedAt(event, drawing)),
+    pointerleave: () => point(null),
+    pointerup: (event) => (pressed = pointedAt(event, drawing)), // a click's own position is rounded to whole pixels
+    click: () => pressed && open(pressed.row, pressed.crowd),
+  });
   function redraw() {
     drawing = drawRoofline(shown, ceilings, frame.clientWidth);
     frame.replaceChildren(drawing.plot);

@@ -15,7 +15,8 @@ function rowFilter(query) {
   return (row, text) => terms.every((term, i) => patterns[i].test(text) || (term.length >= 8 && row.key.startsWith(term)));
 }
 
-// A column is {name, value(row), show(value, row), text?}; a null value is blank, and sorts last.
+// A column is {name, value(row), show(value, row), text?, unit(row)?}. A null value is blank, and sorts last.
+// Values of different units are sorted apart.
 function problemTable({ rows, columns, sortBy, filters, targets, page = PAGE }) {
   const all = [{ name: "Problem", value: title, text: true }, ...columns];
   const state = { column: all.find((column) => column.name === sortBy), descending: true, limit: page, opened: new Set(), crowd: null };
@@ -42,12 +43,12 @@ function problemTable({ rows, columns, sortBy, filters, targets, page = PAGE }) 
 
   function matching() {
     const wanted = rowFilter(search.value);
-    const { value, text } = state.column;
+    const { value, text, unit = () => "" } = state.column;
     const order = (a, b) => (text ? collator.compare(a, b) : a - b) * (state.descending ? -1 : 1);
     return rows
       .filter((row) => (state.crowd?.has(row) ?? true) && filters[choice.value](row) && wanted(row, words.get(row)))
       .map((row) => [value(row) ?? null, row])
-      .sort(([a], [b]) => (a === null || b === null ? (a === null) - (b === null) : order(a, b)))
+      .sort(([a, one], [b, other]) => (a === null || b === null ? (a === null) - (b === null) : collator.compare(unit(other), unit(one)) || order(a, b)))
       .map(([, row]) => row);
   }
 
@@ -63,7 +64,8 @@ function problemTable({ rows, columns, sortBy, filters, targets, page = PAGE }) 
       name.setAttribute("aria-expanded", opened);
       main.classList.toggle("opened", opened);
     };
-    main.addEventListener("click", () => {
+    main.addEventListener("click", (event) => {
+      if (event.detail && !getSelection().isCollapsed && main.contains(getSelection().anchorNode)) return;
       if (!state.opened.delete(row)) state.opened.add(row);
       refresh();
     });
@@ -91,7 +93,9 @@ function problemTable({ rows, columns, sortBy, filters, targets, page = PAGE }) 
     state.opened = new Set([row]);
     state.crowd = crowd?.size > 1 ? crowd : null;
     draw(Math.max(state.limit, matching().indexOf(row) + 1));
-    body.querySelector(`[data-key="${row.key}"]`).scrollIntoView({ block: "center" });
+    const name = body.querySelector(`[data-key="${row.key}"] .name`);
+    name.scrollIntoView({ block: "center" });
+    name.focus({ preventScroll: true });
   }
 
   draw(page);

@@ -59,7 +59,7 @@ def browser():
 def visit(browser, cli, tmp_path):
     """Opens report.html, and fails the test if the page logs an error or asks for anything else."""
     path, faults = tmp_path / "report.html", []
-    with browser.new_context(offline=True) as context:
+    with browser.new_context(offline=True, device_scale_factor=2) as context:
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("console", lambda message: faults.append(message.text))
@@ -118,6 +118,7 @@ def test_a_bar_opens_its_row_and_names_stay_text(home, workload, visit):
     page.fill("#problems input", "nothing matches this")
     page.locator("#speedups .mark").first.click()
     assert page.inner_text(".opened .name").startswith(HOSTILE)
+    assert page.locator(".opened .name:focus").count() == 1
     assert page.locator("img").count() == 0 and page.title().startswith("pretune: ")
 
 
@@ -301,3 +302,48 @@ def test_ranges_show_as_speedup_over_size(visit, tmp_path):
     resize(page, "#ranges", 360, 700)
     assert page.locator("#ranges svg").evaluate("plot => plot.clientWidth") < 360
     assert page.evaluate(UNREADABLE) == []
+
+
+def test_recorded_sizes_that_ranges_serve_share_a_plot_and_are_marked_as_estimates(visit, tmp_path):
+    keep(made_up((2, 99, "split_k"), (100, 4000, "matmul"), target=H200))
+    page = visit(write_entries(tmp_path / "w", [(gemm(m), f"at {m}", 1) for m in range(30, 150)]))
+    assert page.locator("#ranges .range").count() == 1 and page.locator("#ranges circle").count() == 4
+    assert f"and 119 more of its family: 2.00{TIMES}" in page.inner_text("#ranges button")
+    assert "Ranges: m=2~99; m=100~4000" in page.inner_text("#ranges")
+    rows = page.locator("#problems .row").all_inner_texts()
+    assert len(rows) == 100 and all("estimated" in row and "in the range m=" in row for row in rows)
+
+
+def test_a_partly_tuned_workload_leads_with_the_next_command_and_states_its_saving(home, visit, tmp_path):
+    page = visit(workload := write_entries(tmp_path / "my work"), "--target", H200)
+    assert page.locator("#caveats li code").first.inner_text() == f"pretune tune '{workload}'"
+    assert "only 10% of the calls" in page.inner_text("#caveats li")
+    assert page.inner_text("#figures div:has-text('Saved per step') dd").startswith("515 µs")
+
+
+def test_a_row_that_runs_the_baseline_says_why_and_is_without_a_plan(visit, tmp_path):
+    page = visit(publish_cases(tmp_path / "w", ["noise", "pool"]))
+    page.select_option("#problems select", "Without a plan")
+    assert names(page) == ["noise"] and "best plan: " in page.inner_text("#problems .row")
+
+
+def test_rates_of_different_units_are_sorted_apart(visit, tmp_path):
+    publish_cases(tmp_path / "w", ["pool"])
+    fast, slow = (Gemm(dtype="f16", m=m, n=1000, k=1000) for m in (2000, 10))  # 400 and 2 TFLOP/s, around 200 GB/s
+    publish(H200, [(problem, [CublasLtPlan(66)], 10.0) for problem in (fast, slow)])
+    entries = [(CASES["pool"].problem, "pool", 1), (slow, "slow", 1), (fast, "fast", 1)]
+    page = visit(write_entries(tmp_path / "w", entries))
+    page.click("#problems th:has-text('Rate')")
+    assert names(page) == ["fast", "slow", "pool"]
+
+
+def test_dragging_over_a_name_selects_it_and_opens_nothing(home, workload, visit):
+    page = visit(workload, "--target", H200)
+    name = page.locator("#problems .name", has_text="square")
+    name.scroll_into_view_if_needed()
+    box = name.evaluate("at => { const it = new Range(); it.selectNode(at.firstChild); return it.getClientRects()[0] }")
+    page.mouse.move(box["x"] + 1, middle := box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] - 1, middle, steps=5)
+    page.mouse.up()
+    assert page.evaluate("String(getSelection())") == "square" and page.locator(".opened").count() == 0
