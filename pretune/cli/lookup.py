@@ -22,6 +22,9 @@ from pretune.schema.target import Target
 from pretune.schema.text import printable
 from pretune.workloads import Item, Workload
 
+MOST_WRAPPED_ROWS = 500  # wrapping takes a third of a millisecond for each
+_TITLES, _FIGURES = ("problem", "baseline us", "served us", "speedup", "plan", "plan id"), (1, 2, 3)
+
 
 @takes_workload
 def lookup(
@@ -77,29 +80,41 @@ def _row(item: Item, target_id: str | None, found: Record | Miss) -> dict[str, A
 
 
 def _print_table(items: Sequence[Item], results: Sequence[Record | Miss]) -> None:
-    figures = (Column(title, justify="right", no_wrap=True) for title in ("baseline us", "served us", "speedup"))
-    problem, plan = (Column(title, overflow="fold") for title in ("problem", "plan"))
-    table = Table(problem, *figures, plan, Column("plan id", no_wrap=True), box=None, pad_edge=False)
+    rows: list[tuple[str, ...]] = []
     remarks, unmeasured = [], 0
     for item, found in zip(items, results, strict=True):
         label = printable(f"{item.name}: " if item.name else "") + describe_problem(item.problem)
         if isinstance(found, Miss):
-            table.add_row(label, "", "", "", "not tuned" if found == ABSENT else printable(found.detail), style="dim")
+            rows.append((label, "", "", "", "not tuned" if found == ABSENT else printable(found.detail), ""))
             continue
         result = result_of(item.problem, found, None)
         if not result.is_tuned:
-            table.add_row(label, "", "", "", result.detail, style="dim")
+            rows.append((label, "", "", "", result.detail, ""))
             continue
         unmeasured += not result.is_measured
         mark = "*" if not result.is_measured else "wrong: " if found.baseline and found.baseline.wrong else ""
         times = f"{mark}{result.baseline_us:.1f}", f"{result.served_us:.1f}", f"{result.speedup:.2f}x"
         served = result.served
         within = f" (range {result.ranges[0].sizes})" if isinstance(found, RangedRecord) else ""
-        table.add_row(label, *times, printable(result.what_runs) + within, served.id if served else "")
+        rows.append((label, *times, printable(result.what_runs) + within, served.id if served else ""))
         if held := result.held_back:
             remarks.append(f"held back: {label}: {held.plan} ({held.plan_id}), {held.speedup:.2f}x with {held.option}")
     if unmeasured:
         remarks.append(f"* {unmeasured} have no measured baseline; `pretune tune` or `pretune submit` completes them")
-    out.print(table)
+    _print_rows(rows)
     for remark in remarks:
         print(printable(remark))
+
+
+def _print_rows(rows: Sequence[tuple[str, ...]]) -> None:
+    if len(rows) > MOST_WRAPPED_ROWS:
+        widths = (max(map(len, column)) for column in zip(_TITLES, *rows, strict=True))
+        line = "  ".join(f"{{:{'>' if place in _FIGURES else '<'}{width}}}" for place, width in enumerate(widths))
+        print("\n".join(line.format(*row) for row in (_TITLES, *rows)))
+        return
+    figures = (Column(_TITLES[place], justify="right", no_wrap=True) for place in _FIGURES)
+    problem, plan = (Column(title, overflow="fold") for title in ("problem", "plan"))
+    table = Table(problem, *figures, plan, Column("plan id", no_wrap=True), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row, style=None if row[1] else "dim")
+    out.print(table)

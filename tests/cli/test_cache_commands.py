@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from pretune import settings
 from pretune.cache import keys, misses, targets
 from pretune.cache.library import open_library, open_store
+from pretune.cli.lookup import MOST_WRAPPED_ROWS
 from pretune.jobs.job import DailyBudget, Failure
 from pretune.jobs.pools import join_pool
 from pretune.jobs.store import JobStore
@@ -53,6 +54,15 @@ def test_lookup(filled, pretune):
     table = pretune("lookup", "-", input=lines(1, 3, name="[/b]\x1b[2J")).stdout
     assert all(text in table for text in ("[/b]", "2.00x", FAST, "not tuned", "1 of 2 tuned for cpu"))
     assert "\x1b" not in table
+
+
+def test_a_long_lookup_has_the_same_rows_as_a_short_one(filled, pretune):
+    short, long = (
+        pretune("lookup", "-", input=lines(*range(1, count + 1), name="{0} [/b]")).stdout.splitlines()
+        for count in (3, MOST_WRAPPED_ROWS + 1)
+    )
+    assert len(long) == MOST_WRAPPED_ROWS + 3
+    assert [row.split() for row in long[:4]] == [row.split() for row in short[:4]]
 
 
 def test_lookup_in_an_empty_cache_misses(pretune):
