@@ -61,7 +61,7 @@ def test_the_loop_from_an_empty_cache(lab, train, redis_url, redis_client, devic
     eventually(lambda: sum(known.records for known in store.targets()) == 2, 120)
     # Whether a real plan wins is up to the moment's noise, so these are made to.
     problems = [item.problem for item in read_workloads([str(seen)]).items]
-    store.publish_many(winners(device, problems), replace=True)
+    store.publish_many(winners(device, problems, pytorch_us=200.0), replace=True)
     second = lab.run(*program)
     assert (counts(second), loss(second)) == ([(6, 0, 0)], loss(first))
 
@@ -73,7 +73,7 @@ def test_record_then_run_with_no_redis_and_then_from_a_snapshot(lab, train, tmp_
     seen = [json.loads(line) for line in workload.read_text().splitlines()]
     assert [(each.get("direction"), each["count"]) for each in seen] == [(None, 3), ("backward_filter", 3)]
 
-    keep(*winners("cpu", [item.problem for item in read_workloads([str(workload)]).items]))
+    keep(*winners("cpu", [item.problem for item in read_workloads([str(workload)]).items], pytorch_us=200.0))
     assert lab.run("export", "-o", snapshot).returncode == 0
     pinned = lab.run("run", "--prefetch", workload, *program, PRETUNE_SNAPSHOT=str(snapshot))
     assert counts(pinned) == [(6, 0, 0)]
