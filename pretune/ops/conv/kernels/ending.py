@@ -28,8 +28,3 @@ def then_summed(problem: Conv, kernel: Kernel, partial: Operand) -> ProgramSourc
     total = sum_kernel(Sum(partial, Operand("w", problem.result.dtype, (1, size), (size, 1))))
     first = kernel._replace(arguments=(*kernel.arguments[:-1], Pointer(None)))
     return ProgramSource((first, total._replace(arguments=(Pointer(None), Pointer(2)))), partial.nbytes)
-
-
-def solid(values: tuple[int, ...], missing: int) -> tuple[int, ...]:
-    """For depth, height and width."""
-    return (missing, missing, *values)[-3:]

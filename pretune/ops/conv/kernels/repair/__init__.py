@@ -1,15 +1,14 @@
 """The kernel that computes each NaN of a convolution's result again. Its sizes are arguments."""
 
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from pretune.backends.kernels.finish import real_type
 from pretune.backends.kernels.source import assemble
-from pretune.backends.kernels.source import blocks_for as blocks_for
-from pretune.backends.program import Argument, Kernel, Scalar, pointers
+from pretune.backends.program import Argument, Kernel, pointers
 from pretune.ops.conv import cpu
-from pretune.ops.conv.kernels.ending import epilogue, solid
+from pretune.ops.conv.kernels.ending import epilogue
+from pretune.ops.conv.kernels.geometry import sizes_argument, window
 from pretune.schema.conv import DIRECTIONS, Conv
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import ceil_div
@@ -50,15 +49,9 @@ def repair_kernel(problem: Conv) -> Kernel:
         "VECTOR": vector,
         **epilogue(problem),
     }
-    for field, values in {
-        "TAPS": solid(problem.weight[2:], 1),
-        "STRIDE": solid(problem.stride, 1),
-        "DILATION": solid(problem.dilation, 1),
-        "PAD": solid(tuple(before for before, _ in problem.padding), 0),
-    }.items():
+    for field, values in window(problem).items():
         definitions[f"{field}_DHW"] = ", ".join(map(str, values))
-    shape = struct.pack("7i", problem.input[0], *solid(problem.input[2:], 1), *solid(problem.output[2:], 1))
-    arguments: tuple[Argument, ...] = (Scalar(shape), *pointers(len(problem.operands())))
+    arguments: tuple[Argument, ...] = (sizes_argument(problem), *pointers(len(problem.operands())))
     blocks = ceil_div(problem.result.size, _WARPS * rounds * lanes * vector)
     return Kernel(
         assemble(__package__, "epilogue repair", definitions, largest=0),

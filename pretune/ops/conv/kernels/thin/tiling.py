@@ -1,6 +1,5 @@
 """What the two tensor-core kernels for convolutions of few channels share. All their sizes are arguments."""
 
-import struct
 from collections.abc import Callable
 from functools import cache, partial
 from math import prod
@@ -10,8 +9,8 @@ from msgspec.structs import replace
 
 from pretune.backends.kernels.occupancy import HOPPER_SMS, blocks_by_registers, parts_of_a_slice
 from pretune.backends.kernels.source import assemble
-from pretune.backends.program import Argument, Kernel, Scalar
-from pretune.ops.conv.kernels.ending import solid
+from pretune.backends.program import Argument, Kernel
+from pretune.ops.conv.kernels.geometry import sizes_argument, solid, window
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import ceil_div
@@ -93,17 +92,11 @@ class ThinTiling(NamedTuple):
             "THREADS": THREADS,
         }
         definitions |= {field.upper(): getattr(self, field) for field in self._fields[1:]}
-        for field, values in {
-            "TAPS": solid(problem.weight[2:], 1),
-            "STRIDE": solid(problem.stride, 1),
-            "DILATION": solid(problem.dilation, 1),
-            "PAD": solid(tuple(before for before, _ in problem.padding), 0),
-        }.items():
+        for field, values in window(problem).items():
             definitions |= {f"{field}_{axis}": value for axis, value in zip("DHW", values, strict=True)}
         text = assemble(__package__, f"thin_tile {templates}", definitions | self._staging() | more, largest=0)
-        shape = struct.pack("7i", problem.input[0], *solid(problem.input[2:], 1), *solid(problem.output[2:], 1))
-        blocks = self.parts(resident) * self.slices
-        return Kernel(text, f"pretune_{templates.split()[-1]}", (Scalar(shape), *given), blocks, THREADS, shared)
+        arguments, blocks = (sizes_argument(problem), *given), self.parts(resident) * self.slices
+        return Kernel(text, f"pretune_{templates.split()[-1]}", arguments, blocks, THREADS, shared)
 
     def _staging(self) -> dict[str, int]:
         problem = self.problem
