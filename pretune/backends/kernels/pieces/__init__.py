@@ -5,7 +5,6 @@ import struct
 from pretune.backends.kernels.source import assemble, blocks_for, widest
 from pretune.backends.program import Kernel, Pointer, Scalar
 from pretune.backends.steps import PIECES, Split
-from pretune.schema.tensor import ceil_div as ceil_div
 
 
 def pieces_kernel(step: Split) -> Kernel:

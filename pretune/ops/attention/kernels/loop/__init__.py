@@ -7,13 +7,10 @@ from functools import lru_cache
 from pretune.backends.cuda.compiler import Compiler
 from pretune.backends.interface import Code, Compiling, Executable, Library
 from pretune.backends.kernels.source import assemble
-from pretune.backends.kernels.source import blocks_for as blocks_for
 from pretune.backends.passes import Passes
 from pretune.backends.program import Kernel, Pointer, ProgramSource, Scalar, program_key
 from pretune.schema.attention import MASKS, Attention
-from pretune.schema.errors import PlanError as PlanError
 from pretune.schema.plan import AttentionLoopPlan, Plan
-from pretune.schema.problem import Problem as Problem
 from pretune.schema.record import Policy
 from pretune.schema.tensor import ceil_div
 

@@ -12,7 +12,6 @@ from pretune.backends.program import Argument, Kernel, Pointer, ProgramSource, S
 from pretune.schema.attention import Attention
 from pretune.schema.errors import PlanError
 from pretune.schema.tensor import Operand, Shape, packed_strides, round_up
-from pretune.schema.tensor import ceil_div as ceil_div
 
 RAGGED = ("q", "k", "v", "y", "dq", "dk", "dv")  # as the kernel orders them; dy lies as y does
 _TABLES = ("q_lengths", "kv_lengths", *(f"{name}_offsets" for name in RAGGED))
