@@ -27,11 +27,12 @@ function planTable({ plans, served_plan_id, held_back }) {
 function resultDetails(result) {
   if (result.status !== "tuned") return [html("p", {}, `No plan: ${result.status}.`), html("pre", {}, result.detail)];
   const { tried, seconds, effort } = result.evidence;
+  const timed = `; ${duration(result.heuristic_us)}, or ${duration(result.heuristic_flushed_us)} with L2 flushed`;
   return [
     html("p", {}, prose(`Baseline: ${result.baseline_detail}.`)),
     rangeList(result),
     result.plans.length > 0 && planTable(result),
-    html("p", {}, `Heuristic: ${result.heuristic}; ${duration(result.heuristic_us)}, or ${duration(result.heuristic_flushed_us)} with L2 flushed.`),
+    html("p", {}, `Heuristic: ${result.heuristic}${result.ranges.length ? "" : timed}.`), // a range does not time it
     html("p", {}, `Search: ${whole(tried)} candidates in ${seconds.toFixed(1)} s at ${effort} effort. Rejected: ${result.rejections}.`),
   ];
 }

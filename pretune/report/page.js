@@ -36,7 +36,7 @@ function keyFigures(gain) {
   const note = [part && `${part} problems only`, gain !== totals.measured && "against the heuristic only"].filter(Boolean).join(", ");
   const tone = note ? "partial" : "";
   return [
-    ["Problems tuned", `${whole(totals.problems)} of ${whole(problems)}`, `${whole(totals.served)} served by a plan`],
+    ["Problems tuned", whole(totals.problems), `of ${whole(problems)}; ${whole(totals.served)} served by a plan`],
     [SAVED, toned(duration(gain.baseline_us - gain.served_us), tone), note],
     ["Speedup of the kernels", toned(times(gain.speedup), tone), note],
     ["Geometric mean", toned(times(gain.geomean_speedup), tone), note],
@@ -46,11 +46,10 @@ function keyFigures(gain) {
 }
 
 function allProblems() {
-  const remark = (text, tone) => html("small", { class: `remark ${tone}` }, text);
   const baseline = (time, row) => [duration(time), row.results[0].baseline.wrong ? remark("wrong", "loss") : !isMeasured(row) && remark("heuristic only", "warn")];
   const gain = (text, row) => (isMeasured(row) ? text : toned(`(${text})`, "partial"));
   const speedup = (ratio, row) => gain(isMeasured(row) && ratio > 1 ? toned(times(ratio), "gain") : times(ratio), row);
-  const served = (time, row) => [duration(time), row.results[0].ranges.length > 0 && remark("estimated", "partial")];
+  const served = (time, row) => [duration(time), estimated(row.results[0])];
   const runs = (text, { results: [{ held_back, status, plans, ranges, served_plan_id }] }) => [
     toned(text, status === "failed" ? "loss" : ""),
     ranges.length === 1 && remark(`in the range ${ranges[0].sizes}`, "partial"),
@@ -104,8 +103,7 @@ function comparison({ differences, common, first_us, second_us, slower, faster, 
       "Not tuned on both": (row) => ratio(row) === null,
     },
     columns: [
-      { name: "A", value: time(0), show: duration },
-      { name: "B", value: time(1), show: duration },
+      ...[0, 1].map((i) => ({ name: "AB"[i], value: time(i), show: (us, row) => [duration(us), estimated(row.results[i])] })),
       { name: "Change", value: ratio, show: change },
       { name: difference, value: (row) => ratio(row) && calls(row) * (time(1)(row) - time(0)(row)), show: (us) => signed(us, duration(us)) },
       plan(0),

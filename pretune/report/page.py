@@ -49,8 +49,9 @@ def _next_step(findings: Findings) -> list[str]:
     totals = findings.totals[0]
     if not (findings.workload and (untuned := totals.statuses.get("untuned"))):
         return []
+    command = ["pretune", "tune", *findings.workload, *["--device", "cpu"] * (totals.target == "cpu")]
     return [
-        f"Next, tune the {counted(untuned, 'untuned problem')}: `{shlex.join(['pretune', 'tune', *findings.workload])}`"
+        f"Next, tune the {counted(untuned, 'untuned problem')}: `{shlex.join(command)}`"
         f" on {totals.target}, with the workload's options. Until then the figures cover only "
         f"{share(totals.tuned_calls, totals.calls)} of the calls."
     ]

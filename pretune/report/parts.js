@@ -36,6 +36,8 @@ function size(bytes) {
 // Text in which `this` is code.
 const prose = (text) => text.split("`").map((part, i) => (i % 2 ? html("code", {}, part) : part));
 const toned = (text, tone) => html("span", { class: tone }, text);
+const remark = (text, tone) => html("small", { class: `remark ${tone}` }, text);
+const estimated = ({ ranges }) => ranges.length > 0 && remark("estimated", "partial");
 const capital = (text) => text[0].toUpperCase() + text.slice(1);
 
 const { findings, ops } = JSON.parse(document.getElementById("data").textContent);
@@ -53,6 +55,30 @@ const calls = (row) => row.per_step ?? row.count;
 const saved = (row) => (isTuned(row) ? calls(row) * (row.results[0].baseline_us - row.results[0].served_us) : null);
 const title = (row) => (row.name ? `${row.name}: ${row.description}` : row.description);
 const outcome = ({ results: [result] }) => `${duration(result.baseline_us)} → ${duration(result.served_us)} (${times(result.speedup)})`;
+
+// Rows that one family's ranges serve count as one, and any other row stands alone. Those that save most come first.
+// A family has the ranges of all its rows, and is named after the row that has most of them, or else saves most.
+function familiesOf(rows) {
+  const ranges = (row) => row.results[0].ranges;
+  const members = new Map();
+  for (const row of [...rows].sort((a, b) => ranges(b).length - ranges(a).length || saved(b) - saved(a))) {
+    const key = ranges(row)[0]?.family_key ?? row.key;
+    if (!members.has(key)) members.set(key, []);
+    members.get(key).push(row);
+  }
+  const families = [...members.values()].map((all) => {
+    const total = (time) => all.reduce((sum, row) => sum + calls(row) * row.results[0][time], 0);
+    const [row, baseline, served] = [all[0], total("baseline_us"), total("served_us")];
+    return {
+      row,
+      name: row.label + (all.length > 1 ? ` and ${whole(all.length - 1)} more of its family` : ""),
+      saved: baseline - served,
+      speedup: served ? baseline / served : row.results[0].speedup,
+      ranges: all.flatMap(ranges).filter((range, i, known) => known.findIndex(({ sizes }) => sizes === range.sizes) === i),
+    };
+  });
+  return families.sort((a, b) => b.saved - a.saved);
+}
 
 function whatRuns({ status, plans, served_plan_id, ranges }) {
   if (ranges.length > 1) return `${ranges.length} ranges`;

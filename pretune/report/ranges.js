@@ -35,29 +35,13 @@ function drawRanges({ row, ranges }, width) {
   );
 }
 
-// Each has the ranges of all its rows, and is named after the row that has most of them, or else saves most.
-function familiesOf(rows) {
-  const families = new Map();
-  for (const row of [...rows].sort((a, b) => b.results[0].ranges.length - a.results[0].ranges.length || saved(b) - saved(a))) {
-    const { ranges, baseline_us } = row.results[0];
-    const family = families.get(ranges[0].family_key) ?? { row, count: 0, saved: 0, baseline: 0, ranges: [] };
-    families.set(ranges[0].family_key, family);
-    family.count += 1;
-    family.saved += saved(row);
-    family.baseline += calls(row) * baseline_us;
-    family.ranges.push(...ranges.filter((range) => !family.ranges.some((known) => known.sizes === range.sizes)));
-  }
-  return [...families.values()].sort((a, b) => b.saved - a.saved);
-}
-
 function rangePlots(rows, open) {
   const families = familiesOf(rows);
   const shown = families.slice(0, MOST_RANGE_PLOTS);
   const frames = shown.map(() => html("div", { class: "frame" }));
-  const plots = shown.map(({ row, count, saved, baseline, ranges }, i) => {
-    const name = `${row.label}${count > 1 ? ` and ${whole(count - 1)} more of its family` : ""}: ${times(baseline / (baseline - saved))}`;
+  const plots = shown.map(({ row, name, speedup, ranges }, i) => {
     const sizes = ranges.map((range) => range.sizes).sort(new Intl.Collator("en", { numeric: true }).compare);
-    return html("div", { class: "range" }, html("button", { click: () => open(row) }, name), caption(`Ranges: ${sizes.join("; ")}`), frames[i]);
+    return html("div", { class: "range" }, html("button", { click: () => open(row) }, `${name}: ${times(speedup)}`), caption(`Ranges: ${sizes.join("; ")}`), frames[i]);
   });
   const which = families.length > shown.length ? `The ${shown.length} of ${whole(families.length)} that save most. ` : "";
   return {

@@ -42,7 +42,7 @@ class Target(msgspec.Struct, frozen=True):
         """What `other` has that this target has not, such as "cuDNN 9.20.0, not 9.19.0"."""
         labels = ("GPU", "compute capability", "SM count", "CUDA", "cuDNN", "cuBLASLt")
         pairs = zip(labels, msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
-        return [f"{label} {theirs}, not {ours}" for label, ours, theirs in pairs if ours != theirs]
+        return [f"{label} {theirs or 'none'}, not {ours or 'none'}" for label, ours, theirs in pairs if ours != theirs]
 
 
 CPU = Target("cpu")

@@ -1,6 +1,7 @@
 """The page, in a real browser with no network."""
 
 import json
+import sys
 from itertools import pairwise
 from math import dist
 
@@ -18,6 +19,7 @@ from pretune.schema.plan import Composite, CublasLtPlan, Inner, plan_id
 from pretune.schema.problem import problem_fields, problem_key
 from pretune.schema.serving import serving
 from pretune.schema.target import Ceilings
+from pretune.workloads import read_workloads
 from tests.support.faults.sitecustomize import RAISES, SEGFAULTS
 from tests.support.fleet import write_workload
 from tests.support.programs import need_module, need_program
@@ -27,6 +29,17 @@ from tests.support.reports import CASES, ENTRIES, HOSTILE, UNFUSED, publish, pub
 from tests.support.tuning import keep
 
 TIMES = "\u00d7"
+PROGRAM = f"""
+import torch
+from torch import nn
+linear, depthwise, head = nn.Linear(32, 48), nn.Conv1d(256, 256, 3, groups=256).double(), nn.Linear(32, 12)
+with torch.no_grad():
+    for tokens in range(8, 64):
+        linear(torch.randn(tokens, 32))
+        depthwise(torch.randn(1, 256, tokens).double())
+        head(torch.randn(4, 32))
+        torch.randn({RAISES}, 8) @ torch.randn(8, 8)
+"""
 UNREADABLE = """() => {
   const walker = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
   const [range, faults] = [document.createRange(), []];
@@ -262,29 +275,52 @@ def test_at_any_width_all_text_is_whole_legible_and_inside_the_window(fleet, vis
         assert page.evaluate(UNREADABLE) == [], width
 
 
-def test_a_real_fleets_failures_and_two_targets(redis_url, lab, visit, tmp_path, monkeypatch):
+def test_a_real_recording_with_ranges_and_a_failure_on_two_targets(redis_url, lab, visit, tmp_path, monkeypatch):
+    need_module("torch")
     monkeypatch.setenv("PRETUNE_URL", redis_url)
-    other = "numpy-sm00x1-cu0-cudnn0-lt0"
-    both = write_workload(tmp_path / "both", [gemm(8), gemm(SEGFAULTS)])
-    only_first = write_workload(tmp_path / "first", [gemm(9), gemm(RAISES)])
+    other, seen = "numpy-sm00x1-cu0-cudnn0-lt0", tmp_path / "seen.jsonl"
+    assert lab.run("run", "--device", "cpu", "--record", seen, "--", sys.executable, "-c", PROGRAM).returncode == 0
+    only_first = write_workload(tmp_path / "first", [gemm(SEGFAULTS)])
+    untuned = write_workload(tmp_path / "untuned", [Gemm(dtype="f32", m=7, n=7, k=7)])
     tune = "--device", "cpu", "--effort", "quick"
-    first, second = lab.start("tune", both, only_first, *tune), lab.start("tune", both, *tune, FAULTS_TARGET=other)
-    assert (first.wait(180), second.wait(180)) == (1, 0)
-    page = visit(both, only_first, "--target", "cpu", "--target", other)
-    assert page.inner_text("h1") == "3 of 4 problems tuned"
-    [failure] = page.locator("#failures li").all_inner_texts()
-    assert f"m={RAISES} n=16 k=32 on A" in failure and "ValueError: a bug [bold]in the search" in failure
+    first, second = lab.start("tune", seen, only_first, *tune), lab.start("tune", seen, *tune, FAULTS_TARGET=other)
+    assert (first.wait(180), second.wait(180)) == (1, 1)
+    page = visit(seen, only_first, untuned, "--target", "cpu", "--target", other)
+    assert page.inner_text("h1") == "114 of 116 problems tuned"
+    assert page.inner_text("#caveats li code") == f"pretune tune {seen} {only_first} {untuned} --device cpu"
+
+    for failure, target in zip(page.locator("#failures li").all_inner_texts(), "AB", strict=True):
+        assert f"m={RAISES} n=8 k=8 on {target}" in failure and "ValueError: a bug [bold]in the search" in failure
     page.click("#failures summary")
     assert "in faulty_tune" in page.inner_text("#failures pre")
+
+    bars = page.locator("#speedups .mark").all_inner_texts()
+    assert sorted(("and 55 more of its family" in bar) + ("estimated" in bar) for bar in bars) == [0, 0, 2, 2]
+    assert page.locator("#ranges .range").count() == 2 and "m=6~79" in page.inner_text("#ranges")
+    assert len(names(page)) == 100
+    page.click("#problems .more")
+    rows = page.locator("#problems .row").all_inner_texts()
+    assert len(rows) == 116 and sum("estimated" in row and "in the range" in row for row in rows) == 112
+    page.click("#speedups .mark:has-text('conv')")
+    assert not any(
+        "µs" in text for text in page.locator("#problems .details p:has-text('Heuristic')").all_inner_texts()
+    )
+
+    items = [item for item in read_workloads([str(seen)]).items if getattr(item.problem, "m", 0) != RAISES]
     with open_library(settings.load()) as library:
-        a, b = (library.get_many(target, [gemm(8), gemm(SEGFAULTS)]) for target in ("cpu", other))
-    before, after = (sum(serving(record).time_us for record in records) for records in (a, b))
+        a, b = (library.answers(target, [item.problem for item in items]) for target in ("cpu", other))
+    before, after = (sum(it.count * serving(at).time_us for it, at in zip(items, on, strict=True)) for on in (a, b))
     verdict = page.inner_text("#comparison")
-    assert f"the 2 tuned on both goes from {duration(before)} to {duration(after)} (" in verdict
-    assert "1 with a plan on A and none on B" in verdict
+    assert f"the 113 tuned on both goes from {duration(before)} to {duration(after)} (" in verdict
+    assert "1 with a plan on A and none on B" in verdict and "cuDNN 0, not none" in verdict
+    page.fill("#comparison input", "m=20")
+    assert page.inner_text("#comparison .row").count("estimated") == 2
     page.fill("#comparison input", f"m={SEGFAULTS}")
     page.click("#comparison .row")
-    assert page.inner_text("#comparison .details").count("1 crashed the device process") == 2
+    assert page.inner_text("#comparison .details").count("1 crashed the device process") == 1
+    for width in (320, 1280):
+        resize(page, "#roofline", width, 800)
+        assert page.evaluate(UNREADABLE) == [], width
 
 
 def test_ranges_show_as_speedup_over_size(visit, tmp_path):
