@@ -3,22 +3,23 @@
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from pretune.backends.any_size import AnySizeBackend
 from pretune.backends.cuda import driver, libraries
-from pretune.backends.cuda.compiler import Compiler
+from pretune.backends.cuda.compiler import Compiler, RangeCompiler
 from pretune.backends.cuda.driver import call, cu
 from pretune.backends.cuda.graphs import CudaGraph
-from pretune.backends.interface import Backend, CapturedGraph, Code, Compiling, Executable, Libraries
+from pretune.backends.interface import Backend, CapturedGraph, Code, Compiling, Executable, Libraries, Library
 from pretune.backends.kernels.steps import program_for
-from pretune.backends.program import program_key
+from pretune.backends.program import ProgramSource, program_key
 from pretune.backends.steps import KernelStep
 from pretune.schema.errors import CacheWarning, PlanError
+from pretune.schema.plan import KernelPlan
+from pretune.schema.problem import Problem
 from pretune.schema.target import Target, model_slug
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _SPARE_BYTES = 512 << 20  # graphs take memory outside the program's allocator, and must not take its last
 _ROOM_KEEPS_S = 1.0  # asking the driver is slow
+_MOST_STEPS = 16  # that a range keeps built: those on the weights are the same at every size
 
 
 def target_of(index: int) -> Target:
@@ -70,7 +72,7 @@ class GpuBackend(Backend):
         return self.compiler.precompile(program_for(step))
 
     def for_any_size(self, code: Code | None = None) -> Backend:
-        return AnySizeBackend(self, self.compiler, code)
+        return RangeBackend(self, code)
 
     def activate(self) -> None:
         if not int(cu.cuCtxGetCurrent()[1]):
@@ -145,3 +147,30 @@ class GpuBackend(Backend):
         call(cu.cuMemsetD8(pointer, 0, 256))
         call(cu.cuCtxSynchronize())
         call(cu.cuMemFree(pointer))
+
+
+class RangeBackend(Backend):
+    """A GPU as ranges build on it: with its own libraries, but with our kernels taking their sizes as arguments."""
+
+    def __init__(self, gpu: GpuBackend, code: Code | None) -> None:
+        super().__init__(gpu.libraries_of)
+        self.target, self.driver, self.memory_bytes = gpu.target, gpu.driver, gpu.memory_bytes
+        self._gpu, self.compiler = gpu, RangeCompiler(gpu.compiler, code)
+        self._step = lru_cache(_MOST_STEPS)(lambda step: self.compiler.build("", lambda: program_for(step), {}))
+
+    def library(self, problem: Problem, kind: type) -> Library[Any]:
+        return super().library(problem, kind) if kind is KernelPlan else self._gpu.library(problem, kind)
+
+    def kernel(self, step: KernelStep, code: Code) -> Executable:
+        return self._step(step)
+
+    def precompile_kernel(self, step: KernelStep) -> Compiling:
+        return self.compiler.precompile(program_for(step))
+
+    def for_any_size(self, code: Code | None = None) -> Backend:
+        return self._gpu.for_any_size(code)
+
+    def machine_code(self, sources: Iterable[ProgramSource]) -> Code:
+        return self._gpu.compiler.compile_all(
+            {kernel.source for each in sources for kernel in each.for_range().kernels}
+        )

@@ -1,6 +1,7 @@
 """Compiled kernels that describe themselves: whoever launches one needs neither its source nor its compiler."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -35,14 +36,6 @@ class Program(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     workspace_bytes: int = 0
 
 
-class VaryingSizes(NamedTuple):
-    """Which of a kernel's constants become arguments in a range."""
-
-    definitions: str  # whose numbers do: all of them, or with NAME:2 the first two
-    functions: str = ""  # that use those, besides the kernel
-    respelled: tuple[tuple[str, str], ...] = ()  # patterns in the template, and what stands in their place
-
-
 class Kernel(NamedTuple):
     """CUDA source or a `TritonSource`, and how it is to be launched."""
 
@@ -52,7 +45,14 @@ class Kernel(NamedTuple):
     blocks: int
     threads: int = THREADS
     shared_bytes: int = 0
-    varying: VaryingSizes | None = None
+    range_form: Callable[[], tuple[str, Scalar]] | None = None  # if the source holds sizes: one that takes them first
+
+    def for_range(self) -> "Kernel":
+        """The same launch, of a kernel that takes its sizes as arguments."""
+        if self.range_form is None:
+            return self
+        source, sizes = self.range_form()
+        return self._replace(source=source, arguments=(sizes, *self.arguments), range_form=None)
 
 
 class ProgramSource(NamedTuple):
@@ -60,6 +60,9 @@ class ProgramSource(NamedTuple):
 
     kernels: tuple[Kernel, ...]
     workspace_bytes: int = 0
+
+    def for_range(self) -> "ProgramSource":
+        return self._replace(kernels=tuple(kernel.for_range() for kernel in self.kernels))
 
 
 def with_shared_bytes(cubin: bytes, shared_bytes: int) -> bytes:

@@ -114,3 +114,20 @@ class Compiler:
 
     def digest(self, source: str) -> str:
         return hashlib.sha256(f"{self._capability}{source}".encode()).hexdigest()[:32]
+
+
+class RangeCompiler:
+    """Builds the form of each kernel that takes its sizes as arguments. Given a range's code, it compiles nothing."""
+
+    def __init__(self, exact: Compiler, code: Code | None) -> None:
+        self._exact, self._code = exact, code
+
+    def precompile(self, source: ProgramSource) -> Compiling:
+        return self._exact.precompile(source.for_range())
+
+    def build(self, key: str, generate: Callable[[], ProgramSource], code: Code) -> Executable:
+        """A stored description is one size's. So each size generates the source, whose digest names the code."""
+        source = generate().for_range()
+        if self._code is not None and any(self._exact.digest(each.source) not in self._code for each in source.kernels):
+            raise PlanError("the range has no compiled form of its kernel for this size")
+        return self._exact.build("", lambda: source, self._code or {})

@@ -2,7 +2,8 @@
 
 from math import prod
 
-from pretune.backends.kernels.source import assemble, counting, inside, linear
+from pretune.backends.kernels.sizes import counting, inside, linear
+from pretune.backends.kernels.source import assemble
 from pretune.backends.profiler import Contraction
 from pretune.backends.steps import Access
 
@@ -14,7 +15,7 @@ def contraction_source(contraction: Contraction) -> str:
     definitions = {
         "FACTORS": ", ".join(f"const {factor.dtype}* factor{n}" for n, factor in enumerate(factors)),
         "KEPT_COUNTERS": counting(kept, "point"),
-        "SUMMED_COUNTERS": counting(summed, "term", len(kept)),
+        "SUMMED_COUNTERS": counting(summed, "term", first=len(kept)),
         "TERMS": prod(summed),
         "INSIDE": inside([(axis.at, axis.extent) for factor in factors for axis in factor.bounds(extents)]),
         "TERM": f"exp({product})" if exponential else product,

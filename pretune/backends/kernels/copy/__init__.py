@@ -1,22 +1,20 @@
 """A copy step as one pass over memory: a gather with wide stores, or a transposition."""
 
+from functools import partial
 from math import prod
 
 from pretune.backends.kernels.copy.loop_nest import Nest
-from pretune.backends.kernels.source import assemble, blocks_for, counting, inside, linear, widest
-from pretune.backends.program import Kernel, VaryingSizes, pointers
+from pretune.backends.kernels.sizes import counting, inside, linear
+from pretune.backends.kernels.source import SizedSource, blocks_for, widest
+from pretune.backends.program import Kernel, pointers
 from pretune.backends.steps import Copy
 from pretune.schema.tensor import ceil_div
 
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 _SECTOR_BYTES = 32
 _WIDEST_TILE = 8
-_FLAT_SIZES = VaryingSizes(
-    "TOTAL SOURCE TARGET READABLE WRITABLE",
-    "place",
-    ((r"j < TOTAL % WIDTH; j\+\+\)", "j < WIDTH - 1; j++) if (j < TOTAL % WIDTH)"),),
-)
-_TILE_SIZES = VaryingSizes("SOURCE TARGET READABLE OUTER P_EXTENT P_WARPS Q_EXTENT Q_WARPS P_FASTEST", "place")
+_FLAT_SIZES = "TOTAL SOURCE TARGET READABLE WRITABLE COUNTERS"
+_TILE_SIZES = "SOURCE TARGET READABLE OUTER P_EXTENT P_WARPS Q_EXTENT Q_WARPS P_FASTEST COUNTERS"
 
 
 def copy_kernel(copy: Copy) -> Kernel:
@@ -40,9 +38,9 @@ def copy_kernel(copy: Copy) -> Kernel:
 
 def _places(nest: Nest) -> dict[str, object]:
     return {
-        "SOURCE": f"(offset_t){linear(nest.source.offset)}",
-        "TARGET": f"(offset_t){linear(nest.target.offset)}",
-        "READABLE": inside(nest.source.bounds),
+        "SOURCE": lambda sizes: f"(offset_t){linear(nest.source.offset, sizes)}",
+        "TARGET": lambda sizes: f"(offset_t){linear(nest.target.offset, sizes)}",
+        "READABLE": partial(inside, nest.source.bounds),
         "WORD": _WORDS[min(nest.element_bytes, 8)],
     }
 
@@ -59,14 +57,14 @@ def _flat(nest: Nest) -> Kernel:
     chunks = max(1, min(8, 32 // (width * nest.element_bytes), total // width >> 18))
     definitions = _places(nest) | {
         "WORDS": max(1, nest.element_bytes // 8),
-        "COUNTERS": counting(nest.extents, "flat"),
-        "WRITABLE": inside(target.bounds),
+        "COUNTERS": partial(counting, nest.extents, "flat", width=width),
+        "WRITABLE": partial(inside, target.bounds),
         "TOTAL": total,
         "WIDTH": width,
         "CHUNKS": chunks,
     }
-    source = assemble(__package__, "copy_flat", definitions, largest=nest.largest)
-    return Kernel(source, "pretune_copy", pointers(2), blocks_for(ceil_div(total, width * chunks)), varying=_FLAT_SIZES)
+    source = SizedSource(__package__, "copy_flat", definitions, _FLAT_SIZES, nest.largest)
+    return source.kernel("pretune_copy", pointers(2), blocks_for(ceil_div(total, width * chunks)))
 
 
 def _transposing(nest: Nest) -> Kernel:
@@ -82,7 +80,7 @@ def _transposing(nest: Nest) -> Kernel:
     p_lanes = max((8, 4, 16, 2), key=merit)
     p_warps, q_warps = ceil_div(p_extent, p_lanes * p_width), ceil_div(q_extent, 32 // p_lanes * q_width)
     definitions = _places(nest) | {
-        "COUNTERS": counting(outer, "flat"),
+        "COUNTERS": partial(counting, outer, "flat"),
         "Q_COUNTER": f"i{q}",
         "P_COUNTER": f"i{p}",
         "OUTER": prod(outer),
@@ -96,10 +94,5 @@ def _transposing(nest: Nest) -> Kernel:
             f"{axis}_{name}": value for name, value in zip(("EXTENT", "WIDTH", "LANES", "WARPS"), values, strict=True)
         }
     threads = prod(outer) * p_warps * q_warps * 32
-    return Kernel(
-        assemble(__package__, "copy_tile", definitions, largest=max(nest.largest, threads)),
-        "pretune_transpose",
-        pointers(2),
-        blocks_for(threads),
-        varying=_TILE_SIZES,
-    )
+    source = SizedSource(__package__, "copy_tile", definitions, _TILE_SIZES, max(nest.largest, threads))
+    return source.kernel("pretune_transpose", pointers(2), blocks_for(threads))

@@ -4,12 +4,12 @@
 
 struct Place { offset_t source, target; bool readable; };
 
-inline Place place(position_t flat, offset_t Q_COUNTER, offset_t P_COUNTER) {
+inline Place place(${const Sizes& sizes, }position_t flat, offset_t Q_COUNTER, offset_t P_COUNTER) {
     COUNTERS
     return {SOURCE, TARGET, READABLE};
 }
 
-extern "C" __global__ void __launch_bounds__(256) pretune_transpose(const WORD* __restrict__ source, WORD* __restrict__ target) {
+extern "C" __global__ void __launch_bounds__(256) pretune_transpose(${const Sizes sizes, }const WORD* __restrict__ source, WORD* __restrict__ target) {
     const position_t thread = (position_t)blockIdx.x * 256 + threadIdx.x, warp = thread / 32, lane = thread % 32;
     const position_t outer = warp / (P_WARPS * Q_WARPS), tile = warp % (P_WARPS * Q_WARPS);
     const position_t p_warp = P_FASTEST ? tile % P_WARPS : tile / Q_WARPS, q_warp = P_FASTEST ? tile / P_WARPS : tile % Q_WARPS;
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(256) pretune_transpose(const WORD* 
     Pack<WORD, Q_WIDTH> runs[P_WIDTH] = {};
 #pragma unroll
     for (int i = 0; i < P_WIDTH; i++) {
-        const Place from = place(outer, q, p + i);
+        const Place from = place(${sizes, }outer, q, p + i);
         if (from.readable) runs[i] = *(const Pack<WORD, Q_WIDTH>*)(source + from.source);
     }
 #pragma unroll
@@ -26,6 +26,6 @@ extern "C" __global__ void __launch_bounds__(256) pretune_transpose(const WORD* 
         Pack<WORD, P_WIDTH> turned;
 #pragma unroll
         for (int i = 0; i < P_WIDTH; i++) turned.at[i] = runs[i].at[j];
-        *(Pack<WORD, P_WIDTH>*)(target + place(outer, q + j, p).target) = turned;
+        *(Pack<WORD, P_WIDTH>*)(target + place(${sizes, }outer, q + j, p).target) = turned;
     }
 }

@@ -5,12 +5,12 @@ template <class Product, class Rows, class Columns> struct Scaled {
     Rows rows;
     Columns columns;
 
-    void load(REAL (&values)[SPAN], offset_t batch, offset_t row, offset_t column) const {
+    void load(${const Sizes& sizes, }REAL (&values)[SPAN], offset_t batch, offset_t row, offset_t column) const {
         REAL factors[SPAN];
-        product.load(values, batch, row, column);
-        columns.load(factors, batch, row, column);
+        product.load(${sizes, }values, batch, row, column);
+        columns.load(${sizes, }factors, batch, row, column);
 #pragma unroll
-        for (int j = 0; j < SPAN; j++) values[j] *= *rows.start(batch, row) * factors[j];
+        for (int j = 0; j < SPAN; j++) values[j] *= *rows.start(${sizes, }batch, row) * factors[j];
     }
 };
 

@@ -1,6 +1,6 @@
 // Column sums, in a fixed order. A block takes 32 columns, with 32 threads to each.
 
-extern "C" __global__ void __launch_bounds__(1024) pretune_sum(const SOURCE* __restrict__ source, TARGET* __restrict__ target) {
+extern "C" __global__ void __launch_bounds__(1024) pretune_sum(${const Sizes sizes, }const SOURCE* __restrict__ source, TARGET* __restrict__ target) {
     __shared__ REAL partial[32][33];
     const int across = ROW_STRIDE == 1 ? threadIdx.x / 32 : threadIdx.x % 32, down = ROW_STRIDE == 1 ? threadIdx.x % 32 : threadIdx.x / 32;
     const offset_t per_batch = (COLUMNS + 31) / 32, batch = blockIdx.x / per_batch, column = blockIdx.x % per_batch * 32 + across;

@@ -9,7 +9,7 @@ struct Tensor {
     constexpr offset_t at(offset_t i, offset_t j, offset_t k, offset_t l) const { return i * n + j * c + k * h + l * w; }
 };
 
-extern "C" __global__ void __launch_bounds__(128) pretune_depthwise(
+extern "C" __global__ void __launch_bounds__(128) pretune_depthwise(${const Sizes sizes, }
     const T* __restrict__ x, const T* __restrict__ w, T* __restrict__ y
 #if BIAS
     , const T* __restrict__ bias
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(128) pretune_depthwise(
     , const T* __restrict__ residual
 #endif
 ) {
-    constexpr Tensor X = {X_STRIDES}, W = {W_STRIDES}, Y = {Y_STRIDES};
+    ${constexpr|const} Tensor X = {X_STRIDES}, W = {W_STRIDES}, Y = {Y_STRIDES};
     constexpr int SPAN_H = (TILE_H - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
     constexpr int SPAN_W = (TILE_W - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1;
     position_t thread = (position_t)blockIdx.x * 128 + threadIdx.x;

@@ -5,13 +5,13 @@
 typedef ELEMENT T;
 typedef Pack<T, LANES> Channels;
 
-extern "C" __global__ void __launch_bounds__(128) pretune_depthwise_filter(
+extern "C" __global__ void __launch_bounds__(128) pretune_depthwise_filter(${const Sizes sizes, }
     const T* __restrict__ x, const T* __restrict__ dy, float* __restrict__ partial
 ) {
     constexpr int TAPS = TAPS_H * TAPS_W, SLICES = (CHANNELS + 32 * LANES - 1) / (32 * LANES);
     constexpr int SPAN_H = (TILE_H - 1) * STRIDE_H + (TAPS_H - 1) * DILATION_H + 1;
     constexpr int SPAN_W = (TILE_W - 1) * STRIDE_W + (TAPS_W - 1) * DILATION_W + 1;
-    constexpr position_t ROWS = (OUT_HEIGHT + TILE_H - 1) / TILE_H, COLUMNS = (OUT_WIDTH + TILE_W - 1) / TILE_W;
+    ${constexpr|const} position_t ROWS = (OUT_HEIGHT + TILE_H - 1) / TILE_H, COLUMNS = (OUT_WIDTH + TILE_W - 1) / TILE_W;
     const int warp = threadIdx.x / 32, slot = threadIdx.x % 32 * LANES;
     const offset_t part = blockIdx.x / SLICES, first = blockIdx.x % SLICES * 32 * LANES, c = first + slot;
 

@@ -26,7 +26,7 @@ struct Widened {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(ACROSS * TAPS_H, RESIDENT) pretune_depthwise_tall_filter(
+extern "C" __global__ void __launch_bounds__(ACROSS * TAPS_H, RESIDENT) pretune_depthwise_tall_filter(${const Sizes sizes, }
     const T* __restrict__ x, const T* __restrict__ dy, float* __restrict__ partial
 ) {
     const int r = threadIdx.x / ACROSS, slot = threadIdx.x % ACROSS * LANES;

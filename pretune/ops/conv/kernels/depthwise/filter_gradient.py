@@ -4,8 +4,8 @@ from itertools import product
 from typing import NamedTuple
 
 from pretune.backends.kernels.library import OwnKernel
-from pretune.backends.kernels.source import assemble, widest
-from pretune.backends.program import Kernel, ProgramSource, VaryingSizes, pointers
+from pretune.backends.kernels.source import SizedSource, widest
+from pretune.backends.program import ProgramSource, pointers
 from pretune.ops.conv.kernels.depthwise.forward import (
     IMAGE,
     MOST_PRODUCTS,
@@ -21,7 +21,7 @@ from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import ceil_div
 
 _BLOCKS = (256, 384, 512, 1024)  # a few for each SM: each costs one more set of partial sums
-_SIZES = VaryingSizes(f"BATCH PARTS {IMAGE}", respelled=(("constexpr position_t", "const position_t"),))
+_SIZES = f"BATCH PARTS {IMAGE}"
 
 
 class Config(NamedTuple):
@@ -55,9 +55,10 @@ def source(problem: Conv, config: Config) -> ProgramSource:
     partial = partial_sums(problem, _parts(problem, *config))
     sizes = {"BATCH": problem.input[0], "CHANNELS": problem.groups, "PARTS": partial.shape[1]}
     largest = 2 * max(operand.span for operand in (*problem.operands(), partial))
-    text = assemble(__package__, "depthwise_filter", geometry(problem, lanes, tile_h, tile_w) | sizes, largest=largest)
+    definitions = geometry(problem, lanes, tile_h, tile_w) | sizes
+    text = SizedSource(__package__, "depthwise_filter", definitions, _SIZES, largest)
     slices = ceil_div(problem.groups, 32 * lanes)
-    first = Kernel(text, "pretune_depthwise_filter", pointers(3), partial.shape[1] * slices, THREADS, varying=_SIZES)
+    first = text.kernel("pretune_depthwise_filter", pointers(3), partial.shape[1] * slices, THREADS)
     return then_summed(problem, first, partial)
 
 

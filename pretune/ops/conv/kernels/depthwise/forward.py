@@ -1,12 +1,14 @@
 """Depthwise forward convolutions of one or two axes, with the epilogue in the same kernel."""
 
+from functools import partial
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from pretune.backends.kernels.library import OwnKernel
-from pretune.backends.kernels.source import assemble, counting, widest
-from pretune.backends.program import Kernel, ProgramSource, VaryingSizes, pointers
+from pretune.backends.kernels.sizes import Fields, counting
+from pretune.backends.kernels.source import SizedSource, widest
+from pretune.backends.program import ProgramSource, pointers
 from pretune.ops.conv.kernels.ending import epilogue
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
@@ -18,7 +20,7 @@ MOST_PRODUCTS = 4000  # unrolled in one thread; more takes seconds to compile an
 _ENOUGH_THREADS = 1 << 16
 _ROOMY_WEIGHTS = 80  # a thread keeps its lanes' whole filters, and with more of them few threads fit an SM
 IMAGE = "HEIGHT WIDTH OUT_HEIGHT OUT_WIDTH"
-_SIZES = VaryingSizes(f"THREADS X_STRIDES:3 Y_STRIDES:3 {IMAGE}", respelled=(("constexpr Tensor", "const Tensor"),))
+_SIZES = f"THREADS X_STRIDES Y_STRIDES {IMAGE} COUNTERS"
 
 
 def is_depthwise(problem: Conv) -> bool:
@@ -75,25 +77,15 @@ def source(problem: Conv, config: Config) -> ProgramSource:
     definitions: dict[str, object] = {name: f"i{loop}" for loop, name in enumerate(order, 1)}
     for operand in (*problem.sources, problem.result):
         strides = (*operand.strides[:2], *planar(operand.strides[2:], 0))
-        definitions[f"{operand.name.upper()}_STRIDES"] = ", ".join(map(str, strides))
+        definitions[f"{operand.name.upper()}_STRIDES"] = Fields(strides[:3], strides[3:])
     definitions |= geometry(problem, lanes, tile_h, tile_w) | {
-        "COUNTERS": counting(extents, "thread"),
+        "COUNTERS": partial(counting, extents, "thread"),
         "THREADS": prod(extents),
         **epilogue(problem),
     }
-    text = assemble(__package__, "depthwise", definitions, largest=2 * max(operand.span for operand in operands))
-    return ProgramSource(
-        (
-            Kernel(
-                text,
-                "pretune_depthwise",
-                pointers(len(operands)),
-                ceil_div(prod(extents), THREADS),
-                THREADS,
-                varying=_SIZES,
-            ),
-        )
-    )
+    text = SizedSource(__package__, "depthwise", definitions, _SIZES, 2 * max(operand.span for operand in operands))
+    blocks = ceil_div(prod(extents), THREADS)
+    return ProgramSource((text.kernel("pretune_depthwise", pointers(len(operands)), blocks, THREADS),))
 
 
 def geometry(problem: Conv, lanes: int, tile_h: int, tile_w: int) -> dict[str, object]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from pretune.backends.kernels.library import OwnKernel
 from pretune.backends.kernels.occupancy import HOPPER_SMS, blocks_by_registers
-from pretune.backends.kernels.source import assemble, widest
-from pretune.backends.program import Kernel, ProgramSource, VaryingSizes, pointers
+from pretune.backends.kernels.source import SizedSource, widest
+from pretune.backends.program import ProgramSource, pointers
 from pretune.ops.conv.kernels.depthwise.forward import IMAGE, geometry, is_depthwise
 from pretune.ops.conv.kernels.ending import partial_sums, then_summed
 from pretune.schema.conv import Conv
@@ -16,7 +16,7 @@ from pretune.schema.tensor import ceil_div
 _BLOCKS = (528, 792, 396, 1056, 264)  # a few for each of Hopper's SMs: each costs one more set of partial sums
 _LEAST_ROWS = 4
 _MOST_THREADS, _MOST_REGISTERS, _MOST_SHARED_BYTES = 256, 180, 48 << 10
-_SIZES = VaryingSizes(f"BATCH ROWS_PER_PART {IMAGE}")
+_SIZES = f"BATCH ROWS_PER_PART {IMAGE}"
 
 
 class Config(NamedTuple):
@@ -60,10 +60,8 @@ def source(problem: Conv, config: Config) -> ProgramSource:
         "IS_BF16": problem.dtype == "bf16",
     }
     largest = 2 * max(operand.span for operand in (*problem.operands(), partial))
-    text = assemble(__package__, "depthwise_tall_filter", definitions, largest=largest)
-    first = Kernel(
-        text, "pretune_depthwise_tall_filter", pointers(3), partial.shape[1] * slices, threads, varying=_SIZES
-    )
+    text = SizedSource(__package__, "depthwise_tall_filter", definitions, _SIZES, largest)
+    first = text.kernel("pretune_depthwise_tall_filter", pointers(3), partial.shape[1] * slices, threads)
     return then_summed(problem, first, partial)
 
 

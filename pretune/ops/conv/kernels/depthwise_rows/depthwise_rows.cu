@@ -47,7 +47,7 @@ inline void add_filter_rows(
 #endif
 }
 
-extern "C" __global__ void BOUNDED pretune_depthwise_rows(
+extern "C" __global__ void BOUNDED pretune_depthwise_rows(${const Sizes sizes, }
     const T* __restrict__ source, const T* __restrict__ w, T* __restrict__ target AND_EPILOGUE
 ) {
     const position_t thread = (position_t)blockIdx.x * 128 + threadIdx.x, strip = thread / TILES_ACROSS;

@@ -1,7 +1,7 @@
 // A channels-first depthwise filter gradient. A warp takes one block of one channel's taps, and one of PARTS runs of
 // that channel's tiles of dy. Its lanes add their sums up in a fixed order.
 
-extern "C" __global__ void BOUNDED pretune_depthwise_rows_filter(
+extern "C" __global__ void BOUNDED pretune_depthwise_rows_filter(${const Sizes sizes, }
     const T* __restrict__ x, const T* __restrict__ dy, RESULT* __restrict__ result
 ) {
     constexpr int BLOCKS_ACROSS = (TAPS_W + BLOCK_W - 1) / BLOCK_W, BLOCKS = (TAPS_H + BLOCK_H - 1) / BLOCK_H * BLOCKS_ACROSS;

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from pretune.backends.kernels.library import OwnKernel
-from pretune.backends.kernels.source import assemble
-from pretune.backends.program import Kernel, ProgramSource, VaryingSizes, pointers
+from pretune.backends.kernels.source import SizedSource
+from pretune.backends.program import ProgramSource, pointers
 from pretune.ops.conv.kernels.depthwise.forward import THREADS
 from pretune.ops.conv.kernels.depthwise_rows.tiling import PLANES, Tiling, tilings
 from pretune.ops.conv.kernels.ending import partial_sums, then_summed
@@ -13,7 +13,7 @@ from pretune.schema.tensor import ceil_div, round_up
 
 _WARPS = (16384, 4096, 65536)  # more even out the SMs' shares, and each has its sums to add up
 _MOST_PARTS = 2048
-_SIZES = VaryingSizes(f"TILES TILES_PER_PART PARTS {PLANES}")
+_SIZES = f"TILES TILES_PER_PART PARTS {PLANES}"
 
 
 class Config(NamedTuple):
@@ -45,9 +45,10 @@ def source(problem: Conv, config: Config) -> ProgramSource:
         "TILES_PER_PART": tiles_per_part,
         "PARTS": parts,
     }
-    text = assemble(__package__, "rows depthwise_rows_filter", definitions, largest=max(tiling.largest, partial.span))
+    largest = max(tiling.largest, partial.span)
+    text = SizedSource(__package__, "rows depthwise_rows_filter", definitions, _SIZES, largest)
     blocks = ceil_div(parts * warps_per_part, THREADS // 32)
-    kernel = Kernel(text, "pretune_depthwise_rows_filter", pointers(3), blocks, THREADS, varying=_SIZES)
+    kernel = text.kernel("pretune_depthwise_rows_filter", pointers(3), blocks, THREADS)
     return then_summed(problem, kernel, partial) if parts > 1 else ProgramSource((kernel,))
 
 

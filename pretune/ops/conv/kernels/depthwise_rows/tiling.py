@@ -114,8 +114,8 @@ class Tiling(NamedTuple):
             "SOURCE_WIDTH": self.across.source,
             "TARGET_HEIGHT": self.down.target,
             "TARGET_WIDTH": self.across.target,
-            "TILES_DOWN": f"{self.down.tiles}u",
-            "TILES_ACROSS": f"{self.across.tiles}u",
+            "TILES_DOWN": lambda sizes: sizes.unsigned(self.down.tiles),
+            "TILES_ACROSS": lambda sizes: sizes.unsigned(self.across.tiles),
             "ONE_ROW": len(self.problem.stride) == 1,
         }
 

@@ -1,15 +1,15 @@
 """Pooling by loops that are not unrolled. It takes any window, and is the witness of the tiled kernel."""
 
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
 from pretune.backends.kernels.library import OwnKernel
-from pretune.backends.kernels.source import assemble, blocks_for, counting
-from pretune.backends.program import Kernel, ProgramSource, VaryingSizes, pointers
-from pretune.ops.pool.kernels.windows.tiled import AXES, common_definitions, geometry, largest_offset
+from pretune.backends.kernels.sizes import Fields, counting
+from pretune.backends.kernels.source import SizedSource, blocks_for
+from pretune.backends.program import ProgramSource, pointers
+from pretune.ops.pool.kernels.windows.tiled import SIZES, common_definitions, geometry, largest_offset
 from pretune.schema.pool import Pool
-
-_SIZES = VaryingSizes(AXES, respelled=(("constexpr", "const"),))
 
 
 class Config(NamedTuple):
@@ -23,11 +23,11 @@ def configs(problem: Pool) -> list[Config]:
 def source(problem: Pool, config: Config) -> ProgramSource:
     outer, axes, channels = geometry(problem)
     loops = (outer, *(axis.outputs if problem.direction == "forward" else axis.size for axis in axes), channels)
-    definitions = common_definitions(problem) | {"COUNTERS": counting(loops, "rest"), "THREADS": prod(loops)}
-    definitions |= {f"{name}_AXIS": ", ".join(map(str, axis)) for name, axis in zip("DHW", axes, strict=True)}
-    text = assemble(__package__, "pool_loop", definitions, largest=largest_offset(problem))
+    definitions = common_definitions(problem) | {"COUNTERS": partial(counting, loops, "rest"), "THREADS": prod(loops)}
+    definitions |= {f"{name}_AXIS": Fields(axis[:2], axis[2:]) for name, axis in zip("DHW", axes, strict=True)}
+    text = SizedSource(__package__, "pool_loop", definitions, SIZES, largest_offset(problem))
     return ProgramSource(
-        (Kernel(text, "pretune_pool_loop", pointers(len(problem.operands())), blocks_for(prod(loops)), varying=_SIZES),)
+        (text.kernel("pretune_pool_loop", pointers(len(problem.operands())), blocks_for(prod(loops))),)
     )
 
 

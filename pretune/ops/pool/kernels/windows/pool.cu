@@ -29,10 +29,10 @@ template <class E, int N> struct alignas(sizeof(E) * N < ALIGNMENT ? sizeof(E) *
 
 // One row of the sources under a tile. With one channel, LOAD_RUN pixels are loaded at once.
 template <class E> struct Row {
-    static constexpr int FIRST = -((LOAD_RUN - 1 - Axis{W_AXIS}.first()) / LOAD_RUN * LOAD_RUN), RUNS = (Axis{W_AXIS}.last() - FIRST) / LOAD_RUN + 1;
+    static constexpr int FIRST = -((LOAD_RUN - 1 - Axis{W_AXIS${_FIXED}}.first()) / LOAD_RUN * LOAD_RUN), RUNS = (Axis{W_AXIS${_FIXED}}.last() - FIRST) / LOAD_RUN + 1;
     Run<E, LOAD_RUN * LANES> runs[RUNS];
 
-    Row(const E* origin, offset_t left, bool inside, E missing) {
+    Row(${const Sizes& sizes, }const E* origin, offset_t left, bool inside, E missing) {
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
             const int column = FIRST + run * LOAD_RUN;
@@ -50,7 +50,7 @@ inline REAL divided(REAL sum, int count) { return sizeof(T) == 2 ? sum * __fdivi
 
 #define EACH(i, from, to) _Pragma("unroll") for (int i = (from); i < (to); i++)
 
-extern "C" __global__ void __launch_bounds__(BLOCK) pretune_pool(
+extern "C" __global__ void __launch_bounds__(BLOCK) pretune_pool(${const Sizes sizes, }
     const T* __restrict__ source,
 #if MAXIMUM && BACKWARD
     const i64* __restrict__ indices,
@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) pretune_pool(
     , i64* __restrict__ indices
 #endif
 ) {
-    constexpr Axis D = {D_AXIS}, H = {H_AXIS}, W = {W_AXIS};
+    ${constexpr|const} Axis D = {D_AXIS}, H = {H_AXIS}, W = {W_AXIS};
     position_t thread = (position_t)blockIdx.x * BLOCK + threadIdx.x;
     if (thread >= THREADS) return;
     COUNTERS
@@ -73,8 +73,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK) pretune_pool(
     const REAL least = MAXIMUM && !BACKWARD ? __uint_as_float(0xff800000) : 0;
     T missing;
     narrow(missing, least);
-    REAL values[D.tile][H.tile][W.tile][LANES];
-    offset_t places[D.tile][H.tile][W.tile][LANES];
+    REAL values[Axis{D_AXIS${_FIXED}}.tile][Axis{H_AXIS${_FIXED}}.tile][Axis{W_AXIS${_FIXED}}.tile][LANES];
+    offset_t places[Axis{D_AXIS${_FIXED}}.tile][Axis{H_AXIS${_FIXED}}.tile][Axis{W_AXIS${_FIXED}}.tile][LANES];
     EACH(d, 0, D.tile) EACH(h, 0, H.tile) EACH(w, 0, W.tile) EACH(lane, 0, LANES) {
         values[d][h][w][lane] = least;
         places[d][h][w][lane] = (max((offset_t)(d * D.stride - D.before), -front) * H.size + max((offset_t)(h * H.stride - H.before), -top)) * W.size
@@ -84,9 +84,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK) pretune_pool(
     EACH(sd, D.first(), D.last() + 1) EACH(sh, H.first(), H.last() + 1) {
         const bool inside = (position_t)(front + sd) < D.sources() && (position_t)(top + sh) < H.sources();
         const offset_t start = from + (sd * H.sources() + sh) * W.sources() * CHANNELS;
-        const Row<T> row(source + start, left, inside, missing);
+        const Row<T> row(${sizes, }source + start, left, inside, missing);
 #if MAXIMUM && BACKWARD
-        const Row<i64> chosen(indices + start, left, inside, 0);
+        const Row<i64> chosen(${sizes, }indices + start, left, inside, 0);
 #endif
         EACH(sw, W.first(), W.last() + 1) EACH(lane, 0, LANES) {
             REAL value = widen(row.at(sw, lane));

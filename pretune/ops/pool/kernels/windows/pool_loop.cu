@@ -14,7 +14,7 @@ struct Axis {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(BLOCK) pretune_pool_loop(
+extern "C" __global__ void __launch_bounds__(BLOCK) pretune_pool_loop(${const Sizes sizes, }
     const T* __restrict__ source,
 #if MAXIMUM && BACKWARD
     const i64* __restrict__ indices,
@@ -24,8 +24,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK) pretune_pool_loop(
     , i64* __restrict__ indices
 #endif
 ) {
-    constexpr Axis D = {D_AXIS}, H = {H_AXIS}, W = {W_AXIS};
-    constexpr offset_t DEPTH = BACKWARD ? D.outputs : D.size, HEIGHT = BACKWARD ? H.outputs : H.size, WIDTH = BACKWARD ? W.outputs : W.size;
+    ${constexpr|const} Axis D = {D_AXIS}, H = {H_AXIS}, W = {W_AXIS};
+    ${constexpr|const} offset_t DEPTH = BACKWARD ? D.outputs : D.size, HEIGHT = BACKWARD ? H.outputs : H.size, WIDTH = BACKWARD ? W.outputs : W.size;
     const position_t element = (position_t)blockIdx.x * BLOCK + threadIdx.x;
     if (element >= THREADS) return;
     position_t rest = element;

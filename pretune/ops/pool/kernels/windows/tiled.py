@@ -1,28 +1,20 @@
 """Pooling with a tile of the result in each thread's registers, for windows small enough to unroll."""
 
+from functools import partial
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from pretune.backends.kernels.finish import real_type
 from pretune.backends.kernels.library import OwnKernel
-from pretune.backends.kernels.source import assemble, blocks_for, counting, widest
-from pretune.backends.program import THREADS, Kernel, ProgramSource, VaryingSizes, pointers
+from pretune.backends.kernels.sizes import Fields, counting
+from pretune.backends.kernels.source import SizedSource, blocks_for, widest
+from pretune.backends.program import THREADS, ProgramSource, pointers
 from pretune.schema.dtypes import itemsize
 from pretune.schema.pool import Pool
 from pretune.schema.tensor import ceil_div
 
-AXES = "THREADS D_AXIS:2 H_AXIS:2 W_AXIS:2"
-_SIZES = VaryingSizes(
-    AXES,
-    "Row row chosen",
-    (
-        ("constexpr Axis D", "const Axis D"),
-        (r"\[([DHW])\.tile\]", r"[Axis{\1_AXIS_FIXED}.tile]"),
-        (r"Axis\{W_AXIS\}\.(first|last)", r"Axis{W_AXIS_FIXED}.\1"),
-    ),
-)
-
+SIZES = "THREADS D_AXIS H_AXIS W_AXIS COUNTERS"
 _MOST_REGISTERS = 160
 _MOST_UNROLLED = 6000  # pairs of a source and a target; more takes seconds to compile
 _ENOUGH_THREADS = 1 << 17
@@ -90,7 +82,7 @@ def configs(problem: Pool) -> list[Config]:
 def source(problem: Pool, config: Config) -> ProgramSource:
     tiling = _Tiling(problem, *config)
     definitions = common_definitions(problem) | {
-        f"{name}_AXIS": ", ".join(map(str, (*axis, tile)))
+        f"{name}_AXIS": Fields(axis[:2], (*axis[2:], tile))
         for name, axis, tile in zip("DHW", tiling.axes, tiling.tiles, strict=True)
     }
     definitions |= {
@@ -98,17 +90,12 @@ def source(problem: Pool, config: Config) -> ProgramSource:
         "ALIGNMENT": problem.alignment,
         "LOAD_RUN": tiling.load_run,
         "STORE_RUN": tiling.store_run,
-        "COUNTERS": counting(tiling.loops, "thread"),
+        "COUNTERS": partial(counting, tiling.loops, "thread"),
         "THREADS": prod(tiling.loops),
     }
-    text = assemble(__package__, "pool", definitions, largest=largest_offset(problem))
-    return ProgramSource(
-        (
-            Kernel(
-                text, "pretune_pool", pointers(len(problem.operands())), blocks_for(prod(tiling.loops)), varying=_SIZES
-            ),
-        )
-    )
+    text = SizedSource(__package__, "pool", definitions, SIZES, largest_offset(problem))
+    blocks = blocks_for(prod(tiling.loops))
+    return ProgramSource((text.kernel("pretune_pool", pointers(len(problem.operands())), blocks),))
 
 
 class _Tiling:

@@ -1,11 +1,14 @@
 """Kernels whose sizes are arguments."""
 
+import hashlib
 import random
+from collections import defaultdict
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends.kernels.any_size import division, for_any_size
+from pretune.backends.kernels.sizes import division
 from pretune.backends.kernels.steps import program_for
 from pretune.backends.steps import Call
 from pretune.ops import planner, rewrites, table
@@ -59,6 +62,19 @@ REWRITTEN = [
     (replace(MATRICES, n=301, trans_b=True), "ragged", {}),
     (replace(MATRICES, n=35, k=99), "pad", {"row_bytes": 128}),
 ]
+RELEASED = {
+    "depthwise": "4b15689f",
+    "sum": "e17a1d45",
+    "depthwise_rows": "9484e13e",
+    "halo": "f8dc67f4",
+    "halo_filter": "9ec8858c",
+    "pool": "c896f128",
+    "pool_loop": "58048d89",
+    "copy": "b65ab495",
+    "transpose": "52d6816a",
+    "finish": "64847a68",
+    "pieces": "cd65eb79",
+}
 
 
 def resized(problem, rng, least=9):
@@ -92,11 +108,24 @@ def test_a_few_compilations_serve_all_sizes(problem, maker, chosen):
 
     rng = random.Random(0)
     sources = [
-        [for_any_size(kernel).source for kernel in kernels(resized(problem, rng, 100), maker, chosen)]
-        for _ in range(150)
+        [kernel.for_range().source for kernel in kernels(resized(problem, rng, 100), maker, chosen)] for _ in range(150)
     ]
     assert len(set().union(*sources)) <= 24
     assert all(compile_source(source, (9, 0)).startswith(b"\x7fELF") for source in sources[0])
+
+
+def digests_of_range_forms():
+    digests, rng = defaultdict(hashlib.sha256), random.Random(0)
+    for problem, maker, chosen in (OWN + REWRITTEN) * 4:
+        for kernel in kernels(resized(problem, rng), maker, chosen):
+            digests[kernel.name].update(msgspec.msgpack.encode(kernel.for_range()[:6]))
+    return {name.removeprefix("pretune_"): digest.hexdigest()[:8] for name, digest in digests.items()}
+
+
+def test_stored_ranges_still_find_their_machine_code_and_launch_it_as_before():
+    """These are of the sources and launches that 9c07b97 generated. A range finds its code by a digest of the source,
+    so after any edit to one of these kernels its stored ranges fall back: change a digest knowingly."""
+    assert digests_of_range_forms().items() >= RELEASED.items()
 
 
 def test_division_by_multiplying_is_exact():
