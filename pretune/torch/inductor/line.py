@@ -42,11 +42,14 @@ class LineSite(Site):
                 if self._latest and operator.is_on and operator.under_override is None:
                     self._latest.calls += 1
                 return original(*arguments, **named)
-            if len(arguments) < len(self._positional):
-                arguments += tuple([named.pop(*each) for each in self._positional[len(arguments) :]])
+            arguments = self._in_order(arguments, named)
             return self._look(arguments, named) if self.takes(arguments, named) else original(*arguments, **named)
 
         return call
+
+    def _in_order(self, arguments: tuple[Any, ...], named: Named) -> tuple[Any, ...]:
+        """With all that are not keyword-only, which are taken out of `named`."""
+        return arguments + tuple([named.pop(*each) for each in self._positional[len(arguments) :]])
 
     def _look(self, arguments: Arguments, named: Named) -> Any:
         route = self.route(arguments, named)

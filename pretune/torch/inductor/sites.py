@@ -7,18 +7,21 @@ from typing import Any
 from torch import Tensor
 
 from pretune.torch.inductor.attention import ATTENTION_OPERATORS, AttentionSite
+from pretune.torch.inductor.fused import FusedSite
 from pretune.torch.inductor.line import LineSite
 from pretune.torch.internals import overload
 from pretune.torch.sites.site import Operator
 
 PREFIX = "pretune__"  # of a site's name, which goes on with its kernel's name, "__", and a detail
-FIXED, TRAINING = "fixed", "training"  # how a detail may begin, and end
+FIXED, TRAINING, FUSED = "fixed", "training", "fused"  # how a detail may begin, and end
 _WITH_OUT = ("mm", "bmm", "addmm", "baddbmm", "bias_addmm", "_scaled_mm")
 _OPERATORS = ("convolution_backward", "_scaled_mm_v2", "_addmm_activation", *ATTENTION_OPERATORS)
 # By a site's name, what Inductor would call there.
 KERNELS = {name: f"extern_kernels.{name}" for name in ("convolution", *_WITH_OUT)} | {
     name: f"torch.ops.aten.{name}.default" for name in _OPERATORS
 }
+
+FUSABLE = ("extern_kernels.convolution", "extern_kernels.mm", "extern_kernels.addmm")
 
 current: "CompiledSites | None" = None
 
@@ -38,6 +41,7 @@ def find(kernels: Any, name: str) -> Callable[..., Any]:
 class CompiledSites:
     def __init__(self, operators: Mapping[str, Operator], attention: Operator, device: str) -> None:
         self._operators, self._attention, self._key = operators, attention, device.upper()
+        self.device = device
         self._added: list[tuple[Any, str]] = []
 
     @property
@@ -58,6 +62,8 @@ class CompiledSites:
         called, (sizes, *_, use) = operator_of(kernel), detail.split("_")
         if kernel in ATTENTION_OPERATORS:
             site: LineSite = AttentionSite(self._attention, called, self._key, sizes == FIXED, use == TRAINING)
+        elif use == FUSED:
+            site = FusedSite(self._operators[called], called, self._key, is_fixed=sizes == FIXED)
         else:
             original = overload(kernel) if kernel in _OPERATORS else getattr(kernels, kernel.removeprefix("bias_"))
             site = LineSite(self._operators[called], called, original, self._key, is_fixed=sizes == FIXED)

@@ -23,10 +23,12 @@ class AtenCall:
         self.arguments = [described(each) for each in arguments]
         named = ADAPTERS[name].context(*arguments) | named
         self._named = {keyword: described(each) for keyword, each in named.items()}
+        self._pointwise = self._named.pop("pointwise", None)  # what compiled code does to the result
 
     def posed(self) -> list[CallBinding]:
         """Raises NotServed, or another BadInput for a call that PyTorch will refuse in its own words."""
         if not self.switches.honoured:
             raise NotServed("calls under a setting that no plan honours")
         posed = ATEN[self.name](self.switches.tf32, *self.arguments, **self._named)
-        return [each._replace(problem=ADAPTERS[self.name].as_permitted(each.problem)) for each in posed]
+        posed = [each._replace(problem=ADAPTERS[self.name].as_permitted(each.problem)) for each in posed]
+        return [self._pointwise.fused_with(posed[0], len(self.arguments))] if self._pointwise else posed

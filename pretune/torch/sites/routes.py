@@ -9,7 +9,7 @@ from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Policy, Ranked, Record
-from pretune.schema.serving import admitted, baseline_of, is_no_worse, is_worth_serving
+from pretune.schema.serving import admitted, baseline_of, is_no_worse, is_worth_serving, unfused_baseline
 from pretune.torch.binding import BoundProblem
 from pretune.torch.operators import ADAPTERS, AtenCall
 
@@ -80,6 +80,12 @@ class Route:
                 each.missed, each.in_range = executor.is_worth_tuning(found), False
                 continue
             baseline = baseline_of(found)
+            if each.unfused:
+                (plain,) = executor.fetch([each.unfused.problem], timeout_s)
+                if not isinstance(plain, Record):
+                    each.missed = executor.is_worth_tuning(plain)
+                    continue
+                baseline = unfused_baseline(plain, each.unfused.spared_us, each.policy)
             baseline_us += baseline.time_us
             plans = admitted(found, each.policy) if baseline.source == "pytorch" else []
             each.missed = baseline.source != "pytorch" or any(ranked.is_unchecked for ranked in found.plans)

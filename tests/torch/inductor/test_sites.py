@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import config
-from torch._inductor.utils import fresh_cache, run_and_get_code
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
 import pretune.torch
@@ -15,21 +15,6 @@ from tests.support.pytorch import DEVICES, assert_same, recorded, through_gates_
 from tests.support.tuning import keep
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]  # torch.compile's own
-
-
-@pytest.fixture(scope="module", autouse=True)
-def compiler_cache():
-    with fresh_cache(), config.patch(compile_threads=1):
-        yield
-
-
-@pytest.fixture(autouse=True)
-def nothing_compiled(pytorch_restored, monkeypatch):
-    torch.backends.cudnn.conv.fp32_precision = "tf32"
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # the compilers ask in this, the older way
-    torch.compiler.reset()
-    counters.clear()
-    torch.manual_seed(0)
 
 
 def serve(device, step, tolerance=1e-4):
