@@ -16,11 +16,13 @@ import pretune.torch
 from pretune.backends.cuda.compiler import compile_source
 from pretune.backends.kernels.fold_norm import FoldNorm
 from pretune.schema.aten.fused import Pointwise
+from pretune.schema.between import covering
 from pretune.schema.plan import plan_id
 from pretune.torch import control
 from pretune.torch.internals import TORCH_DTYPES
 from tests.support import arrays
 from tests.support.pytorch import DEVICES, assert_same, recorded, through_gates_alone, winners
+from tests.support.ranges import tune_favouring
 from tests.support.tuning import keep, profiler_on, search
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]  # torch.compile's own
@@ -136,6 +138,20 @@ def test_products_at_changing_sizes(device):
     assert [(each.m, each.epilogue) for each in fused] == [(15, "relu_bias"), (21, "relu_bias")]
     assert_same(list(map(compiled, inputs)), theirs, 1e-4)
     assert served() > set(fused)
+
+
+def test_ranges_serve_the_sizes_that_were_never_recorded():
+    w, bias = torch.randn(32, 16), torch.randn(32)
+    compiled = torch.compile(lambda x: functional.linear(x, w, bias).relu(), dynamic=True)
+    problems = recorded("cpu", lambda: [compiled(torch.randn(rows, 16)) for rows in (20, 21, 22, 60)])[1]
+    for span in covering(problems):
+        is_fused = span.of.epilogue == "relu_bias"
+        keep(tune_favouring("cpu", span, lambda plan, sizes, wins=is_fused: wins, effort="quick"))
+    pretune.torch.enable(device="cpu")
+    x = torch.randn(41, 16)
+    for _ in range(60):  # a size in a range has to repay its build
+        assert_same(compiled(x), functional.linear(x, w, bias).relu(), 1e-4)
+    assert (41, "relu_bias") in {(each.m, each.epilogue) for each in served()}
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,11 +1,15 @@
 """Real Inductor's code, with the overrides taken out so that only its own sites can serve."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
 import pretune.torch
@@ -130,20 +134,29 @@ def test_the_users_own_passes_run():
     assert len(ran) == 2
 
 
-def test_a_model_that_ddp_splits_into_several_graphs():
+def sharded(model):
+    for part in (*model, model):
+        fully_shard(part, mesh=init_device_mesh("cpu", (1,)))
+    return model
+
+
+@pytest.mark.parametrize("wrap", [partial(nn.parallel.DistributedDataParallel, bucket_cap_mb=1), sharded])
+def test_a_model_that_ddp_or_fsdp2_splits_into_several_graphs(wrap):
     class Model(nn.Sequential):
         def forward(self, x):
-            return self[2](self[1](self[0](x)))
+            for layer in self:
+                x = layer(x)
+            return x
 
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        layers, x = Model(*(nn.Linear(600, 600, bias=False) for _ in range(3))), torch.randn(4, 600)
-        model = torch.compile(nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1))
+        layers, x = Model(*(Model(nn.Linear(600, 600, bias=False)) for _ in range(3))), torch.randn(4, 600)
+        model = torch.compile(wrap(layers))
 
         def step():
             model.zero_grad()
             model(x).backward(x)
-            return [each.grad.clone() for each in layers.parameters()]
+            return [getattr(each.grad, "to_local", each.grad.clone)() for each in layers.parameters()]
 
         assert serve("cpu", step)[1] == 8 and counters["aot_autograd"]["total"] > 1
     finally:
