@@ -1,7 +1,5 @@
 """Real Inductor's code, with the overrides taken out so that only its own sites can serve."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch import nn
@@ -134,13 +132,19 @@ def test_the_users_own_passes_run():
     assert len(ran) == 2
 
 
+def replicated(model):
+    return torch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
+
+
 def sharded(model):
     for part in (*model, model):
         fully_shard(part, mesh=init_device_mesh("cpu", (1,)))
+    for block in model:
+        block.compile()
     return model
 
 
-@pytest.mark.parametrize("wrap", [partial(nn.parallel.DistributedDataParallel, bucket_cap_mb=1), sharded])
+@pytest.mark.parametrize("wrap", [replicated, sharded])
 def test_a_model_that_ddp_or_fsdp2_splits_into_several_graphs(wrap):
     class Model(nn.Sequential):
         def forward(self, x):
@@ -151,7 +155,7 @@ def test_a_model_that_ddp_or_fsdp2_splits_into_several_graphs(wrap):
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         layers, x = Model(*(Model(nn.Linear(600, 600, bias=False)) for _ in range(3))), torch.randn(4, 600)
-        model = torch.compile(wrap(layers))
+        model = wrap(layers)
 
         def step():
             model.zero_grad()
