@@ -28,6 +28,8 @@ class Attention(Operation, frozen=True, kw_only=True, tag="attention"):
     names them. `q_strides` and its like are those of the first three axes, with 0 for one that is packed. Outputs are
     packed, in the order of q or of the tensor whose gradient they are. A causal query i sees the keys up to i. A row in
     which every key is masked gives zeros. In canonical form a field that has its default's value is None.
+
+    `extra_axes` says that PyTorch's call has several axes in place of the batch, which changes only the baseline.
     """
 
     op = "attention"
@@ -55,6 +57,7 @@ class Attention(Operation, frozen=True, kw_only=True, tag="attention"):
     k_strides: Shape = ()
     v_strides: Shape = ()
     alignment: int = 16
+    extra_axes: bool = False
 
     def __post_init__(self) -> None:
         dtype = storage(fields.choice("dtype", self.dtype, FLOATS))
@@ -80,6 +83,7 @@ class Attention(Operation, frozen=True, kw_only=True, tag="attention"):
 
     def _settle_numbers(self) -> None:
         fields.flag("causal", self.causal)
+        fields.flag("extra_axes", self.extra_axes)
         if self.scale is not None:
             scale = fields.real("scale", self.scale, -1e30, 1e30)
             force_setattr(self, "scale", None if isclose(scale, self.head_dim**-0.5, rel_tol=1e-14) else scale)

@@ -1,4 +1,4 @@
-"""ATen's scaled_dot_product_attention, where PyTorch runs it in a fused kernel."""
+"""ATen's scaled_dot_product_attention, where a fused kernel can run it."""
 
 from collections.abc import Callable
 
@@ -22,12 +22,14 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     training: bool = False,
+    extra_axes: bool = False,
 ) -> list[CallBinding]:
-    """`training` is no argument of the operator: it tells whether autograd records the call."""
+    """The last two are no arguments of the operator. They tell whether autograd records the call, and whether its
+    tensors have been joined from more axes."""
     dtype = float_dtype(False, q, k, v)
     if any(len(each.shape) != 4 for each in (q, k, v)) or q.shape[0] != k.shape[0] or k.shape[:2] != v.shape[:2]:
         raise NotServed("attention calls whose tensors are broadcast, or not of four axes")
-    if q.shape[1] != k.shape[1] and not enable_gqa:
+    if q.shape[1] != k.shape[1] and not (enable_gqa or (extra_axes and k.shape[1] == 1)):
         raise NotServed("attention calls whose tensors are broadcast, or not of four axes")
     if max(q.shape[3], v.shape[3]) > MAX_HEAD_DIM or not 0 <= dropout_p < 1:
         raise NotServed("attention calls with very large heads, or that drop every weight")
@@ -43,6 +45,7 @@ def attention(
         training=training,
         scale=scale,
         dropout=dropout_p,
+        extra_axes=extra_axes,
     )
     operands = {operand.name: operand for operand in problem.operands()}
     if not all(operands[name].laid_out_as(each.strides) for name, each in zip("qkv", (q, k, v), strict=True)):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from pretune.ops.attention.pytorch.calls import once
 from pretune.schema.aten.attention import NAME
 from pretune.torch.internals import C
 from pretune.torch.operators.adapter import Adapter
@@ -59,12 +60,37 @@ def pytorchs_choice(*arguments: Any, training: bool = False, **named: Any) -> An
     return choice
 
 
-def _is_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *rest: Any, **named: Any) -> bool:
-    """Spelled out in products, attention has second derivatives and another layout, and is served as those."""
-    if mask is not None and mask.requires_grad:
-        return False
+def _matches_pytorch(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *rest: Any, extra_axes: bool = False, **named: Any
+) -> bool:
+    """Whether a plan's result can be laid out and differentiated as PyTorch's own is."""
+    if extra_axes or (mask is not None and mask.requires_grad):
+        return extra_axes
     choice = pytorchs_choice(q, k, v, mask, *rest, **named)
-    return bool(choice != SDPBackend.MATH and (choice != SDPBackend.EFFICIENT_ATTENTION or is_in_usual_order(q)))
+    if choice == SDPBackend.MATH:
+        return lacks_only_shape(q, k, v, mask, *rest)
+    return bool(choice != SDPBackend.EFFICIENT_ATTENTION or is_in_usual_order(q))
+
+
+def lacks_only_shape(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0, *_: Any) -> bool:
+    """Of a call that PyTorch spells out in products: whether that is for its extra axes, or its grouped heads in f32,
+    and a fused kernel gives the same. One drops other weights, and differs where a mask adds huge negative values."""
+    if dropout or q.dtype == torch.float64 or (mask is not None and mask.dtype != torch.bool):
+        return False
+    if not (4 <= q.dim() == k.dim() == v.dim() and q.shape[:-3] == k.shape[:-3] == v.shape[:-3]):
+        return False
+    outer = () if mask is None else mask.shape[-4::-1]
+    if len(outer) > q.dim() - 3 or any(size not in (1, q.size(-4 - axis)) for axis, size in enumerate(outer)):
+        return False
+    return bool(q.dim() > 4 or (q.dtype == torch.float32 and q.size(1) != k.size(1)))
+
+
+def in_four_axes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
+    """With the axes before the heads joined. Where that takes a copy of q, k or v, so do PyTorch's products."""
+    if mask is not None and mask.dim() > 3:
+        mask = once(mask)
+        mask = mask.expand(*q.shape[:-3], -1, -1, -1).flatten(0, -4)
+    return q.flatten(0, -4), k.flatten(0, -4), v.flatten(0, -4), mask
 
 
 def is_in_usual_order(q: Tensor) -> bool:
@@ -75,6 +101,6 @@ def is_in_usual_order(q: Tensor) -> bool:
 
 ADAPTERS = {
     NAME: Adapter(
-        signature, lambda dtype: (is_ours_to_choose(), False), matches_pytorch=_is_fused, plans_each_size=True
+        signature, lambda dtype: (is_ours_to_choose(), False), matches_pytorch=_matches_pytorch, plans_each_size=True
     )
 }

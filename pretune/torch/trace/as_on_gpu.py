@@ -20,7 +20,7 @@ from pretune.schema.aten import attention, cross_entropy
 from pretune.schema.calls import looks_channels_last
 from pretune.schema.cross_entropy import REDUCTIONS
 from pretune.torch.internals import C, described
-from pretune.torch.operators.attention import is_in_usual_order
+from pretune.torch.operators.attention import in_four_axes, is_in_usual_order, lacks_only_shape
 from pretune.torch.trace.known_values import KnownValues
 
 # Where CUDA's autocast differs from the CPU's. It decides the dtype of a pooling that follows.
@@ -106,6 +106,14 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
         else:
             self._pose(attention.NAME, q, k, v, attn_mask, dropout_p, is_causal, **named, training=training)
 
+    def _attend_in_place_of_products(
+        self, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **named: Any
+    ) -> None:
+        if lacks_only_shape(q, k, v, attn_mask, named.get("dropout_p", 0.0)):
+            with self._one_kernel(gradients=torch.is_grad_enabled()):
+                *inputs, mask = in_four_axes(q, k, v, attn_mask)
+            self.attend(*inputs, attn_mask=mask, **named, extra_axes=q.dim() > 4)
+
     def _loss(self, input: Tensor, target: Tensor, weight: Tensor | None, **named: Any) -> None:
         reduction = named["reduction"]
         if named["size_average"] is not None or named["reduce"] is not None:
@@ -145,16 +153,19 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
         cuda = torch.backends.cuda
         any_type = cuda.mem_efficient_sdp_enabled() and dtype == torch.float32 and query.shape[:2] == key.shape[:2]
         halves = cuda.flash_sdp_enabled() or cuda.cudnn_sdp_enabled() or cuda.mem_efficient_sdp_enabled()
+        given = dict(zip(("attn_mask", "dropout_p", "is_causal"), rest, strict=False)) | named
+        with self._one_kernel(gradients=torch.is_grad_enabled()):
+            cast = pytree.tree_map_only(Tensor, partial(_autocast, dtype), ((query, key, value), given))
+        is_fused = packed and (any_type or (halves and dtype in _HALVES))
+        if halves and not is_fused:
+            self._attend_in_place_of_products(*cast[0], **cast[1])
         with sdpa_kernel(SDPBackend.MATH):
-            if not packed or not (any_type or (halves and dtype in _HALVES)):
+            if not is_fused:
                 return function(query, key, value, *rest, **named)
             with self._one_kernel():
                 result = function(query, key, value, *rest, **named)
                 in_usual_order = result.transpose(1, 2).contiguous().transpose(1, 2)
                 result = ordered_like(query, result) if dtype in _HALVES else in_usual_order
-        given = dict(zip(("attn_mask", "dropout_p", "is_causal"), rest, strict=False)) | named
-        with self._one_kernel(gradients=torch.is_grad_enabled()):
-            cast = pytree.tree_map_only(Tensor, partial(_autocast, dtype), ((query, key, value), given))
         if dtype in _HALVES or is_in_usual_order(query):
             self.attend(*cast[0], **cast[1])
         else:

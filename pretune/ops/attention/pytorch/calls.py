@@ -25,7 +25,7 @@ def efficient(
     training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if (group := heads // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    bias = None if mask is None else _bias(mask, q.dtype).expand(batch, heads, length, k.shape[2])
+    bias = None if mask is None else as_bias(mask, q.dtype).expand(batch, heads, length, k.shape[2])
     y, stats, *_ = torch._scaled_dot_product_efficient_attention(q, k, v, bias, training, dropout, causal, scale=scale)
     return ordered_like(q, y), stats
 
@@ -38,7 +38,7 @@ def once(mask: Tensor) -> Tensor:
     return mask[tuple(slice(None if step else 1) for step in mask.stride()[:-1])] if 0 in mask.stride() else mask
 
 
-def _bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+def as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """Additive, and with aligned rows."""
     *outer, last = mask.stride()
     if (

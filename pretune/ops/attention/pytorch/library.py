@@ -92,10 +92,12 @@ def _fitting(problem: Attention) -> list[str]:
         > MOST_IN_32_BITS
     ):
         return []
-    # In training, the memory-efficient kernel would keep copies of these for the backward pass.
+    # In training, the memory-efficient kernel would keep copies of these for the backward pass. Spelled out in
+    # products, PyTorch's own call keeps more.
     _, heads, length, size = problem.result.shape
     in_usual_order = problem.result.laid_out_as((length * heads * size, size, heads * size, 1))
-    copies = problem.mask == "additive" or problem.kv_heads or not in_usual_order
+    is_spelled_out = problem.extra_axes or (problem.dtype == "f32" and problem.kv_heads)
+    copies = (problem.mask == "additive" or problem.kv_heads or not in_usual_order) and not is_spelled_out
     return ["flash"] * (plain and problem.dtype != "f32" and problem.head_dim <= 256) + ["efficient"] * (
         not (problem.training and copies)
     )

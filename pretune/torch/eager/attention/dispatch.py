@@ -13,9 +13,10 @@ from pretune.schema.plan import PyTorchPlan
 from pretune.torch.binding import address_of
 from pretune.torch.eager.attention.new_lengths import RUN, AttentionSize, NewLengths, Visits
 from pretune.torch.eager.attention.planned import PlannedAttention
+from pretune.torch.eager.attention.spelled_out import as_if_spelled_out
 from pretune.torch.eager.attention.substitutes import substitute
 from pretune.torch.internals import C
-from pretune.torch.operators.attention import pytorchs_choice
+from pretune.torch.operators.attention import lacks_only_shape, pytorchs_choice
 from pretune.torch.sites.routes import Route
 
 # It takes q, k, v, mask, dropout, causal and scale, and gives y, or None if PyTorch has to make the call.
@@ -33,7 +34,9 @@ class AttentionDispatch:
         self._choice: Choice | None = None
         self._planned: Kernel | None = None
         q, k, _, mask, dropout, causal, scale = arguments
-        if not q.is_cuda or pytorchs_choice(*arguments[:6], enable_gqa=enable_gqa) != SDPBackend.CUDNN_ATTENTION:
+        backend = pytorchs_choice(*arguments[:6], enable_gqa=enable_gqa)
+        self.is_spelled_out = backend == SDPBackend.MATH and lacks_only_shape(*arguments)
+        if backend != SDPBackend.CUDNN_ATTENTION:
             return
         size = AttentionSize(q.shape, k.shape, training, (q.dtype, q.device, mask is None, dropout, causal, scale))
         name = substitute(training, *arguments)
@@ -55,7 +58,7 @@ class AttentionDispatch:
         bound = route.bound[0] if route.bound else None
         choice = bound.choice if bound and route.serving and not self.run and not bound.is_short_of_memory else None
         if choice is not self._choice:
-            self._choice, self._planned = choice, _kernel_of(route, choice) if choice else None
+            self._choice, self._planned = choice, self._kernel_of(route, choice) if choice else None
         self.kernel = self._planned
         if self.visits and ((bound and bound.in_range) or (self._is_one_of_many and not choice)):
             # cuDNN's plan for this very size is the fastest. Its build pays once the size stays, as it does in a graph.
@@ -65,10 +68,10 @@ class AttentionDispatch:
                 self.kernel = None
         self.is_plan = self.kernel is not None and self.kernel is self._planned
 
-
-def _kernel_of(route: Route, choice: Choice) -> Kernel:
-    plan = choice.plan
-    return _PYTORCH_KERNELS[plan.name] if isinstance(plan, PyTorchPlan) else PlannedAttention(route.bound[0], choice)
+    def _kernel_of(self, route: Route, choice: Choice) -> Kernel:
+        plan, bound = choice.plan, route.bound[0]
+        kernel = _PYTORCH_KERNELS[plan.name] if isinstance(plan, PyTorchPlan) else PlannedAttention(bound, choice)
+        return partial(as_if_spelled_out, kernel) if self.is_spelled_out else kernel
 
 
 def _if_aligned(

@@ -11,7 +11,7 @@ from pretune.torch.eager.attention.new_lengths import BUILD_US, NewLengths
 from pretune.torch.eager.composite import CompositeOverride
 from pretune.torch.eager.override import OnCall
 from pretune.torch.internals import C, is_under_hooks
-from pretune.torch.operators.attention import is_ours_to_choose, signature
+from pretune.torch.operators.attention import in_four_axes, is_ours_to_choose, signature
 from pretune.torch.sites.routes import Route
 from pretune.torch.sites.site import MOST_ROUTES, Arguments, Named, Operator
 
@@ -72,6 +72,8 @@ class AttentionOverride(CompositeOverride):
         if dispatch.run and (shared := self._runs.get(dispatch.run)):
             self.balance_us += BUILD_US
             return self.operator.routes.add(known, shared)
+        if dispatch.is_spelled_out and given[0].dim() > 4:
+            given, named = (*in_four_axes(*given[:4]), *given[4:]), named | {"extra_axes": True}
         route = self.operator.learn(self.name, given[:6], named | {"training": known[-1]})
         route.dispatch = dispatch
         self.balance_us += BUILD_US * dispatch.spares_a_build(route)

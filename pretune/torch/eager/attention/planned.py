@@ -116,11 +116,14 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, planned: PlannedAttention, tensors: dict[str, Tensor], *inputs: Tensor) -> Any:
         context.planned = planned
+        context.set_materialize_grads(False)
         context.save_for_backward(*map(tensors.get, _SAVED))
         return tensors["y"]
 
     @staticmethod
-    def backward(context: Any, dy: Tensor) -> Any:
+    def backward(context: Any, dy: Tensor | None) -> Any:
+        if dy is None:
+            return (None,) * 5
         given = dy, *context.saved_tensors
         if C.is_grad_enabled() or is_transformed() or not all(each is None or is_plain(each) for each in given):
             return None, None, *_backward(id(context.planned), *given)
