@@ -1,29 +1,33 @@
 """Host time of eager programs: of one layer, and of whole steps that wait for the host.
 
-    python -m benchmarks.host_time
+    python -m benchmarks.host_time layers
+    python -m benchmarks.host_time record > small.jsonl
+    pretune tune small.jsonl --effort quick
+    python -m benchmarks.host_time models
 
 PyTorch, pretune and PyTorch again take turns in this process, so `control` is the noise in `speedup`. A model's turns
 begin at its third step with pretune, unless it is replayed. A served layer runs the libraries' first choice under a
-made-up time, since only its launch is measured. The models are really tuned, within the budget. `--device cpu` tries
-the script on tiny models.
+made-up time, since only its launch is measured. `--device cpu` tries the script on tiny models.
 """
 
 import os
+import sys
 import tempfile
-import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+import pytest
 import torch
 from torch import nn
 
 import pretune.torch
 from benchmarks.common import gpu_target, in_turn, parser_for
 from benchmarks.saving import save
+from pretune.schema.problem import workload_line
 from pretune.torch import control
 from pretune.torch.measure.stopwatch import when_idle
-from pretune.torch.trace.model_problems import ModelProblems
 from tests.support.pytorch import recorded, winners
 from tests.support.tuning import keep
 
@@ -31,6 +35,8 @@ DEPTH = 20  # layers in a step, few enough that the launch queue never fills
 LAYERS = {
     "linear": (partial(nn.Linear, 256, 256), (4, 16, 256)),
     "conv": (partial(nn.Conv2d, 64, 64, 3, padding=1, bias=False), (2, 64, 8, 8)),
+    "batch norm": (partial(nn.BatchNorm2d, 64), (2, 64, 8, 8)),
+    "layer norm": (partial(nn.LayerNorm, 256), (4, 16, 256)),
 }
 
 
@@ -146,39 +152,48 @@ def measure(step, steps, turns, warmup=2, **options):
     return {"speedup": speedup("pretune"), "control": speedup("control"), **times, **stats}
 
 
-def main(device, budget, homes):
-    began, gpu = time.perf_counter(), gpu_target() if device == "cuda" else None
-    os.environ.pop("PRETUNE_URL", None)
-
-    def report(case, home, step, *timing, **options):
-        os.environ["PRETUNE_HOME"] = str(homes / home)
+def report(case, home, step, *timing, device, **options):
+    """With no `home`, the user's plans are taken."""
+    with pytest.MonkeyPatch.context() as patch:
+        if home:
+            patch.setenv("PRETUNE_HOME", str(home))
+            patch.delenv("PRETUNE_URL", raising=False)
         figures = measure(step, *timing, device=device, **options)
-        save("host_time", case, figures | {"at_s": round(time.perf_counter() - began)}, gpu)
+    save("host_time", case, figures, gpu_target() if device == "cuda" else None)
 
-    replays = {"": "auto", ", replayed": "always"} if gpu else {"": "auto"}
+
+def layers(device, homes):
+    os.environ["PRETUNE_HOME"] = str(homes / "made up")
+    os.environ.pop("PRETUNE_URL", None)
     for name, step in layer_steps(device):
-        report(f"{name}, unserved", "empty", step, 10, 15, 6)
-        os.environ["PRETUNE_HOME"] = str(homes / "made up")
+        report(f"{name}, unserved", homes / "empty", step, 10, 15, 6, device=device)
         keep(*winners(device, recorded(device, step)[1], pytorch_us=200.0))
-        for suffix, replay in replays.items():
-            report(f"{name}, served{suffix}", "made up", step, 10, 9, 60, replay=replay)
-    steps, problems = dict(model_steps(device)), ModelProblems()
-    report("untuned server", "empty", steps.pop("server"), 1, 9, wait=False)
+        report(f"{name}, served", homes / "made up", step, 10, 9, 60, device=device)
+        report(f"{name}, replayed", homes / "made up", step, 10, 9, 60, device=device, replay="always")
+
+
+def models(device, homes):
+    steps = dict(model_steps(device))
+    report("untuned server", homes / "empty", steps.pop("server"), 1, 9, device=device, wait=False)
     for name, step in steps.items():
-        report(f"{name}, empty cache", "empty", step, 3, 7)
-        for problem, calls in recorded(device, step)[1].items():
-            problems.add(problem, calls)
-    os.environ["PRETUNE_HOME"] = str(homes / "tuned")
-    problems.tune(effort="quick", budget=budget, **({} if gpu else {"device": "cpu"}))
-    for name, step in steps.items():
-        for suffix, replay in replays.items() if "inference" in name else [("", "auto")]:
-            report(f"{name}, tuned{suffix}", "tuned", step, 3, 7, 2 if replay == "auto" else 30, replay=replay)
+        report(f"{name}, empty cache", homes / "empty", step, 3, 7, device=device)
+        report(f"{name}, tuned", None, step, 3, 7, device=device)
+        if "inference" in name:
+            report(f"{name}, replayed", None, step, 3, 7, 30, device=device, replay="always")
+
+
+def record(device, homes):
+    os.environ["PRETUNE_HOME"], counts = str(homes), Counter()
+    for name, step in model_steps(device):
+        counts.update({} if name == "server" else recorded(device, step)[1])
+    sys.stdout.buffer.writelines(workload_line(*item) for item in counts.items())
 
 
 if __name__ == "__main__":
+    actions = {"layers": layers, "record": record, "models": models}
     parser = parser_for(__doc__)
+    parser.add_argument("action", choices=actions)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--budget", default="25s", help="for tuning the models")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        main(arguments.device, arguments.budget, Path(folder))
+        actions[arguments.action](arguments.device, Path(folder))
