@@ -11,7 +11,7 @@ def test_the_runtime_serves_every_operator_that_a_trace_queues():
     need_module("torch")
     from pretune.torch.operators import ADAPTERS
 
-    assert ADAPTERS.keys() == ATEN.keys()
+    assert {name for name, adapter in ADAPTERS.items() if not adapter.stands_for} == ATEN.keys()
 
 
 def test_the_tests_mirror_the_sources_folders():

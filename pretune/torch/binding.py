@@ -1,7 +1,11 @@
 """One problem as a call poses it, and its launch on that call's tensors."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count, starmap
+from math import gcd
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,7 +14,6 @@ from torch import Tensor
 from pretune.runtime.choice import Choice
 from pretune.runtime.executor import Executor
 from pretune.schema.aten import CallBinding
-from pretune.schema.dtypes import itemsize
 from pretune.schema.errors import PlanError
 from pretune.schema.record import Policy, Ranked
 from pretune.torch.internals import TORCH_DTYPES, C, allocator, scratch_allocator
@@ -18,12 +21,9 @@ from pretune.torch.internals import TORCH_DTYPES, C, allocator, scratch_allocato
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 SHORT_OF_MEMORY_S = 10.0  # failing to allocate empties PyTorch's cache and waits for the GPU, so it is not tried often
 
-_storage_address = C._data_address  # data_ptr() would make a copy-on-write tensor copy itself
-
-
-def address_of(tensor: Tensor) -> int:
-    address: int = _storage_address(tensor) + tensor.storage_offset() * tensor.itemsize
-    return address
+_storage_address = C._data_address
+_written_address = Tensor.data_ptr  # which gives a copy-on-write tensor memory of its own
+address_of = getattr(Tensor, "const_data_ptr", _written_address)
 
 
 class BoundProblem:
@@ -32,12 +32,15 @@ class BoundProblem:
         self.problem, self.policy, self.unfused = posed.problem, policy, posed.unfused
         self.results = [(each.shape, each.strides, TORCH_DTYPES[each.dtype]) for each in posed.returns.values()]
         self.relaid: dict[int, tuple[int, ...]] = {}  # arguments to copy first, as PyTorch would, and to what strides
-        self._places: list[tuple[int | None, int]] = []  # for each operand its argument, if it is read, and itemsize
-        self._updated: list[int] = []  # arguments that are written in place
-        for operand in self.problem.operands():
+        operands = self.problem.operands()
+        self._read = [posed.reads[each.name][0] for each in operands if each.name in posed.reads]
+        self._made, made = self.results[: len(operands) - len(self._read)], count(len(self._read) - len(operands))
+        # It picks the operands from the arguments, followed by the results.
+        self._pick = itemgetter(*(posed.reads[it.name][0] if it.name in posed.reads else next(made) for it in operands))
+        updates = any(each.role == "inout" and each.name in posed.reads for each in operands)
+        self._address_of = _written_address if updates else address_of
+        for operand in operands:
             place, strides = posed.reads.get(operand.name, (None, ()))
-            self._places.append((place, itemsize(operand.dtype)))
-            self._updated += [place] if place is not None and operand.role == "inout" else []
             given = None if place is None or place >= len(arguments) else arguments[place]
             if place is not None and given and max(given.shape, default=1) > 1:
                 strides = strides[len(strides) - len(given.shape) :]
@@ -52,37 +55,32 @@ class BoundProblem:
 
     def serve_with(self, executor: Executor, acceptable: list[Ranked], device: str, index: int) -> None:
         """Build the first plan that the policy allows and that works, if it is one of those."""
-        self._executor, self._acceptable, self._index, self._on_gpu = executor, acceptable, index, device == "cuda"
+        self._executor, self._acceptable = executor, acceptable
+        self._stream: Callable[[], int] = partial(C._cuda_getCurrentRawStream, index) if device == "cuda" else int
         self.empty, (self._borrow, self._return) = allocator(device), scratch_allocator(device)
+        self._new = partial(self.empty, *self._made[0]) if len(self._made) == 1 else self._new_results
         self._choose()
 
     def run(self, arguments: Sequence[Any], out: Tensor | None = None, scalars: Sequence[int] = ()) -> Any:
         """The result, a tuple if there are several, or None, with nothing written, if PyTorch has to make the call.
         `scalars` are the problem's, as words."""
         choice = self.choice
-        if choice is None or self.is_short_of_memory:
+        if choice is None or (self._short_until and self.is_short_of_memory):
             return None
         try:
             if self.relaid:
-                arguments = [self.laid_out(place, each) for place, each in enumerate(arguments)]
-            for updated in self._updated:
-                arguments[updated].data_ptr()  # a copy-on-write tensor gets memory of its own
-            made: list[Tensor] = []
-            pointers, bits = [], 0
-            for place, size in self._places:
-                if place is None:
-                    made.append(tensor := self.empty(*self.results[len(made)]) if out is None else out)
-                    address = tensor.data_ptr()
-                else:
-                    tensor = arguments[place]
-                    if out is not None and out.untyped_storage() is tensor.untyped_storage():
-                        return None  # they may overlap, and each kernel has its own result then
-                    address = _storage_address(tensor) + tensor.storage_offset() * size
-                pointers.append(address)
-                bits |= address
-            pointers += scalars
-            if not bits & 15 and self.launch(choice, pointers):
-                return made[0] if len(made) == 1 else tuple(made)
+                arguments = tuple(starmap(self.laid_out, enumerate(arguments)))
+            if out is None:
+                made = self._new()
+            else:
+                _written_address(made := out)
+                if _storage_address(out) in [_storage_address(arguments[place]) for place in self._read]:
+                    return None  # they may overlap, and each kernel has its own result then
+            pointers = [
+                *map(self._address_of, self._pick((*arguments, *made) if type(made) is tuple else (*arguments, made)))
+            ]
+            if not gcd(*pointers) & 15 and self.launch(choice, [*pointers, *scalars] if scalars else pointers):
+                return made
         except OUT_OF_MEMORY:
             self.note_short_of_memory()
         except PlanError as error:
@@ -91,16 +89,18 @@ class BoundProblem:
 
     def launch(self, choice: Choice, pointers: Sequence[int], workspace: int = 0) -> bool:
         """Returns False, having done nothing, if the plan may not run here. With no `workspace` it borrows one."""
-        backend, borrowed = self._executor.backend, 0
-        stream = C._cuda_getCurrentRawStream(self._index) if self._on_gpu else 0
-        capturing = stream != 0 and C._cuda_isCurrentStreamCapturing()  # the default stream never is
+        executor, stream, borrowed = self._executor, self._stream(), 0
+        backend, capturing = executor.backend, stream != 0 and C._cuda_isCurrentStreamCapturing()
         if not backend.has_whole_device(0 if capturing else stream):
             return False
-        before = backend.relax()  # or taking memory that PyTorch would not take could spoil another thread's capture
+        if choice._has_run and not (capturing or choice.workspace_bytes):
+            return executor.launch(choice, pointers, 0, stream, False)
+        before = backend.relax()  # or loading code and taking memory could spoil another thread's capture
         try:
             if choice.workspace_bytes and not workspace:
                 workspace = borrowed = self._borrow(choice.workspace_bytes, stream)
-            return self._executor.launch(choice, pointers, workspace, stream, capturing=capturing)
+            choice._has_run = executor.launch(choice, pointers, workspace, stream, capturing)
+            return choice._has_run
         finally:
             if borrowed:
                 self._return(borrowed)
@@ -129,6 +129,9 @@ class BoundProblem:
             return once.new_empty_strided(once.shape, strides).copy_(once)
         finally:
             backend.restore(before)
+
+    def _new_results(self) -> Any:
+        return tuple(starmap(self.empty, self._made))
 
     def _choose(self) -> None:
         self.choice = None

@@ -39,12 +39,15 @@ class Installation:
         self.counts, self._retired = CallCounts(), deque[Route](maxlen=MOST_ROUTES)
         names = [name for name, adapter in ADAPTERS.items() if device == "cuda" or not adapter.gpu_only]
         self.operators = {name: Operator(name, router, self._learn, self._retired.append) for name in names}
+        for operator in self.operators.values():
+            operator.counter = self.operators.get(operator.adapter.stands_for, operator)
         self._hand_back = HandBack(lambda: self.gates.settle(), allowed=hands_back)
         self.gates: Gates = Gates(self.operators, device, self._hand_back.note_new_layer, hands_back=hands_back)
         self.gates.install()  # for a recording too, or the steps after it would be compiled again
         self.overrides = self._hand_back.overrides = [
             _OVERRIDES.get(name, Override)(operator, device, self._hand_back.note_call)
             for name, operator in self.operators.items()
+            if operator.counter is operator
         ]
         # Compiled code calls each pass by itself.
         passes = Operator(attention.NAME, router, self._learn, self._retired.append)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from pretune.ops.gemm.cpu import ALGORITHMS
+from pretune.schema.aten import ATEN
 from pretune.schema.aten.resize import operator_name
 from pretune.torch.eager.layers.gates import _GATED_FUNCTIONAL
-from pretune.torch.operators import ADAPTERS
 from tests.support.opinfo import check, check_part
 from tests.support.opinfo_cases import Case, Sample, Source
 
@@ -172,7 +172,7 @@ def test_every_gate_has_samples():
 
 
 def test_every_operator_is_one_that_some_samples_must_have_served():
-    assert {name for source in SOURCES for name in source.serves.split()} == set(ADAPTERS)
+    assert {name for source in SOURCES for name in source.serves.split()} == ATEN.keys()
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("f64", 1 + 1e-10), ("f32", 1.001), ("tf32", 1.03), ("bf16", 1.1)])

@@ -1,16 +1,16 @@
-"""The operators that are served: an adapter for each entry of the ATen table."""
+"""The operators that are served: an adapter for each entry of the ATen table, and for a linear layer's calls."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from pretune.schema.aten import ATEN, CallBinding, NotServed
 from pretune.torch.internals import Switches, described
-from pretune.torch.operators import attention, conv, cross_entropy, gemm, norm, pool, resize
+from pretune.torch.operators import attention, conv, cross_entropy, gemm, linear, norm, pool, resize
 from pretune.torch.operators.adapter import Adapter
 
 ADAPTERS: dict[str, Adapter] = {
     name: adapter
-    for op in (conv, gemm, pool, attention, norm, resize, cross_entropy)
+    for op in (conv, gemm, linear, pool, attention, norm, resize, cross_entropy)
     for name, adapter in op.ADAPTERS.items()
 }
 
@@ -29,6 +29,7 @@ class AtenCall:
         """Raises NotServed, or another BadInput for a call that PyTorch will refuse in its own words."""
         if not self.switches.honoured:
             raise NotServed("calls under a setting that no plan honours")
-        posed = ATEN[self.name](self.switches.tf32, *self.arguments, **self._named)
-        posed = [each._replace(problem=ADAPTERS[self.name].as_permitted(each.problem)) for each in posed]
+        adapter = ADAPTERS[self.name]
+        posed = (adapter.pose or ATEN[self.name])(self.switches.tf32, *self.arguments, **self._named)
+        posed = [each._replace(problem=adapter.as_permitted(each.problem)) for each in posed]
         return [self._pointwise.fused_with(posed[0], len(self.arguments))] if self._pointwise else posed

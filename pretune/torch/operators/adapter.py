@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pretune.schema.aten import CallBinding
 from pretune.torch.binding import BoundProblem
 from pretune.torch.internals import C
 
@@ -54,3 +55,7 @@ class Adapter(NamedTuple):
     plans_each_size: bool = False  # PyTorch does, which takes it as long as building a plan takes us
     gpu_only: bool = False  # PyTorch has no kernel of it for the CPU
     context: Callable[..., dict[str, Any]] = lambda *arguments: {}  # what else the ATen table is told of a call
+    # For a call that only a gate makes, and that ATen's table therefore lacks:
+    stands_for: str = ""  # the operator that PyTorch calls instead, whose override counts it
+    pose: Callable[..., list[CallBinding]] | None = None
+    pytorchs: PyTorchKernel | None = None

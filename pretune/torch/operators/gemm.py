@@ -70,11 +70,11 @@ def _as_permitted(problem: Gemm) -> Gemm:
     return replace(problem, bf16_products=True) if problem.dtype == "f32" and allows_bf16_products() else problem
 
 
-_PRODUCT = Adapter(_signature, gemm_switches, as_permitted=_as_permitted)
-_SUM = _PRODUCT._replace(signature=_sum_signature, serve=_serve_sum)
+PRODUCT = Adapter(_signature, gemm_switches, as_permitted=_as_permitted)
+_SUM = PRODUCT._replace(signature=_sum_signature, serve=_serve_sum)
 _WITH_OUT_FORMS = {
-    "mm": _PRODUCT,
-    "bmm": _PRODUCT,
+    "mm": PRODUCT,
+    "bmm": PRODUCT,
     "addmm": _SUM,
     "baddbmm": _SUM,
     "_addmm_activation": _SUM._replace(matches_pytorch=_gelu_is_the_tanh_form),

@@ -17,7 +17,7 @@ from pretune.schema.family import Span
 from pretune.schema.problem import Problem
 from pretune.schema.record import Policy
 from pretune.settings import Settings
-from pretune.torch.operators import ADAPTERS, AtenCall
+from pretune.torch.operators import AtenCall
 from pretune.torch.sites.routes import Route
 
 _MOST_PENDING = 1024
@@ -64,25 +64,27 @@ class Router:
         devices = {each.device for each in (*arguments, *named.values()) if isinstance(each, Tensor)}
         is_ours = [each.type for each in devices] == [self._device]
         route = Route(AtenCall(name, arguments, named) if is_ours else None, arguments[0].get_device())
-        frugal = self._frugal and not ADAPTERS[name].plans_each_size
         with self._contained():
             executor = self.executors.get(route.index)
             if self.waits or pose_now or (executor and executor.source.families):
                 route.pose(self._limit)
                 route.check(arguments, named)
             if self.waits:
-                self._resolve(route, frugal=frugal)
+                self._resolve(route, frugal=self._frugal)
             elif executor and route.bound and executor.fetch_from_ranges(each.problem for each in route.bound):
-                route.resolve(executor, self._device, frugal=frugal)  # a size may come only once
+                route.resolve(executor, self._device, frugal=self._frugal)  # a size may come only once
             else:
                 self.resolve_soon(route)
         return route
 
     def build(self, route: Route) -> None:
         """The plans that were not worth building at the route's first call."""
-        route.build_at = inf
-        with self._contained():
-            self._resolve(route)
+        route.build_at, route.layers_build_at, route.takes_ties = inf, inf, True
+        if self.waits or all(each.in_range for each in route.bound):
+            with self._contained():
+                self._resolve(route)
+        else:
+            self.resolve_soon(route)
 
     def resolve_soon(self, route: Route) -> None:
         if self._fetcher is None:

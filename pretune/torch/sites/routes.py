@@ -7,16 +7,25 @@ from typing import Any
 
 from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
+from pretune.schema.plan import Composite
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Policy, Ranked, Record
-from pretune.schema.serving import admitted, baseline_of, is_no_worse, is_worth_serving, unfused_baseline
+from pretune.schema.serving import (
+    admitted,
+    baseline_of,
+    holds_when_flushed,
+    is_no_worse,
+    is_worth_serving,
+    unfused_baseline,
+)
 from pretune.torch.binding import BoundProblem
 from pretune.torch.operators import ADAPTERS, AtenCall
 
 _USUAL_BUILD_US = 1e6  # PyTorch's, where it compiles and a record does not say
 _RANGE_BUILD_US = 500.0  # the host's time for building a range's plan at one size
-# Serving adds up to this to a call's host time, which the GPU's work hides the more the longer it takes.
-_TOLL_US, _HIDDEN_SHARE = 20.0, 0.1
+# What an override, or a plan of several steps, adds to a call's host time, and the share of that which any other plan
+# takes off at a layer. Both count the less the longer the GPU works, and not at all from the last on.
+_TOLL_US, _SPARED_SHARE, _HIDDEN_US = 20.0, 0.15, 200.0
 
 
 class Route:
@@ -31,7 +40,10 @@ class Route:
         self.dispatch: Any = None  # attention's
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self.build_at = inf  # the number of calls at which a plan that was not worth building yet is
-        self.saved_us, self.toll_us = 0.0, _TOLL_US  # for a call: what its plans save, and what serving costs
+        self.layers_build_at = inf  # the same for a layer, which is also served by plans that only tie on the GPU
+        self.takes_ties = False
+        # For a call: what its plans save the GPU, the same with the host's time counted in, and an override's cost.
+        self.saved_us, self.gain_us, self.toll_us = 0.0, 0.0, _TOLL_US
         self.spared_build_us = 0.0  # what PyTorch would spend compiling, once
         self._reported = (0, 0)
         self._posed = self._checked = False
@@ -74,6 +86,7 @@ class Route:
         """Look the problems up, and build their plans if one of them has beaten PyTorch's own call. If `frugal`, a size
         in a range, which may never come again, waits until its calls have forgone as much time as its build takes."""
         bound, better, baseline_us, spared_us = self.bound, False, 0.0, 0.0
+        has_steps, level = False, 0
         offers: dict[BoundProblem, list[Ranked]] = {}
         for each, found in zip(bound, executor.fetch([each.problem for each in bound], timeout_s), strict=True):
             if not isinstance(found, Record):
@@ -96,14 +109,21 @@ class Route:
                 each.must_stay |= baseline.wrong
                 spared_us += (baseline.build_us or _USUAL_BUILD_US) * baseline.compiled
                 better |= is_worth_serving(plans[0], baseline)
-        self.toll_us, self.build_at = max(0.0, _TOLL_US - _HIDDEN_SHARE * baseline_us), inf
-        if better and frugal and not spared_us and all(each.in_range and not each.must_stay for each in offers):
-            calls = _RANGE_BUILD_US / max(1.0, sum(each.saved_us for each in offers)) - 1
-            if self.calls < calls:
-                self.build_at, better = calls, False
+                has_steps |= isinstance(plans[0].plan, Composite)
+                level += holds_when_flushed(plans[0], baseline)
+        self.toll_us = _TOLL_US * max(0.0, 1 - baseline_us / _HIDDEN_US)
+        self.gain_us = sum(each.saved_us for each in offers) + self.toll_us * (-1 if has_steps else _SPARED_SHARE)
+        ties = level == len(bound) and self.toll_us > 0 < self.gain_us
+        due = 0.0
+        if frugal and not spared_us and all(each.in_range and not each.must_stay for each in offers):
+            build_us = 0.0 if self._call and ADAPTERS[self._call.name].plans_each_size else _RANGE_BUILD_US
+            due = build_us / self.gain_us - 1 if self.gain_us > 0 else inf
+        builds = (better or (ties and self.takes_ties)) and self.calls >= due
+        self.build_at = due if better and not builds else inf
+        self.layers_build_at = due if (better or ties) and not builds else inf
         self.spared_build_us = spared_us
         # Once a call is served, an equal plan for its other gradient is cheaper than a second trip through PyTorch.
-        for each, acceptable in offers.items() if better else ():
+        for each, acceptable in offers.items() if builds else ():
             each.serve_with(executor, acceptable, device, self.index)
         self._decide()
 

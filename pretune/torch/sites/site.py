@@ -38,6 +38,7 @@ class Operator:
         self.is_on = False
         # PyTorch's own kernel while the override is serving, which then counts the calls that other sites pass on.
         self.under_override: PyTorchKernel | None = None
+        self.counter = self  # the operator whose override that would be
 
     def route(self, arguments: Arguments, named: Named) -> Route:
         signature, routes = self.adapter.signature(*arguments, **named), self.routes
@@ -69,15 +70,15 @@ class Site:
         result = self.serve(route, arguments, named)
         if result is not None:
             return result
-        if self.operator.under_override is None:
+        if self.operator.counter.under_override is None:
             route.count()
         return self.original(*arguments, **named)
 
     def serve(self, route: Route, arguments: Arguments, named: Named) -> Any:
         """Launch the route's plan and count the call, or else do neither and give None."""
-        if route.wants_check:
-            route.check(arguments, named)
         if not route.serving:
+            if route.wants_check:
+                route.check(arguments, named)
             if route.calls >= route.build_at:
                 self.operator.router.build(route)
             if not route.serving:
@@ -89,6 +90,8 @@ class Site:
         else:
             result = self._serve(route.bound, pytorchs, arguments, named)
         if result is not None:
-            route.count()
+            route.calls += 1
             route.served += 1
+            if route.on_call:
+                route.on_call()
         return result

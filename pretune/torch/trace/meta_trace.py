@@ -13,9 +13,9 @@ from torch._subclasses import fake_tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from pretune.schema.aten import CallBinding, NotServed
+from pretune.schema.aten import ATEN, CallBinding, NotServed
 from pretune.torch.internals import TORCH_DTYPES, described
-from pretune.torch.operators import ADAPTERS, AtenCall
+from pretune.torch.operators import AtenCall
 from pretune.torch.trace.as_on_gpu import AsOnGpu
 from pretune.torch.trace.known_values import KnownValues
 from pretune.torch.trace.model_problems import ModelProblems
@@ -87,9 +87,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._as_on_gpu.attend(*given, **kwargs or {})
         if self._as_on_gpu.in_one_kernel or name.startswith(("prim::", "profiler::")) or "_for_cpu" in name:
             return result
-        if (operator := name.removeprefix("aten::")) in ADAPTERS:
+        if (operator := name.removeprefix("aten::")) in ATEN:
             return self._as_posed(_pose(self._found, operator, *args, **kwargs or {}), result)
-        if operator.partition(".")[0] in ADAPTERS:
+        if operator.partition(".")[0] in ATEN:
             self._found.left_out[f"calls of an overload that the runtime does not serve ({name})"] += 1
         elif not name.startswith("aten::"):
             self._found.left_out[f"custom operators, with all inside them ({name})"] += 1

@@ -23,25 +23,19 @@ class LayerCall:
     operators: tuple[str, ...]  # the forward pass's, and then all others of which PyTorch's function may consist
     autocast: ClassVar[str | None] = None  # if it casts, to what: its "narrow" type, or "f32"
     is_separable: ClassVar[bool] = False  # PyTorch can make one of the passes at its usual speed, and a plan another
+    inputs: ClassVar[int]  # so many arguments come up to the last that may have a gradient
     varying: ClassVar[int | None] = None  # the place of an argument that decides no problem
 
     def forward(self, *arguments: Any) -> tuple[Any, ...]:
         """The arguments of the forward pass's operator."""
         raise NotImplementedError
 
-    def launched(self, *arguments: Any) -> tuple[Any, ...]:
-        """The same, or other tensors at the same addresses."""
-        return self.forward(*arguments)
-
-    def output(self, results: Any) -> Tensor:
-        return results[0] if type(results) is tuple else results
-
     def saved(self, arguments: Sequence[Any], results: Any) -> Sequence[Tensor | None]:
         """No more than PyTorch saves, since a program may overwrite the rest."""
         raise NotImplementedError
 
     def backward(self, aten: Aten, wanted: Sequence[bool], grad: Tensor, *saved: Any) -> Sequence[Tensor | None]:
-        """Gradients for the first arguments. It is differentiable while gradients are recorded."""
+        """Gradients for the inputs. It is differentiable while gradients are recorded."""
         raise NotImplementedError
 
 
@@ -57,25 +51,17 @@ def _each_axis(value: Any, axes: int) -> list[int]:
 
 
 class Linear(LayerCall):
-    autocast, is_separable = "narrow", True
+    autocast, is_separable, inputs = "narrow", True, 3
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         _require(x.dim() > 1 and weight.dim() == 2 and min(weight.shape) > 1 and x.shape[-1] == weight.shape[1])
         _require(x.is_contiguous() and weight.is_contiguous())
         _require(bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
-        self.operators = ("mm" if bias is None else "addmm", "mm", "matmul")
-        self._outputs, self._inputs = weight.shape
-        self._x_shape, self._y_shape = tuple(x.shape), (*x.shape[:-1], self._outputs)
+        self.operators = ("linear" if bias is None else "linear_with_bias", "addmm", "mm", "matmul")
+        self._rows = tuple(range(x.dim() - 1))
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
-        return self.launched(x.view(-1, self._inputs), weight.t(), bias)
-
-    def launched(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
-        return (x, weight) if bias is None else (bias, x, weight)
-
-    def output(self, results: Tensor) -> Tensor:
-        """No view, since autograd would forbid changing that in place."""
-        return results if len(self._y_shape) == 2 else results.resize_(self._y_shape)
+        return x, weight, bias
 
     def saved(self, arguments: Sequence[Any], results: Any) -> Sequence[Tensor | None]:
         """PyTorch saves views, which keep their memory if a layer's `data` is replaced, as offloading does."""
@@ -85,15 +71,17 @@ class Linear(LayerCall):
 
     def backward(self, aten: Aten, wanted: Sequence[bool], grad: Tensor, *saved: Any) -> Sequence[Tensor | None]:
         x, weight = saved[::2] if torch.is_grad_enabled() else saved[1::2]
-        mm, rows = aten("mm"), grad.reshape(-1, self._outputs)
-        dx = mm(rows, weight) if wanted[0] else None
-        dweight = mm(rows.t(), x.view(-1, self._inputs)) if wanted[1] else None
-        return None if dx is None else dx.view(self._x_shape), dweight, rows.sum(0) if wanted[2] else None
+        rows = grad if grad.is_contiguous() else grad.flatten(0, -2)
+        dx = aten("linear_input_gradient")(rows, weight) if wanted[0] else None
+        dweight = aten("linear_weight_gradient")(rows, x) if wanted[1] else None
+        if dx is not None and rows is not grad:
+            dx = dx.view(*grad.shape[:-1], -1)
+        return dx, dweight, grad.sum(self._rows) if wanted[2] else None
 
 
 class Convolution(LayerCall):
     operators = ("convolution", "convolution_backward", "_convolution", "cudnn_convolution")
-    autocast, is_separable = "narrow", True
+    autocast, is_separable, inputs = "narrow", True, 3
 
     def __init__(self, axes: int, transposed: bool, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> None:
         if transposed:
@@ -116,6 +104,8 @@ class Convolution(LayerCall):
 
 
 class Pooling(LayerCall):
+    inputs = 1
+
     def __init__(self, axes: int, is_maximum: bool, x: Tensor, *rest: Any) -> None:
         name = f"max_pool{axes}d_with_indices" if is_maximum else f"avg_pool{axes}d"
         self.operators = (name, f"{name}_backward")
@@ -139,6 +129,7 @@ class BatchNorm(LayerCall):
     """Where PyTorch would call cuDNN, that poses the same problems."""
 
     operators = ("native_batch_norm", "native_batch_norm_backward", "cudnn_batch_norm", "cudnn_batch_norm_backward")
+    inputs = 5
     varying = 6  # the momentum of a cumulative average
 
     def __init__(self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any) -> None:
@@ -163,7 +154,7 @@ class BatchNorm(LayerCall):
 
 
 class LayerNorm(LayerCall):
-    operators, autocast = ("native_layer_norm", "native_layer_norm_backward"), "f32"
+    operators, autocast, inputs = ("native_layer_norm", "native_layer_norm_backward"), "f32", 4
 
     def __init__(self, x: Tensor, row: Sequence[int], weight: Any, bias: Any, eps: float) -> None:
         _require(type(eps) is float)
@@ -182,7 +173,7 @@ class LayerNorm(LayerCall):
 
 
 class GroupNorm(LayerCall):
-    operators, autocast = ("native_group_norm", "native_group_norm_backward"), "f32"
+    operators, autocast, inputs = ("native_group_norm", "native_group_norm_backward"), "f32", 4
 
     def __init__(self, x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> None:
         _require(type(eps) is float and type(groups) is int and x.dim() > 1 and x.numel() > groups)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
@@ -46,6 +47,7 @@ _layers: dict[str, dict[torch.Size, tuple[Layer, ...]]] = {name: {} for name in 
 LOOKED_AT, _IDLE_CYCLE = 512, 8192
 _idle_calls = {name: [0] for name in _CALLS}
 _open: "Gates | None" = None
+_overrides = torch.library._impls
 
 
 def _gate(name: str) -> Callable[..., Any]:
@@ -84,7 +86,10 @@ class Gates:
     ) -> None:
         self.idle_step = int(hands_back)
         self._device, self._on_new_layer = device, on_new_layer
-        self._sites = {name: Site(it, getattr(torch, name, None) or overload(name)) for name, it in operators.items()}
+        self._sites = {
+            name: Site(it, it.adapter.pytorchs or getattr(torch, name, None) or overload(name))
+            for name, it in operators.items()
+        }
         self._switches = {name: _SWITCHES.get(kind, plain_switches) for kind, gated in GATED.items() for name in gated}
         self._all: deque[tuple[str, torch.Size, Layer]] = deque()  # the oldest first
         self._is_free = lru_cache(256)(self._is_free_now)
@@ -117,12 +122,14 @@ class Gates:
     def run(self, name: str, layer: Layer | None, arguments: Arguments) -> Tensor | None:
         """`layer` is the latest with such arguments. Gives None if PyTorch has to make the call."""
         function = getattr(functional, name)
-        if function is not _PYTORCHS[name] or is_transformed() or C._is_tracing():
+        if function is not _PYTORCHS[name] or forward_ad._current_level >= 0:
             return None
-        narrow = C.get_autocast_dtype(self._device) if C.is_autocast_enabled(self._device) else None
-        state = narrow, self._switches[name](narrow or arguments[0].dtype), len(torch.library._impls)
+        is_cast = C._is_any_autocast_enabled() and C.is_autocast_enabled(self._device)
+        narrow = C.get_autocast_dtype(self._device) if is_cast else None
+        state = narrow, self._switches[name](narrow or arguments[0].dtype), len(_overrides)
         if layer is None or layer.state != state:
-            layer = self._layer(name, arguments, state)
+            # A layer matches only under the modes that it was made under.
+            layer = None if is_transformed() or C._is_tracing() else self._layer(name, arguments, state)
         if layer is None:
             return None
         y = layer.run(function, arguments)
@@ -166,7 +173,7 @@ class Gates:
 
     def _call(self, name: str, *arguments: Any) -> LayerCall:
         call = _CALLS[name](*arguments)
-        if not self._is_free(name, call.operators, len(torch.library._impls)):
+        if not self._is_free(name, call.operators, len(_overrides)):
             raise NotServed("calls that another library has overridden")
         return call
 

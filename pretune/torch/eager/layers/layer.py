@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from copy import deepcopy
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,45 +12,29 @@ from torch.compiler import is_dynamo_compiling
 from pretune.torch.binding import OUT_OF_MEMORY
 from pretune.torch.eager.layers.calls import LayerCall
 from pretune.torch.eager.layers.casts import cast, is_cast
-from pretune.torch.internals import C, is_plain, is_transformed, is_under_hooks, tensor_guard
+from pretune.torch.eager.layers.matching import BackwardSite, matcher
+from pretune.torch.internals import C, is_plain, is_transformed, is_under_hooks
 from pretune.torch.sites.routes import Route
 from pretune.torch.sites.site import Arguments, Site
 
-_TOLLS_IN_TRAINING = 2.5  # for each pass, since autograd then runs in Python too
+_TOLLS_OF_AUTOGRAD = 0.5  # for running it in Python
 _MOST_BETWEEN_REVIEWS = 64  # calls, of a layer that is not served
 _TWINS = {"native_batch_norm": "cudnn_batch_norm", "native_batch_norm_backward": "cudnn_batch_norm_backward"}
-
-
-def _matcher(model: Arguments, places: list[int], varying: int | None) -> Callable[[Arguments], bool]:
-    """Tells calls with such arguments, under the same modes of the dispatcher. Every call of a layer runs it."""
-    absent = [place for place, each in enumerate(model) if each is None]  # comparing a tensor with None is slow
-    others = [place for place in range(len(model)) if place not in (*places, *absent, varying)]
-    tensors_of = itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
-    options_of = itemgetter(*others) if others else len
-    has_tensors, options = tensor_guard(*tensors_of(model)), deepcopy(options_of(model))
-    is_grad_enabled, records = C.is_grad_enabled, C.is_grad_enabled()
-
-    def matches(given: Arguments) -> bool:
-        for place in absent:
-            if given[place] is not None:
-                return False
-        return has_tensors(*tensors_of(given)) and is_grad_enabled() is records and options_of(given) == options
-
-    return matches
 
 
 class Layer:
     """It leaves its calls to PyTorch unless it is bound."""
 
     def __init__(self, arguments: Arguments, state: tuple[Any, ...], varying: int | None, *, frugal: bool) -> None:
-        """If `frugal`, its plans must save more of the GPU's time than serving them costs the host."""
+        """If `frugal`, serving it must gain time, the host's counted in."""
         self._places = [place for place, each in enumerate(arguments) if isinstance(each, Tensor)]
-        self.matches, self.state = _matcher(arguments, self._places, varying), state
+        self.matches, self.state = matcher(arguments, varying), state
         self.trains = C.is_grad_enabled() and any(arguments[place].requires_grad for place in self._places)
-        self._tolls = frugal * (_TOLLS_IN_TRAINING if self.trains else 1.0)
+        self._frugal = frugal
         self.passed = self.review_at = self._counted = 0  # calls that PyTorch made
         self._routes: list[tuple[Site, Route]] = []  # the forward pass's first
         self._casts: list[int] = []
+        self._backward_calls: dict[str, Callable[..., Any]] = {}
         self._is_served = False
 
     def bind(self, call: Callable[..., LayerCall], sites: Mapping[str, Site], arguments: Arguments, dtype: Any) -> None:
@@ -74,14 +56,14 @@ class Layer:
             arguments = list(arguments)
             for place in self._casts:
                 arguments[place] = cast(arguments[place], self._dtype)
-        results = self._site.serve(self._route, self.call.launched(*arguments), {})
+        results = self._site.serve(self._route, self.call.forward(*arguments), {})
         if results is None and not (self.trains and self.call.is_separable):
             return None
         if not self.trains:
-            return self.call.output(results)
-        if results is None and self._site.operator.under_override is None:
+            return results[0] if type(results) is tuple else results
+        if results is None and self._site.operator.counter.under_override is None:
             self._route.count()
-        y: Tensor = _record(self, (function, results), *arguments)
+        y: Tensor = _record((self, function, results, arguments), *arguments[: self.call.inputs])
         return y
 
     def settle(self) -> None:
@@ -90,7 +72,7 @@ class Layer:
         self._counted += calls
         for site, route in self._routes:
             twin = self._sites.get(_TWINS.get(site.operator.name, ""), site)
-            if site.operator.under_override is None or twin.operator.under_override is None:
+            if site.operator.counter.under_override is None or twin.operator.counter.under_override is None:
                 route.calls += calls
 
     def _review(self, arguments: Arguments) -> bool:
@@ -99,9 +81,9 @@ class Layer:
         if not self._routes:
             return False
         for site, route in self._routes:
-            if self.passed >= route.build_at:
+            if self.passed >= route.layers_build_at:
                 site.operator.router.build(route)
-            self.review_at = int(min(self.review_at, route.build_at))
+            self.review_at = int(min(self.review_at, route.layers_build_at))
         if self._route.wants_check or (self._lacks_backward and self._route.bound):
             with suppress(*OUT_OF_MEMORY):
                 self._look_ahead(self._as_if_cast(arguments))
@@ -109,7 +91,8 @@ class Layer:
         planned = [route for route in routes if route.serving or route.wants_check]
         if not planned or self._lacks_backward or not (self.call.is_separable or planned == routes):
             return False
-        pays = not self._tolls or sum(route.saved_us - self._tolls * route.toll_us for route in planned) > 0
+        gain_us = sum(route.gain_us if route in planned else -route.toll_us for route in routes)
+        pays = not self._frugal or gain_us > self.trains * _TOLLS_OF_AUTOGRAD * self._route.toll_us
         self._is_served = pays or any(route.must_stay or route.spared_build_us for route in planned)
         self.review_at = 0 if self._is_served else self.review_at
         return self._is_served
@@ -121,7 +104,7 @@ class Layer:
 
         def look_up(name: str, *given: Any) -> Any:
             found.append((self._sites[name], self._sites[name].route(given, {})))
-            return None if name == "mm" else (None, None, None)
+            return None, None, None
 
         with torch.no_grad():
             if self._route.wants_check:
@@ -131,15 +114,20 @@ class Layer:
             layouts = self._route.bound[0].results
             made = tuple(arguments[0].new_empty_strided(shape, strides, dtype=it) for shape, strides, it in layouts)
             results = made if len(made) > 1 else made[0]
-            grad, saved = self.call.output(results), self.call.saved(arguments, results)
+            grad, saved = made[0], self.call.saved(arguments, results)
             self.call.backward(lambda name: partial(look_up, name), wanted, grad, *saved)
         self._routes, self._lacks_backward = [self._routes[0], *found], False
+
+    def _backward_call(self, name: str) -> Callable[..., Any]:
+        if name not in self._backward_calls:
+            self._backward_calls[name] = BackwardSite(self._sites[name].operator, self._sites[name].original).call
+        return self._backward_calls[name]
 
     def _as_if_cast(self, arguments: Arguments) -> Arguments:
         return [each.to(self._dtype) if place in self._casts else each for place, each in enumerate(arguments)]
 
     def gradients(self, context: Any, grad: Tensor) -> Sequence[Tensor | None]:
-        wanted, sites = context.needs_input_grad[2:], self._sites
+        wanted, sites = context.needs_input_grad[1:], self._sites
         if is_dynamo_compiling() or type(grad) is not Tensor or is_transformed():
             return self.call.backward(lambda name: sites[name].original, wanted, grad, *context.saved_tensors)
         if not _engine.is_checkpoint_valid():  # only some inputs' gradients were asked for
@@ -148,7 +136,7 @@ class Layer:
         is_usual = is_plain(grad) and not C.is_grad_enabled() and not C._is_torch_function_mode_enabled()
         if is_usual and C._is_any_autocast_enabled():  # which would cast PyTorch's products
             is_usual = self._dtype is not None or not self.call.is_separable
-        aten = (lambda name: sites[name].call) if is_usual else (lambda name: sites[name].original)
+        aten = self._backward_call if is_usual else (lambda name: sites[name].original)
         return self.call.backward(aten, wanted, grad, *context.saved_tensors)
 
 
@@ -161,18 +149,21 @@ def _is_needed(node: Any) -> bool:
 
 class _Served(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(context: Any, layer: Layer, made: tuple[Callable[..., Tensor], Any], *arguments: Any) -> Any:
-        function, results = made
-        context.layer, context.count = layer, len(arguments)
+    def forward(context: Any, made: tuple[Layer, Callable[..., Tensor], Any, Arguments], *inputs: Any) -> Any:
+        layer, function, results, arguments = made
+        context.layer = layer
         context.set_materialize_grads(False)
         context.save_for_backward(*layer.call.saved(arguments, results))
-        return function(*arguments).detach() if results is None else layer.call.output(results)
+        if results is None:
+            return function(*arguments).detach()
+        return results[0] if type(results) is tuple else results
 
     @staticmethod
     def backward(context: Any, grad: Tensor | None) -> Any:
-        found = () if grad is None else context.layer.gradients(context, grad)
-        return None, None, *found, *[None] * (context.count - len(found))
+        layer = context.layer
+        return None, *([None] * layer.call.inputs if grad is None else layer.gradients(context, grad))
 
 
+_Served._backward_cls.apply = _Served.backward  # past a wrapper that only finds it
 _record = super(torch.autograd.Function, _Served).apply  # past the checks for transforms, under which no plan runs
 _engine = torch.autograd.Variable._execution_engine

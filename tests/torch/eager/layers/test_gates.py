@@ -486,20 +486,48 @@ def test_a_gate_with_nothing_to_serve_rests_and_looks_again(device, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("trains", "pytorch_us", "plan_us", "served"),
-    [(False, 20, 10, 0), (False, 40, 10, 1), (False, 400, 360, 1), (True, 40, 10, 0), (True, 80, 10, 2)],
+    ("trains", "pytorch_us", "plan_us", "planned", "served"),
+    [
+        (False, 20, 20, 1, 1),  # a tie spares the host
+        (False, 400, 400, 1, 0),  # but not where the GPU hides that
+        (False, 400, 360, 1, 1),
+        (False, 20, 21, 1, 0),
+        (True, 20, 10, 3, 3),
+        (True, 20, 10, 1, 0),  # PyTorch's part of the layer would be called through Python
+        (True, 120, 10, 1, 1),
+    ],
 )
-def test_a_layer_is_served_only_if_that_saves_more_than_it_costs_the_host(device, trains, pytorch_us, plan_us, served):
-    layer, x = nn.Linear(16, 24).to(device), drawn(device, 8, 16)
+def test_a_layer_is_served_if_that_gains_with_the_hosts_time(device, trains, pytorch_us, plan_us, planned, served):
+    layer, x = nn.Linear(16, 24, bias=False).to(device), drawn(device, 8, 16).requires_grad_()
 
     def program():
         return step(layer, x) if trains else torch.no_grad()(layer)(x)
 
-    keep(*winners(device, recorded(device, program)[1], float(plan_us), float(pytorch_us)))
+    keep(*winners(device, list(recorded(device, program)[1])[:planned], float(plan_us), float(pytorch_us)))
     pretune.torch.enable(device=device)
     through_gates_alone()
     program()
     assert pretune.torch.stats()["served"] == served
+
+
+def test_a_tie_is_not_served_where_an_override_would_cost_the_host_more(device):
+    a, b = drawn(device, 8, 16), drawn(device, 16, 24)
+    keep(*winners(device, recorded(device, lambda: a @ b)[1], 20.0, 20.0))
+    pretune.torch.enable(device=device)
+    a @ b
+    assert pretune.torch.stats() == {"served": 0, "passed": 1, "missed": 0, "handed_back": []}
+
+
+@pytest.mark.parametrize("view", [lambda dy: dy[:1].expand_as(dy), lambda dy: dy.mT.contiguous().mT, lambda dy: dy])
+@pytest.mark.parametrize("shape", [(8, 16), (2, 4, 16)])
+def test_a_linear_layer_takes_its_gradient_with_any_strides_and_then_with_others(device, shape, view):
+    def program():
+        torch.manual_seed(0)
+        layer, x, dy = nn.Linear(16, 24).to(device), drawn(device, *shape), drawn(device, *shape[:-1], 24)
+        inputs = x.requires_grad_(), *layer.parameters()
+        return [torch.autograd.grad(layer(x), inputs, each) for each in (dy, view(dy), dy)]
+
+    check(device, program, 9)
 
 
 def test_in_inference_the_overrides_leave_as_the_third_step_begins(device):
