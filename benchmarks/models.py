@@ -136,6 +136,9 @@ class Trainer:
         return (issued - start) * 1e3
 
     def step(self):
+        if getattr(self.model, "labels", True) is None:  # inference
+            self.model.run(self.x)
+            return
         self.optimizer.zero_grad()
         self.architectures.forward_and_backward(self.model, self.x)
         self.optimizer.step()
