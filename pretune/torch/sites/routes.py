@@ -8,6 +8,7 @@ from typing import Any
 from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
 from pretune.schema.plan import Composite
+from pretune.schema.problem import Problem
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Policy, Ranked, Record
 from pretune.schema.serving import (
@@ -53,6 +54,11 @@ class Route:
         return any(each.missed for each in self.bound)
 
     @property
+    def problems(self) -> list[Problem]:
+        """Those whose records it needs."""
+        return [each.problem for each in self.bound] + [each.unfused.problem for each in self.bound if each.unfused]
+
+    @property
     def must_stay(self) -> bool:
         return self.serving and any(each.must_stay for each in self.bound)
 
@@ -68,7 +74,8 @@ class Route:
     def pose(self, workspace_limit: int | None) -> None:
         if self._call and not self._posed:
             switches, self._posed = self._call.switches, True
-            policy = Policy(workspace_limit, switches.deterministic)
+            # Were a capture to refuse a fused plan, Inductor's kernel would first run, and time itself, inside it.
+            policy = Policy(workspace_limit, switches.deterministic, capturable=self._call.pointwise is not None)
             with suppress(BadInput, IndexError):
                 self.bound = [BoundProblem(posed, self._call.arguments, policy) for posed in self._call.posed()]
 
