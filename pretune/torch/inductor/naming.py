@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from pretune.schema.aten.fused import Pointwise
 from pretune.torch.inductor import sites
 from pretune.torch.inductor.attention import ATTENTION_OPERATORS
 from pretune.torch.internals import overload
@@ -67,7 +68,7 @@ def _hashed_apart(describe: Callable[..., None]) -> Callable[..., None]:
     def describe_with_sites(details: Any, *arguments: Any, **named: Any) -> None:
         describe(details, *arguments, **named)
         if sites.current:
-            details.pretune = version, sites.current.device
+            details.pretune = version, Pointwise._fields, sites.current.device
 
     return describe_with_sites
 

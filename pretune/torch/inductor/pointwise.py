@@ -4,7 +4,7 @@ Its body is read as a tree of tuples such as ("add", a, b), whose leaves are num
 """
 
 from functools import partial
-from math import pi, prod, sqrt
+from math import isfinite, pi, prod, sqrt
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -124,7 +124,7 @@ def _tree_of(call: Any, kernel: Any, graph: Any) -> Any:
 
 def _simplest(tree: Any, roundings: tuple[torch.dtype, ...]) -> Any:
     match tree:
-        case ("constant", value, dtype) if dtype in roundings:
+        case ("constant", value, dtype) if dtype in roundings and isfinite(value):
             return float(value)
         case ("to_dtype", x, dtype, *_) if dtype in roundings:
             return x

@@ -183,6 +183,7 @@ def test_which_kernels_are_taken_for_which_problems():
         (lambda y: functional.gelu(y, approximate="tanh"), Pointwise(activation="gelu")),
         (functional.gelu, None),
         (functional.relu6, None),
+        (lambda y: functional.leaky_relu(y, torch.inf), None),
         (lambda y: y + bias.view(8), None),  # along the width
         (lambda y: y + x.mT, None),
         (lambda y: y + y, None),
