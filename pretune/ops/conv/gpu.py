@@ -10,7 +10,6 @@ from pretune.ops.conv.kernels.depthwise.forward import KERNEL as DEPTHWISE
 from pretune.ops.conv.kernels.depthwise.tall_filter_gradient import KERNEL as DEPTHWISE_TALL_FILTER
 from pretune.ops.conv.kernels.depthwise_rows.filter_gradient import KERNEL as ROWS_FILTER
 from pretune.ops.conv.kernels.depthwise_rows.forward import KERNEL as ROWS
-from pretune.ops.conv.kernels.fused import KERNEL as FUSED
 from pretune.ops.conv.kernels.halo.filter_gradient import KERNEL as HALO_FILTER
 from pretune.ops.conv.kernels.halo.forward import KERNEL as HALO
 from pretune.ops.conv.kernels.thin.filter_gradient import KERNEL as THIN_FILTER
@@ -20,18 +19,7 @@ from pretune.schema.plan import (
     KernelPlan,
 )
 
-KERNELS = (
-    DEPTHWISE,
-    DEPTHWISE_TALL_FILTER,
-    DEPTHWISE_FILTER,
-    ROWS,
-    ROWS_FILTER,
-    HALO,
-    HALO_FILTER,
-    THIN,
-    THIN_FILTER,
-    FUSED,
-)
+KERNELS = (DEPTHWISE, DEPTHWISE_TALL_FILTER, DEPTHWISE_FILTER, ROWS, ROWS_FILTER, HALO, HALO_FILTER, THIN, THIN_FILTER)
 
 
 def _cudnn(backend: Any) -> Library[Any]:
