@@ -9,8 +9,8 @@ from pretune.schema.conv import DEFAULT_SLOPE, Conv
 from pretune.schema.gemm import EPILOGUES, Epilogue, Gemm
 from pretune.schema.problem import Problem
 
-# No record has the time of the compiler's kernel, so it is taken to be as short as any GPU could make it.
-_BYTES_PER_US, _LAUNCH_US = 8e6, 1.0
+# No record has the time of the compiler's kernel, so it is taken to be short. On an H200 they move 2.3 to 3.9 TB/s.
+_BYTES_PER_US, _LAUNCH_US = 5e6, 1.0
 _GEMM_EPILOGUES = {epilogue: name for name, epilogue in EPILOGUES.items()}
 
 
@@ -29,7 +29,7 @@ class Pointwise(NamedTuple):
         problem = self._problem(plain.problem)
         moved = problem.result.nbytes * (3 if self.residual else 2)
         moved -= 0 if self.norm_eps is None else 2 * problem.sources[1].nbytes
-        if moved <= 0:
+        if moved <= 0 or problem.sources[1].size >= 2**31:
             raise NotServed("batch norms that cost more to fold than to apply")
         reads = plain.reads | {"residual": (arguments + 1, problem.result.strides)}
         reads |= {"bias": (arguments, (1,))} if self.bias or self.folds else {}

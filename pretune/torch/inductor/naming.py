@@ -89,8 +89,7 @@ def _through_sites(kernel_of: Callable[[Any], str]) -> Callable[[Any], str]:
                 return kernel
             site = f"getattr(extern_kernels, {_site_name(_SITES[kernel], call, V.graph)!r}, {kernel})"
             if skip := getattr(call, "pretune_skip", None):
-                dtypes = [each and V.graph.get_dtype(each) for each in skip.found.buffers]
-                name = f"{_site_name(_SITES[kernel], call, V.graph, skip.found.pointwise, dtypes)}_{sites.FUSED}"
+                name = f"{_site_name(_SITES[kernel], call, V.graph, skip.found.described(V.graph))}_{sites.FUSED}"
                 return f"getattr(extern_kernels, {name!r}, lambda plain, *_: plain)({site}, {skip.arguments()})"
             return site
         except Exception as error:  # the graph must still compile
@@ -113,11 +112,11 @@ def _with_skips(write: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]
     @wraps(write)
     def write_with_skips(scheduler: Any, nodes: Any) -> None:
         try:
-            pairs = list(fusable(nodes, is_wanted)) if sites.current and _is_python(V.graph) else []
+            pairs = fusable(nodes, is_wanted) if sites.current and _is_python(V.graph) else []
         except Exception as error:  # the graph must still compile
             pairs = []
             warn(f"this PyTorch's Inductor is not as expected ({error})", "No plan is fused with a pointwise kernel")
-        with skipping(scheduler.get_backend(pairs[0][0].get_device()), pairs) if pairs else nullcontext():
+        with skipping(scheduler.get_backend(pairs[0].call.get_device()), pairs) if pairs else nullcontext():
             write(scheduler, nodes)
 
     return write_with_skips

@@ -27,6 +27,10 @@ class Recognised(NamedTuple):
     pointwise: Pointwise
     buffers: list[str | None]  # the residual and then the vectors, with None for those that it does not read
 
+    def described(self, graph: Any) -> Any:
+        """All that a site may take to be the same at every call."""
+        return self.pointwise, [each and graph.get_dtype(each) for each in self.buffers]
+
 
 def recognised(call: Any, kernel: Any, graph: Any) -> Recognised | None:
     """`kernel` is the buffer that Inductor computes from the result of `call`."""
@@ -39,9 +43,13 @@ def recognised(call: Any, kernel: Any, graph: Any) -> Recognised | None:
     tree, vectors["bias"] = _without(normed, "add", "vector")
     if tree != Load("result", call.get_name()) or not (fields or after or before or vectors["bias"]):
         return None
+    if "norm_eps" in fields and (own := call.inputs[2:]):  # on the CPU a convolution keeps its bias
+        if vectors["bias"] or own[0].codegen_reference() != own[0].get_name() or own[0].get_stride()[0] != 1:
+            return None
+        vectors["bias"] = own[0].get_name()
     residual = "after_activation" if after else "before_activation" if before else None
     converts = vectors["bias"] is not None and graph.get_dtype(vectors["bias"]) != call.get_dtype()
-    pointwise = Pointwise(bool(vectors["bias"]), residual=residual, folds=converts or "norm_eps" in fields, **fields)
+    pointwise = Pointwise(normed != tree, residual=residual, folds=converts or "norm_eps" in fields, **fields)
     return Recognised(pointwise, [after or before, *map(vectors.get, _VECTORS)])
 
 

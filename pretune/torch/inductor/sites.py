@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from pretune.torch.inductor.attention import ATTENTION_OPERATORS, AttentionSite
+from pretune.torch.inductor.folding import Folder
 from pretune.torch.inductor.fused import FusedSite
 from pretune.torch.inductor.line import LineSite
 from pretune.torch.internals import overload
@@ -14,13 +15,13 @@ from pretune.torch.sites.site import Operator
 
 PREFIX = "pretune__"  # of a site's name, which goes on with its kernel's name, "__", and a detail
 FIXED, TRAINING, FUSED = "fixed", "training", "fused"  # how a detail may begin, and end
+FOLDER = f"{PREFIX}folder__"  # and of the name of a site that folds several lines' batch norms
 _WITH_OUT = ("mm", "bmm", "addmm", "baddbmm", "bias_addmm", "_scaled_mm")
 _OPERATORS = ("convolution_backward", "_scaled_mm_v2", "_addmm_activation", *ATTENTION_OPERATORS)
 # By a site's name, what Inductor would call there.
 KERNELS = {name: f"extern_kernels.{name}" for name in ("convolution", *_WITH_OUT)} | {
     name: f"torch.ops.aten.{name}.default" for name in _OPERATORS
 }
-
 FUSABLE = ("extern_kernels.convolution", "extern_kernels.mm", "extern_kernels.addmm")
 
 current: "CompiledSites | None" = None
@@ -32,6 +33,8 @@ def operator_of(kernel: str) -> str:
 
 def find(kernels: Any, name: str) -> Callable[..., Any]:
     """The `__getattr__` of Inductor's `extern_kernels`. Where it raises, the code calls its own kernel."""
+    if current and name.startswith(FOLDER):
+        return current.keep(kernels, name, Folder())
     kernel, _, detail = name.removeprefix(PREFIX).rpartition("__")
     if not (current and name.startswith(PREFIX) and kernel in KERNELS):
         raise AttributeError(name)
@@ -68,6 +71,9 @@ class CompiledSites:
             original = overload(kernel) if kernel in _OPERATORS else getattr(kernels, kernel.removeprefix("bias_"))
             site = LineSite(self._operators[called], called, original, self._key, is_fixed=sizes == FIXED)
         call = partial(_add_bias, site.entry()) if kernel == "bias_addmm" else site.entry()
+        return self.keep(kernels, name, call)
+
+    def keep(self, kernels: Any, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
         setattr(kernels, name, call)
         self._added.append((kernels, name))
         return call

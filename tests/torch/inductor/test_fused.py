@@ -3,6 +3,7 @@
 import copy
 import re
 from ast import literal_eval
+from unittest import mock
 
 import pytest
 import torch
@@ -13,14 +14,15 @@ from torch._inductor.utils import get_code, run_and_get_code
 from torch.nn import functional
 
 import pretune.torch
-from pretune.backends.cuda.compiler import compile_source
-from pretune.backends.kernels.fold_norm import FoldNorm
+from pretune.backends.kernels.fold_norm import MOST_LAYERS, FoldNorms, Layer
 from pretune.schema.aten.fused import Pointwise
 from pretune.schema.between import covering
 from pretune.schema.plan import plan_id
 from pretune.torch import control
+from pretune.torch.inductor.folding import Folder
 from pretune.torch.internals import TORCH_DTYPES
 from tests.support import arrays
+from tests.support.programs import need_module
 from tests.support.pytorch import DEVICES, assert_same, recorded, through_gates_alone, winners
 from tests.support.ranges import tune_favouring
 from tests.support.tuning import keep, profiler_on, search
@@ -208,21 +210,52 @@ def test_which_kernels_are_taken_for_which_problems():
     assert found == [pointwise for _, pointwise in endings if pointwise]
 
 
-@pytest.mark.parametrize("filter_size", [0, 27, 64])
 @pytest.mark.parametrize("device", arrays.DEVICES)
-def test_the_kernel_that_folds_a_norm(device, filter_size):
-    step = FoldNorm("bf16", 40, filter_size, ("f16", "f32", "f32", None, "bf16"), 0.25)
-    step = step if filter_size else step._replace(vectors=("f32", None, None, None, None), eps=0.0)
-    on = "cpu" if device == "cpu" else "cuda"
-    w = torch.randn(40, filter_size, dtype=torch.bfloat16, device=on)
-    vectors = [dtype and torch.rand(40, device=on).to(TORCH_DTYPES[dtype]) for dtype in step.vectors]
-    folded = torch.empty_like(w), w.new_empty(40)
-    pointers = [0 if each is None else each.data_ptr() for each in (w, *folded, *vectors)]
+def test_the_kernel_that_folds_norms(device):
+    kinds = [
+        Layer("bf16", 40, 27, ("f16", "f32", "f32", None, "bf16"), 0.25),
+        Layer("f16", 300, 0, ("f32", None, None, None, None), 0.0),
+        Layer("f32", 70, 64, (None, "f32", "f32", "f32", None), 1e-5),
+    ]
+    step, on, tensors = FoldNorms(tuple((kinds * 14)[:MOST_LAYERS])), "cpu" if device == "cpu" else "cuda", []
+    for dtype, filters, filter_size, dtypes, _ in step.layers:
+        w = torch.randn(filters, filter_size, dtype=TORCH_DTYPES[dtype], device=on)
+        vectors = [own and torch.rand(filters, device=on).add(0.1).to(TORCH_DTYPES[own]) for own in dtypes]
+        tensors.append((w, *vectors, torch.empty_like(w), w.new_empty(filters)))
+    pointers = [0 if each is None else each.data_ptr() for some in tensors for each in some]
     profiler_on(device).backend.kernel(step, {}).launch(pointers, 0, 0)
-    bias, mean, variance, _, beta = (0 if each is None else each.double() for each in vectors)
-    scale = (variance + 0.25) ** -0.5 if filter_size else torch.ones_like(bias)
-    torch.testing.assert_close(folded, ((w * scale[:, None]).bfloat16(), ((bias - mean) * scale + beta).bfloat16()))
+    for layer, (w, *vectors, folded_w, folded_bias) in zip(step.layers, tensors, strict=True):
+        bias, mean, variance, gamma, beta = (
+            w.new_full([len(w)], absent).double() if each is None else each.double()
+            for each, absent in zip(vectors, (0, 0, 1, 1, 0), strict=True)
+        )
+        scale = gamma / (variance + layer.eps).sqrt()
+        torch.testing.assert_close(folded_w, (w * scale[:, None]).to(w.dtype))
+        torch.testing.assert_close(folded_bias, ((bias - mean) * scale + beta).to(w.dtype))
+    need_module("cuda.bindings")
+    from pretune.backends.cuda.compiler import compile_source
+
     assert compile_source(step.kernel().source, (9, 0))
+
+
+def test_norms_are_folded_together_except_across_what_may_change_their_weights():
+    layers = [nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), norm(8), nn.ReLU()).eval() for _ in range(5)]
+
+    def model(x):
+        x = layers[1](layers[0](x))
+        torch.ops.pretune_test.negate(layers[3][0].weight, x)
+        return layers[4][0](layers[3](layers[2](x)))
+
+    with torch.library._scoped_library("pretune_test", "DEF") as library, torch.no_grad():
+        library.define("negate(Tensor(a!) w, Tensor after) -> ()")
+        library.impl("negate", lambda w, after: (w.neg_(), None)[1], "CompositeExplicitAutograd")
+        x, compiled = torch.randn(4, 8, 8, 8).to(memory_format=torch.channels_last), torch.compile(model)
+        with_plans("cpu", recorded("cpu", lambda: compiled(x))[1])
+        with mock.patch.object(Folder, "fold", autospec=True, side_effect=Folder.fold) as fold:
+            ours = [compiled(x) for _ in range(2)]
+        assert [len(each.args[1]) for each in fold.call_args_list] == [1, 1, 1, 1, 2, 2]
+        pretune.torch.disable()
+        assert_same(ours, [model(x) for _ in range(2)], 1e-4)
 
 
 @pytest.mark.gpu

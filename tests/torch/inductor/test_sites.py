@@ -175,6 +175,15 @@ def test_a_dynamic_site_with_no_plan_looks_at_few_calls():
     assert pretune.torch.stats()["missed"] == 67
 
 
+def test_a_site_that_has_served_still_heeds_the_switches():
+    compiled, (a, b) = torch.compile(product), squares("cpu")
+    serve("cpu", lambda: compiled(a, b))
+    for precision, served in (("ieee", 2), ("tf32", 2), ("ieee", 3)):
+        torch.backends.cuda.matmul.fp32_precision = precision
+        assert_same(compiled(a, b), a.double().matmul(b.double()).float(), 1e-4)
+        assert pretune.torch.stats()["served"] == served
+
+
 def test_another_librarys_override_keeps_its_calls():
     compiled, (a, b) = torch.compile(product), squares("cpu")
     serve("cpu", lambda: compiled(a, b))
