@@ -127,7 +127,7 @@ def _is_python(graph: Any) -> bool:
 
 
 def _site_name(name: str, call: Any, graph: Any, *more: Any) -> str:
-    """Lines that make the same call share a site, in any graph."""
+    """Lines that make the same call share a site, in any graph. Any that differ in an option must not."""
     if unknown := set(call.kwargs) - {each.name for each in overload(sites.operator_of(name))._schema.arguments}:
         raise TypeError(f"it gives {name} {', '.join(sorted(unknown))}")
     tensors = [(each.get_dtype(), each.get_device(), each.get_size(), each.get_stride()) for each in call.inputs]

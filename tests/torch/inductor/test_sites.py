@@ -13,7 +13,7 @@ from torch.nn import functional
 import pretune.torch
 from pretune.torch import control
 from pretune.torch.inductor import naming
-from tests.support.pytorch import DEVICES, assert_same, recorded, through_gates_alone, winners
+from tests.support.pytorch import DEVICES, assert_same, recorded, serving, through_gates_alone, winners
 from tests.support.tuning import keep
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]  # torch.compile's own
@@ -173,6 +173,25 @@ def test_a_dynamic_site_with_no_plan_looks_at_few_calls():
     through_gates_alone()
     assert all(torch.equal(compiled(*pair), product(*pair)) for _ in range(200))
     assert pretune.torch.stats()["missed"] == 67
+
+
+def test_lines_that_differ_only_in_their_options_keep_their_own_plans():
+    x, *weights = (each.to(memory_format=torch.channels_last) for each in torch.randn(4, 8, 8, 3, 3))
+    weights, (a, b) = [each.requires_grad_() for each in weights], squares("cpu")
+
+    @torch.compile
+    def model(y=x):
+        for w, gap in zip(weights, (1, 1, 2), strict=True):  # the first needs no gradient of its input
+            y = functional.conv2d(y, w, padding=gap, dilation=gap)
+        return y, torch.addmm(a[0], a, b), torch.addmm(a[0], a, b, alpha=2)
+
+    def step():
+        return [(results := model(), torch.autograd.grad(results[0], weights, x)) for _ in range(2)]
+
+    with serving("cpu", step) as theirs:
+        through_gates_alone()
+        assert_same(step(), theirs, 1e-4)
+    assert pretune.torch.stats()["served"] == 2 * 7
 
 
 def test_a_site_that_has_served_still_heeds_the_switches():
