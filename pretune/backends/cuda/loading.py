@@ -2,9 +2,13 @@
 
 import ctypes
 import os
+import struct
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache, partial
+from itertools import count
+from operator import add, itemgetter
 from typing import Any
 
 import msgspec
@@ -49,30 +53,33 @@ class KernelFunction:
 
 
 class _LoadedKernel:
+    """All that a launch takes is packed once, but for the stream and the pointers, which are written in one go."""
+
     def __init__(self, launch: KernelLaunch, module: Module) -> None:
         self.module, function = module, module.function(launch.entry)
         if launch.shared_bytes > _SHARED_WITHOUT_ASKING:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call(cu.cuFuncSetAttribute(function, limit, launch.shared_bytes))
-        self._values: list[Any] = [
-            ctypes.c_uint64() if isinstance(each, Pointer) else ctypes.create_string_buffer(each.data)
-            for each in launch.arguments
+        pointers = [each for each in launch.arguments if isinstance(each, Pointer)]
+        self.bases = itemgetter(*(-1 if each.operand is None else each.operand for each in pointers), -1)
+        self.offsets = [each.offset for each in pointers]
+        # A CUlaunchConfig, which ends with the stream and a list of attributes that is empty, and then the pointers.
+        shape, rest = struct.pack("7I4x", *launch.grid, *launch.block, launch.shared_bytes), f"Q16x{len(pointers)}Q"
+        config = ctypes.create_string_buffer(shape, len(shape) + struct.calcsize(rest))
+        self.pack = partial(struct.Struct(rest).pack_into, config, len(shape))
+        words = count(ctypes.addressof(config) + len(config) - 8 * len(pointers), 8)
+        self._scalars = [
+            None if isinstance(each, Pointer) else ctypes.create_string_buffer(each.data) for each in launch.arguments
         ]
-        self._pointers = [
-            (value, each.operand, each.offset)
-            for value, each in zip(self._values, launch.arguments, strict=True)
-            if isinstance(each, Pointer)
-        ]
-        self._addresses = _addresses([ctypes.addressof(value) for value in self._values])
-        self._parameters = ctypes.addressof(self._addresses)
-        self._shape = (function, *launch.grid, *launch.block, launch.shared_bytes)
+        addresses = _addresses([next(words) if each is None else ctypes.addressof(each) for each in self._scalars])
+        handle = ctypes.c_void_p(int(function))
+        self.launch = partial(_launcher(), ctypes.byref(config), handle, ctypes.byref(addresses), None)
 
-    def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        for value, operand, offset in self._pointers:
-            value.value = (workspace if operand is None else pointers[operand]) + offset
-        (status,) = cu.cuLaunchKernel(*self._shape, stream, self._parameters, 0)
-        if status:
-            raise CudaError(status)
+
+@cache
+def _launcher() -> Any:
+    """With packed arguments it takes the host 4 us, and cuda-bindings' cuLaunchKernel 7."""
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
 
 
 class ProgramExecutable(Executable):
@@ -83,8 +90,11 @@ class ProgramExecutable(Executable):
         self._kernels = [_LoadedKernel(launch, module(launch.code)) for launch in program.launches]
 
     def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
+        bases = (*pointers, workspace)
         for kernel in self._kernels:
-            kernel.launch(pointers, workspace, stream)
+            kernel.pack(stream, *map(add, kernel.bases(bases), kernel.offsets))
+            if status := kernel.launch():
+                raise CudaError(cu.CUresult(status))
 
     def code(self) -> Code:
         loaded = zip(self._program.launches, self._kernels, strict=True)

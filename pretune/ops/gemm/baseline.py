@@ -16,6 +16,10 @@ def calls(problem: Gemm, tensors: dict[str, Tensor]) -> list[Callable[[], Any]]:
     epilogue, bias = EPILOGUES[problem.epilogue], tensors.get("bias")
     a, b, d = (tensors[name][0] if problem.batch == 1 else tensors[name] for name in "abd")
     activated, batched = epilogue.activation != "identity", problem.batch > 1
+    if problem.epilogue == "bgrada" and not (
+        batched or problem.accumulate or problem.out_dtype or problem.dtype in FP8
+    ):
+        return [lambda: (torch.mm(a, b, out=d), a.sum(1))]  # as a linear layer's backward pass has it
     if epilogue.aux or epilogue.gradient_of or (batched and problem.fused) or (epilogue.bias and problem.accumulate):
         return []
     if problem.dtype in FP8:
