@@ -80,13 +80,16 @@ class Layer:
         self.review_at = self.passed + min(_MOST_BETWEEN_REVIEWS, 4 * max(0, self.passed - 1))
         if not self._routes:
             return False
+        if self._lacks_backward and self._route.bound:
+            with suppress(*OUT_OF_MEMORY):
+                self._look_ahead(self._as_if_cast(arguments))
         for site, route in self._routes:
             if self.passed >= route.layers_build_at:
                 site.operator.router.build(route)
             self.review_at = int(min(self.review_at, route.layers_build_at))
-        if self._route.wants_check or (self._lacks_backward and self._route.bound):
-            with suppress(*OUT_OF_MEMORY):
-                self._look_ahead(self._as_if_cast(arguments))
+        if self._route.wants_check:
+            with suppress(*OUT_OF_MEMORY), torch.no_grad():
+                self._route.check(self.call.forward(*self._as_if_cast(arguments)), {})
         routes = [route for _, route in self._routes]
         planned = [route for route in routes if route.serving or route.wants_check]
         if not planned or self._lacks_backward or not (self.call.is_separable or planned == routes):
@@ -98,7 +101,7 @@ class Layer:
         return self._is_served
 
     def _look_ahead(self, arguments: Arguments) -> None:
-        """Check the forward pass's route, and find the backward pass's, on tensors that hold no values."""
+        """Find the backward pass's routes, on tensors that hold no values."""
         wanted = [isinstance(each, Tensor) and each.requires_grad for each in arguments]
         found: list[tuple[Site, Route]] = []
 
@@ -107,10 +110,6 @@ class Layer:
             return None, None, None
 
         with torch.no_grad():
-            if self._route.wants_check:
-                self._route.check(self.call.forward(*arguments), {})
-            if not (self._lacks_backward and self._route.bound):
-                return
             layouts = self._route.bound[0].results
             made = tuple(arguments[0].new_empty_strided(shape, strides, dtype=it) for shape, strides, it in layouts)
             results = made if len(made) > 1 else made[0]

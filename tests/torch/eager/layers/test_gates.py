@@ -493,6 +493,7 @@ def test_a_gate_with_nothing_to_serve_rests_and_looks_again(device, monkeypatch)
         (False, 400, 360, 1, 1),
         (False, 20, 21, 1, 0),
         (True, 20, 10, 3, 3),
+        (True, 10, 10, 3, 0),  # autograd in Python costs what three ties spare
         (True, 20, 10, 1, 0),  # PyTorch's part of the layer would be called through Python
         (True, 120, 10, 1, 1),
     ],
