@@ -43,7 +43,7 @@ class Installation:
             operator.counter = self.operators.get(operator.adapter.stands_for, operator)
         self._hand_back = HandBack(lambda: self.gates.settle(), allowed=hands_back)
         self.gates: Gates = Gates(self.operators, device, self._hand_back.note_new_layer, hands_back=hands_back)
-        self.gates.install()  # for a recording too, or the steps after it would be compiled again
+        self.gates.install()
         self.overrides = self._hand_back.overrides = [
             _OVERRIDES.get(name, Override)(operator, device, self._hand_back.note_call)
             for name, operator in self.operators.items()
@@ -71,7 +71,7 @@ class Installation:
         for operator in self.operators.values():
             operator.is_on = on
         self._hand_back.switch(on=on)
-        self.gates.switch(on=on and not self.recorder)  # which sees every call in the overrides
+        self.gates.switch(on=on)
 
     def settle(self) -> list[Route]:
         self.gates.settle()

@@ -57,5 +57,6 @@ class Adapter(NamedTuple):
     context: Callable[..., dict[str, Any]] = lambda *arguments: {}  # what else the ATen table is told of a call
     # For a call that only a gate makes, and that ATen's table therefore lacks:
     stands_for: str = ""  # the operator that PyTorch calls instead, whose override counts it
+    replaces: str = ""  # the call that it does the work of, and more; it gives None where it has no plan
     pose: Callable[..., list[CallBinding]] | None = None
     pytorchs: PyTorchKernel | None = None

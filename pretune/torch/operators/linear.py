@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from pretune.schema.aten import CallBinding, TensorMeta, gemm
@@ -50,6 +51,12 @@ def _weight_gradient(tf32: bool, grad: TensorMeta, x: TensorMeta) -> list[CallBi
     return _pose(tf32, grad, x, None, (grad.shape[-1], x.shape[-1]), "a")
 
 
+def _weight_and_bias_gradients(tf32: bool, grad: TensorMeta, x: TensorMeta) -> list[CallBinding]:
+    (plain,) = _weight_gradient(tf32, grad, x)
+    returns = plain.returns | {"bias_grad": packed(grad.shape[-1:], grad.dtype)}
+    return [CallBinding(replace(plain.problem, epilogue="bgrada"), plain.reads, returns)]
+
+
 def _adapter(stands_for: str, pose: Any, pytorchs: Any) -> Adapter:
     def signature(*tensors: Tensor | None) -> Any:
         return whole_signature(*tensors), PRODUCT.switches(tensors[0].dtype)  # type: ignore[union-attr]
@@ -63,5 +70,8 @@ ADAPTERS = {
     "linear_input_gradient": _adapter("mm", _input_gradient, torch.matmul),
     "linear_weight_gradient": _adapter(
         "mm", _weight_gradient, lambda grad, x: torch.mm(grad.flatten(0, -2).t(), x.flatten(0, -2))
+    ),
+    "linear_weight_and_bias_gradients": _adapter("mm", _weight_and_bias_gradients, lambda grad, x: None)._replace(
+        replaces="linear_weight_gradient"
     ),
 }

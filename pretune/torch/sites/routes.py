@@ -59,6 +59,10 @@ class Route:
         return [each.problem for each in self.bound] + [each.unfused.problem for each in self.bound if each.unfused]
 
     @property
+    def is_planned(self) -> bool:
+        return self.serving or self.wants_check
+
+    @property
     def must_stay(self) -> bool:
         return self.serving and any(each.must_stay for each in self.bound)
 

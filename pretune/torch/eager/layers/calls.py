@@ -73,9 +73,11 @@ class Linear(LayerCall):
         x, weight = saved[::2] if torch.is_grad_enabled() else saved[1::2]
         rows = grad if grad.is_contiguous() else grad.flatten(0, -2)
         dx = aten("linear_input_gradient")(rows, weight) if wanted[0] else None
-        dweight = aten("linear_weight_gradient")(rows, x) if wanted[1] else None
         if dx is not None and rows is not grad:
             dx = dx.view(*grad.shape[:-1], -1)
+        if wanted[1] and wanted[2] and (both := aten("linear_weight_and_bias_gradients")(rows, x)):
+            return dx, *both
+        dweight = aten("linear_weight_gradient")(rows, x) if wanted[1] else None
         return dx, dweight, grad.sum(self._rows) if wanted[2] else None
 
 

@@ -33,6 +33,7 @@ class Layer:
         self._frugal = frugal
         self.passed = self.review_at = self._counted = 0  # calls that PyTorch made
         self._routes: list[tuple[Site, Route]] = []  # the forward pass's first
+        self._fused: list[tuple[Site, Route]] = []  # each may replace one of those, and its lack is no miss
         self._casts: list[int] = []
         self._backward_calls: dict[str, Callable[..., Any]] = {}
         self._is_served = False
@@ -50,7 +51,9 @@ class Layer:
     def run(self, function: Callable[..., Tensor], arguments: Arguments) -> Tensor | None:
         """None if PyTorch has to make the call. Checkpointing repeats a call under hooks, and needs the same saved
         tensors whether or not a plan has come since, so those calls are always PyTorch's."""
-        if not (self._is_served or self._review(arguments)) or (self.trains and is_under_hooks()):
+        if not (self._is_served or self._review(arguments)):
+            return self._recorded(function, arguments) if self._fused and self._route.on_call else None
+        if self.trains and is_under_hooks():
             return None
         if self._casts:
             arguments = list(arguments)
@@ -83,15 +86,18 @@ class Layer:
         if self._lacks_backward and self._route.bound:
             with suppress(*OUT_OF_MEMORY):
                 self._look_ahead(self._as_if_cast(arguments))
-        for site, route in self._routes:
+        if self._route.on_call:  # a recording, which sees the calls in the overrides
+            self.review_at = 0
+            return False
+        for site, route in (*self._routes, *self._fused):
             if self.passed >= route.layers_build_at:
                 site.operator.router.build(route)
             self.review_at = int(min(self.review_at, route.layers_build_at))
         if self._route.wants_check:
             with suppress(*OUT_OF_MEMORY), torch.no_grad():
                 self._route.check(self.call.forward(*self._as_if_cast(arguments)), {})
-        routes = [route for _, route in self._routes]
-        planned = [route for route in routes if route.serving or route.wants_check]
+        routes = self._best_routes()
+        planned = [route for route in routes if route.is_planned]
         if not planned or self._lacks_backward or not (self.call.is_separable or planned == routes):
             return False
         gain_us = sum(route.gain_us if route in planned else -route.toll_us for route in routes)
@@ -100,14 +106,34 @@ class Layer:
         self.review_at = 0 if self._is_served else self.review_at
         return self._is_served
 
+    def _best_routes(self) -> list[Route]:
+        routes, self._backward_calls = {site.operator.name: route for site, route in self._routes}, {}
+        for site, fused in self._fused:
+            plain = routes[site.operator.adapter.replaces]
+            if fused.is_planned and fused.gain_us >= plain.gain_us * plain.is_planned:
+                routes[site.operator.adapter.replaces] = fused
+            else:
+                self._backward_calls[site.operator.name] = site.original
+        return list(routes.values())
+
+    def _recorded(self, function: Callable[..., Tensor], arguments: Arguments) -> Tensor:
+        """PyTorch's call. No override sees the fused problems, so they are counted here if a backward pass comes."""
+        y = function(*arguments)
+        for _, route in () if is_under_hooks() else self._fused:
+            y.register_hook(lambda _, count=route.on_call: count and count())
+        return y
+
     def _look_ahead(self, arguments: Arguments) -> None:
         """Find the backward pass's routes, on tensors that hold no values."""
         wanted = [isinstance(each, Tensor) and each.requires_grad for each in arguments]
         found: list[tuple[Site, Route]] = []
+        fused: list[tuple[Site, Route]] = []
 
         def look_up(name: str, *given: Any) -> Any:
-            found.append((self._sites[name], self._sites[name].route(given, {})))
-            return None, None, None
+            site = self._sites[name]
+            is_fused = bool(site.operator.adapter.replaces)
+            (fused if is_fused else found).append((site, site.route(given, {})))
+            return None if is_fused else (None, None, None)
 
         with torch.no_grad():
             layouts = self._route.bound[0].results
@@ -115,7 +141,7 @@ class Layer:
             results = made if len(made) > 1 else made[0]
             grad, saved = made[0], self.call.saved(arguments, results)
             self.call.backward(lambda name: partial(look_up, name), wanted, grad, *saved)
-        self._routes, self._lacks_backward = [self._routes[0], *found], False
+        self._routes, self._fused, self._lacks_backward = [self._routes[0], *found], fused, False
 
     def _backward_call(self, name: str) -> Callable[..., Any]:
         if name not in self._backward_calls:

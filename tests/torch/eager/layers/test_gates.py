@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import pretune.torch
+from pretune.torch import control
 from pretune.torch.eager.layers import gates
 from tests.support.pytorch import DEVICES, assert_same, recorded, through_gates_alone, winners
 from tests.support.ranges import made_up
@@ -509,6 +510,26 @@ def test_a_layer_is_served_if_that_gains_with_the_hosts_time(device, trains, pyt
     through_gates_alone()
     program()
     assert pretune.torch.stats()["served"] == served
+
+
+@pytest.mark.parametrize(("fused_us", "is_fused"), [(300.0, True), (391.0, False), (None, False)])
+def test_a_bias_gradient_is_fused_where_that_saves_more_and_is_no_miss_without_a_plan(device, fused_us, is_fused):
+    def program():
+        torch.manual_seed(0)
+        return step(nn.Linear(16, 24).to(device), drawn(device, 2, 4, 16).requires_grad_())
+
+    theirs, problems = recorded(device, program)
+    (fused,) = (problem for problem in problems if problem.epilogue == "bgrada")
+    keep(*winners(device, problems.keys() - {fused}), *winners(device, [fused] * bool(fused_us), fused_us, 400.0))
+    enable(device)
+    assert_same(program(), theirs, 2e-4)
+    assert pretune.torch.stats() == {"served": 3, "passed": 0, "missed": 0, "handed_back": []}
+    assert any("bgrada" in line for line in control.current.counts.plans_used()) == is_fused
+
+
+def test_a_fused_gradient_is_recorded_only_if_a_backward_pass_comes(device):
+    layer = nn.Linear(16, 24).to(device)
+    assert [problem.epilogue for problem in recorded(device, lambda: layer(drawn(device, 8, 16)))[1]] == ["bias"]
 
 
 def test_a_tie_is_not_served_where_an_override_would_cost_the_host_more(device):
