@@ -172,9 +172,7 @@ def _show_parts(parts: StepTime, unit: str, *, per_step: bool) -> None:
     table = Table(heading, Column(justify="right"), Column(justify="right"), "", box=None, pad_edge=False)
     for name, part in named.items():
         saved = f", saving {parts.saved_ms:,.3f} ms" if part is parts.made_faster and part.problems else ""
-        table.add_row(
-            name, f"{part.ms:,.3f} ms", share(part.ms, whole_ms or 1), counted(part.problems, "problem") + saved
-        )
+        table.add_row(name, f"{part.ms:,.3f} ms", share(part.ms, whole_ms), counted(part.problems, "problem") + saved)
     if (rest_ms := parts.not_covered_ms) is not None:
         table.add_row(
             "not covered",

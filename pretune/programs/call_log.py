@@ -10,7 +10,7 @@ import threading
 from array import array
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -34,9 +34,9 @@ class CallLog:
         self._adding = threading.Lock()
         self._failed = False
 
-    def count(self, problem: Problem) -> None:
+    def count(self, problem: Problem, name: str = "") -> None:
         """Raises OSError once, when there is no room for another problem. Those that it has are still counted."""
-        if slot := self._slots.get(problem) or self._add(problem):
+        if slot := self._slots.get(problem) or self._add(problem, name):
             self._counts[slot] += 1
 
     def set_steps(self, steps: int, marker: str) -> None:
@@ -45,11 +45,11 @@ class CallLog:
             self._marker = marker
             self._counts[1:_HEADER_SLOTS] = array("Q", marker.encode()[:_MARKER_BYTES].ljust(_MARKER_BYTES))
 
-    def _add(self, problem: Problem) -> int | None:
+    def _add(self, problem: Problem, name: str) -> int | None:
         with self._adding:
             if problem not in self._slots and not self._failed:
                 try:
-                    self._slots[problem] = self._append(problem)
+                    self._slots[problem] = self._append(problem, name)
                 except OSError:
                     self._failed = True
                     with suppress(OSError):
@@ -57,7 +57,7 @@ class CallLog:
                     raise
             return self._slots.get(problem)
 
-    def _append(self, problem: Problem) -> int:
+    def _append(self, problem: Problem, name: str) -> int:
         if len(self._slots) >= MOST_PROBLEMS:
             raise OSError(f"a process records at most {MOST_PROBLEMS:,} problems")
         slot = _HEADER_SLOTS + len(self._slots)
@@ -70,7 +70,7 @@ class CallLog:
             # On a full disk this fails with an error, where the first write through the map would be a SIGBUS.
             os.pwrite(file.fileno(), bytes(8), 8 * slot)
         with self._path.with_suffix(".problems").open("ab") as file:
-            file.write(msgspec.json.encode(problem_fields(problem)) + b"\n")
+            file.write(msgspec.json.encode([problem_fields(problem), name]) + b"\n")
         return slot
 
 
@@ -79,6 +79,7 @@ class LoggedCalls:
     calls: Counter[Problem]
     steps: int = 0  # unknown
     marker: str = ""
+    names: dict[Problem, str] = field(default_factory=dict)
 
 
 def read_call_logs(folder: Path) -> list[LoggedCalls]:
@@ -88,7 +89,8 @@ def read_call_logs(folder: Path) -> list[LoggedCalls]:
         lines = path.read_bytes().split(b"\n")[:-1]  # the last may be cut off
         with path.with_suffix(".counts").open("rb") as file:
             counts = array("Q", file.read(8 * (_HEADER_SLOTS + len(lines))))
-        problems = (as_problem(msgspec.json.decode(line)) for line in lines)
-        calls = +Counter(dict(zip(problems, counts[_HEADER_SLOTS:], strict=True)))
-        logs.append(LoggedCalls(calls, counts[0], counts[1:_HEADER_SLOTS].tobytes().decode(errors="ignore").strip()))
+        names = {as_problem(fields): name for fields, name in map(msgspec.json.decode, lines)}
+        calls = +Counter(dict(zip(names, counts[_HEADER_SLOTS:], strict=True)))
+        marker = counts[1:_HEADER_SLOTS].tobytes().decode(errors="ignore").strip()
+        logs.append(LoggedCalls(calls, counts[0], marker, names))
     return [log for log in logs if log.calls]

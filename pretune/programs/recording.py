@@ -18,7 +18,8 @@ class RecordedRun:
     stepping: list[LoggedCalls]  # the processes whose steps are known
     outside_steps: set[Problem]  # posed by any other process
     incomplete: bool
-    processes: int = 1
+    processes: int
+    names: dict[Problem, str]
 
     @property
     def steps(self) -> int:
@@ -31,9 +32,9 @@ def collect(folder: Path) -> RecordedRun:
     for log in logs:
         calls.update(log.calls)
     outside_steps = {problem for log in logs if not log.steps for problem in log.calls}
-    return RecordedRun(
-        calls, [log for log in logs if log.steps], outside_steps, (folder / INCOMPLETE).exists(), len(logs)
-    )
+    names = {problem: name for log in logs for problem, name in log.names.items() if name}
+    stepping = [log for log in logs if log.steps]
+    return RecordedRun(calls, stepping, outside_steps, (folder / INCOMPLETE).exists(), len(logs), names)
 
 
 def write_recording(run: RecordedRun, path: Path) -> Path | None:
@@ -48,5 +49,6 @@ def write_recording(run: RecordedRun, path: Path) -> Path | None:
     with replacing(path) as file:
         for problem, count in run.calls.items():
             line = problem_fields(problem) | {"count": count} | (stepless if problem in run.outside_steps else span)
+            line |= {"name": run.names[problem]} if problem in run.names else {}
             file.write(msgspec.json.encode(line) + b"\n")
     return kept

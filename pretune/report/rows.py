@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from pretune.report.results import Result
-from pretune.schema.problem import describe_problem, moved_bytes, problem_fields, problem_key
+from pretune.schema.problem import ALTERNATIVE, describe_problem, moved_bytes, problem_fields, problem_key
 from pretune.workloads import Item
 
 _FIGURES = (
@@ -31,6 +31,8 @@ class Row(msgspec.Struct, kw_only=True):
     @property
     def calls(self) -> float:
         """Calls per step if steps are known, else all counted calls. Every sum weighs the row by this."""
+        if self.name == ALTERNATIVE:
+            return 0
         return self.count if self.per_step is None else self.per_step
 
 

@@ -6,6 +6,7 @@ from pretune.cache.reading import PlanReader
 from pretune.jobs.needs import serves_pytorch
 from pretune.producer.estimate import Estimator
 from pretune.programs.handover import DeviceTime
+from pretune.schema.problem import ALTERNATIVE
 from pretune.schema.record import Record
 from pretune.schema.serving import serving
 from pretune.workloads import Workload
@@ -28,6 +29,7 @@ def step_time(plans: PlanReader, target_id: str, workload: Workload, profiled: D
     """The profiler's time for the covered operators is shared out by the problems' stored or estimated times."""
     faster, at_limit, not_tuned, saved_ms = Part(), Part(), Part(), 0.0
     estimator, calls = Estimator.of(plans, target_id), workload.calls
+    calls |= {item.problem: 0 for item in workload.items if item.name == ALTERNATIVE}
     for problem, found in zip(calls, plans.answers(target_id, list(calls)), strict=True):
         if isinstance(found, Record) and serves_pytorch(found):
             served = serving(found)

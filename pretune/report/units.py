@@ -24,7 +24,7 @@ def figure(value: float) -> str:
 
 def share(part: float, whole: float) -> str:
     """Never 0% for some, nor 100% for less than all."""
-    text = f"{part / whole:.0%}"
+    text = f"{part / (whole or 1):.0%}"
     return "under 1%" if text == "0%" and part else "over 99%" if text == "100%" and part < whole else text
 
 

@@ -19,6 +19,8 @@ Problem = Exact | Span
 
 OPS: dict[str, type[Exact]] = {kind.op: kind for kind in get_args(Exact)}
 SMALL_PROBLEM = Gemm(dtype="f32", m=64, n=48, k=32)  # every healthy device can tune it
+# A recording's name for a problem that may replace another of its problems, and which sums therefore leave out.
+ALTERNATIVE = "fused alternative"
 ANNOTATIONS = ("name", "count", "steps", "processes", "per_step")  # what a workload says about a problem
 _DEFAULTS = {op: {field.name: field.default for field in msgspec.structs.fields(kind)} for op, kind in OPS.items()}
 

@@ -10,7 +10,7 @@ from multiprocessing import util
 from typing import Any
 
 from pretune.schema.aten import attention, cross_entropy
-from pretune.schema.problem import Problem
+from pretune.schema.problem import ALTERNATIVE, Problem
 from pretune.torch.eager.attention.override import AttentionOverride
 from pretune.torch.eager.composite import CompositeOverride
 from pretune.torch.eager.hand_back import HandBack
@@ -28,7 +28,7 @@ TICK_S = 1.0
 RETRY_TICKS = 10
 _OVERRIDES = {attention.NAME: AttentionOverride, cross_entropy.NAME: CompositeOverride}
 
-MakeCounter = Callable[[Sequence[Problem]], Callable[[], None]]  # gives what to run at each call that poses these
+MakeCounter = Callable[[Sequence[Problem], str], Callable[[], None]]  # gives what to run at each call that poses these
 
 
 class Installation:
@@ -114,7 +114,8 @@ class Installation:
             atexit.register(self.close)
         route = self.router.route(name, arguments, named, pose_now=self.recorder is not None)
         if self.recorder and route.bound:
-            route.on_call = self.recorder([each.problem for each in route.bound])
+            is_fused = route.bound[0].unfused or ADAPTERS[name].replaces
+            route.on_call = self.recorder([each.problem for each in route.bound], ALTERNATIVE if is_fused else "")
         return route
 
     def _summary(self) -> list[str]:

@@ -16,13 +16,13 @@ class Recorder:
         self._logs: dict[int, CallLog] = {}  # by process, since a forked child shares its parent's map
         self._has_enough = False
 
-    def counter(self, problems: Sequence[Problem]) -> Callable[[], None]:
+    def counter(self, problems: Sequence[Problem], name: str = "") -> Callable[[], None]:
         """A function to run at each call that poses these problems."""
 
         def count() -> None:
             for problem in () if self._has_enough else problems:
                 try:
-                    self._log().count(problem)
+                    self._log().count(problem, name)
                 except OSError as error:
                     warn(f"cannot record in {self._folder}: {error.strerror or error}", "New problems are left out")
 
