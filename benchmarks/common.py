@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import cache
 
 
 def parser_for(doc):
@@ -19,6 +20,7 @@ def pretune_output(*arguments, env=None, check=True):
     return subprocess.run(pretune_command(*arguments), env=env, text=True, stdout=subprocess.PIPE, check=check).stdout
 
 
+@cache
 def gpu_target():
     """The first GPU's target id. Ask before any timing, since this opens the GPU in another process."""
     return pretune_output("target").strip()
