@@ -118,7 +118,7 @@ class Executor:
                 continue
             try:
                 workspace = allocate(choice.workspace_bytes) if choice.workspace_bytes else 0
-                if self.launch(choice, pointers, workspace, stream, policy.capturable):
+                if self.launch(choice, pointers, workspace, stream, capturing=policy.capturable):
                     break
             except MemoryError:  # the moment's fault and not the plan's, so only this call takes a leaner one
                 undo()
@@ -136,7 +136,7 @@ class Executor:
             self.source.note_miss(problem)
         choice._has_run = True
 
-    def launch(self, choice: Choice, pointers: Sequence[int], workspace: int, stream: int, capturing: bool) -> bool:
+    def launch(self, choice: Choice, pointers: Sequence[int], workspace: int, stream: int, *, capturing: bool) -> bool:
         """Returns False, having done nothing, if a capture is under way and this plan would spoil it."""
         with self.launching:
             if capturing:

@@ -77,11 +77,8 @@ def is_worth_serving(ranked: Ranked, baseline: Baseline) -> bool:
         return True
     if baseline.compiled and (ranked.attachment or not ranked.compiled) and is_no_worse(ranked, baseline):
         return True
-    return lead_us(ranked, baseline) > margin_us(baseline) and holds_when_flushed(ranked, baseline)
-
-
-def holds_when_flushed(ranked: Ranked, baseline: Baseline) -> bool:
-    return baseline.flushed_us - ranked.flushed_us > -margin_us(baseline)
+    margin = margin_us(baseline)
+    return lead_us(ranked, baseline) > margin and baseline.flushed_us - ranked.flushed_us > -margin
 
 
 def is_no_worse(ranked: Ranked, baseline: Baseline) -> bool:

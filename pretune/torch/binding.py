@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, starmap
-from math import gcd
+from math import gcd, prod
 from operator import itemgetter
 from typing import Any
 
@@ -21,6 +21,7 @@ from pretune.torch.internals import TORCH_DTYPES, C, allocator, scratch_allocato
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 SHORT_OF_MEMORY_S = 10.0  # failing to allocate empties PyTorch's cache and waits for the GPU, so it is not tried often
 
+_SMALL_BYTES = 32 << 10
 _storage_address = C._data_address
 _written_address = Tensor.data_ptr  # which gives a copy-on-write tensor memory of its own
 address_of = getattr(Tensor, "const_data_ptr", _written_address)
@@ -34,7 +35,9 @@ class BoundProblem:
         self.relaid: dict[int, tuple[int, ...]] = {}  # arguments to copy first, as PyTorch would, and to what strides
         operands = self.problem.operands()
         self._read = [posed.reads[each.name][0] for each in operands if each.name in posed.reads]
-        self._made, made = self.results[: len(operands) - len(self._read)], count(len(self._read) - len(operands))
+        self._others, made = self.results[1 : len(operands) - len(self._read)], count(len(self._read) - len(operands))
+        self._are_others_small = sum(prod(shape) * dtype.itemsize for shape, _, dtype in self._others) <= _SMALL_BYTES
+        self._unused: tuple[Tensor, ...] = ()
         # It picks the operands from the arguments, followed by the results.
         self._pick = itemgetter(*(posed.reads[it.name][0] if it.name in posed.reads else next(made) for it in operands))
         updates = any(each.role == "inout" and each.name in posed.reads for each in operands)
@@ -47,6 +50,7 @@ class BoundProblem:
                 if not operand._replace(shape=given.shape, strides=strides).laid_out_as(given.strides):
                     self.relaid[place] = strides
         self.choice: Choice | None = None
+        self._plain: Choice | None = None  # one that has run, and needs neither workspace nor replays
         self.missed = self.in_range = False
         self.saved_us = self.baseline_us = 0.0
         self.must_stay = policy.deterministic  # PyTorch's own call would be wrong, or not repeat our results
@@ -58,29 +62,42 @@ class BoundProblem:
         self._executor, self._acceptable = executor, acceptable
         self._stream: Callable[[], int] = partial(C._cuda_getCurrentRawStream, index) if device == "cuda" else int
         self.empty, (self._borrow, self._return) = allocator(device), scratch_allocator(device)
-        self._new = partial(self.empty, *self._made[0]) if len(self._made) == 1 else self._new_results
+        self._new = partial(self.empty, *self.results[0])
         self._choose()
 
-    def run(self, arguments: Sequence[Any], out: Tensor | None = None, scalars: Sequence[int] = ()) -> Any:
+    def run(
+        self, arguments: Sequence[Any], out: Tensor | None = None, scalars: Sequence[int] = (), whole: bool = True
+    ) -> Any:
         """The result, a tuple if there are several, or None, with nothing written, if PyTorch has to make the call.
-        `scalars` are the problem's, as words."""
+        `scalars` are the problem's, as words. Unless `whole`, only the first of several results may be used."""
         choice = self.choice
         if choice is None or (self._short_until and self.is_short_of_memory):
             return None
         try:
+            stream = self._stream()
             if self.relaid:
                 arguments = tuple(starmap(self.laid_out, enumerate(arguments)))
-            if out is None:
-                made = self._new()
-            else:
+            if out is not None:
                 _written_address(made := out)
                 if _storage_address(out) in [_storage_address(arguments[place]) for place in self._read]:
                     return None  # they may overlap, and each kernel has its own result then
-            pointers = [
-                *map(self._address_of, self._pick((*arguments, *made) if type(made) is tuple else (*arguments, made)))
-            ]
-            if not gcd(*pointers) & 15 and self.launch(choice, [*pointers, *scalars] if scalars else pointers):
+            elif not self._others:
+                made = self._new()
+            elif whole or stream or not self._are_others_small:
+                made = self._new(), *starmap(self.empty, self._others)
+            else:  # work on the default stream is in order and in no graph, so all calls can write the same tensors
+                self._unused = self._unused or tuple(starmap(self.empty, self._others))
+                made = self._new(), *self._unused
+            tensors = self._pick((*arguments, *made) if type(made) is tuple else (*arguments, made))
+            pointers = [*map(self._address_of, tensors)]
+            if gcd(16, *pointers) != 16:
+                return None
+            pointers += scalars
+            if choice is self._plain and not stream and self._executor.backend.has_whole_device(0):
+                with self._executor.launching:  # all that `launch` would come to
+                    choice._executable.launch(pointers, 0, 0)
                 return made
+            return made if self.launch(choice, pointers) else None
         except OUT_OF_MEMORY:
             self.note_short_of_memory()
         except PlanError as error:
@@ -93,14 +110,14 @@ class BoundProblem:
         backend, capturing = executor.backend, stream != 0 and C._cuda_isCurrentStreamCapturing()
         if not backend.has_whole_device(0 if capturing else stream):
             return False
-        if choice._has_run and not (capturing or choice.workspace_bytes):
-            return executor.launch(choice, pointers, 0, stream, False)
         before = backend.relax()  # or loading code and taking memory could spoil another thread's capture
         try:
             if choice.workspace_bytes and not workspace:
                 workspace = borrowed = self._borrow(choice.workspace_bytes, stream)
-            choice._has_run = executor.launch(choice, pointers, workspace, stream, capturing)
-            return choice._has_run
+            launched = executor.launch(choice, pointers, workspace, stream, capturing=capturing)
+            if launched and choice is self.choice and not choice.workspace_bytes and executor.replays is None:
+                self._plain = choice
+            return launched
         finally:
             if borrowed:
                 self._return(borrowed)
@@ -129,9 +146,6 @@ class BoundProblem:
             return once.new_empty_strided(once.shape, strides).copy_(once)
         finally:
             backend.restore(before)
-
-    def _new_results(self) -> Any:
-        return tuple(starmap(self.empty, self._made))
 
     def _choose(self) -> None:
         self.choice = None

@@ -63,28 +63,25 @@ class Router:
         range may hold them."""
         devices = {each.device for each in (*arguments, *named.values()) if isinstance(each, Tensor)}
         is_ours = [each.type for each in devices] == [self._device]
-        route = Route(AtenCall(name, arguments, named) if is_ours else None, arguments[0].get_device())
+        route = Route(AtenCall(name, arguments, named) if is_ours else None, arguments[0].get_device(), self._frugal)
         with self._contained():
             executor = self.executors.get(route.index)
             if self.waits or pose_now or (executor and executor.source.families):
                 route.pose(self._limit)
                 route.check(arguments, named)
             if self.waits:
-                self._resolve(route, frugal=self._frugal)
+                self._resolve(route, defer=True)
             elif executor and route.bound and executor.fetch_from_ranges(route.problems):
-                route.resolve(executor, self._device, frugal=self._frugal)  # a size may come only once
+                route.resolve(executor, self._device, defer=True)  # a size may come only once
             else:
                 self.resolve_soon(route)
         return route
 
     def build(self, route: Route) -> None:
         """The plans that were not worth building at the route's first call."""
-        route.build_at, route.layers_build_at, route.takes_ties = inf, inf, True
-        if self.waits or all(each.in_range for each in route.bound):
-            with self._contained():
-                self._resolve(route)
-        else:
-            self.resolve_soon(route)
+        route.build_at = inf
+        with self._contained():
+            self._resolve(route)
 
     def resolve_soon(self, route: Route) -> None:
         if self._fetcher is None:
@@ -127,10 +124,10 @@ class Router:
             elif (misses := misses + 1) % _MISSES_IN_A_ROW == 0:
                 self._closing.wait(_REST_S)
 
-    def _resolve(self, route: Route, timeout_s: float | None = None, *, frugal: bool = False) -> None:
+    def _resolve(self, route: Route, timeout_s: float | None = None, *, defer: bool = False) -> None:
         if route.bound and (executor := self._executor(route.index)):
             executor.forget([each.problem for each in route.bound if each.missed])
-            route.resolve(executor, self._device, timeout_s, frugal=frugal)
+            route.resolve(executor, self._device, timeout_s, defer=defer)
 
     @contextmanager
     def _contained(self) -> Iterator[None]:

@@ -7,14 +7,12 @@ from typing import Any
 
 from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
-from pretune.schema.plan import Composite
 from pretune.schema.problem import Problem
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Policy, Ranked, Record
 from pretune.schema.serving import (
     admitted,
     baseline_of,
-    holds_when_flushed,
     is_no_worse,
     is_worth_serving,
     unfused_baseline,
@@ -24,27 +22,31 @@ from pretune.torch.operators import ADAPTERS, AtenCall
 
 _USUAL_BUILD_US = 1e6  # PyTorch's, where it compiles and a record does not say
 _RANGE_BUILD_US = 500.0  # the host's time for building a range's plan at one size
-# What an override, or a plan of several steps, adds to a call's host time, and the share of that which any other plan
-# takes off at a layer. Both count the less the longer the GPU works, and not at all from the last on.
-_TOLL_US, _SPARED_SHARE, _HIDDEN_US = 20.0, 0.15, 200.0
+_OVERRIDE_US = 20.0  # what an override adds to a call's host time
+_HIDDEN_SHARE = 0.2  # of the GPU's time for a call, which the host is taken to have to spare
+_CALLS_OF_A_SIZE = 10_000  # over which a spared build is spread, unless the size is one of a range
+
+
+def toll_us(host_us: float, gpu_us: float) -> float:
+    """What a program loses by so much more host time, at a call for which the GPU works so long."""
+    return max(0.0, host_us - _HIDDEN_SHARE * gpu_us)
 
 
 class Route:
     """It is posed and resolved on any thread, and checked on one that holds the call's tensors, in either order."""
 
-    def __init__(self, call: AtenCall | None, index: int) -> None:
-        """`call` is None for calls that PyTorch always makes."""
-        self._call, self.index = call, index
+    def __init__(self, call: AtenCall | None, index: int, frugal: bool) -> None:
+        """`call` is None for calls that PyTorch always makes. If `frugal`, a plan has to repay its host time."""
+        self._call, self.index, self.frugal = call, index, frugal
         self.bound: list[BoundProblem] = []
         self.serving = self.pending = self.wants_check = False
         self.on_call: Callable[[], None] | None = None  # a recording's counter
         self.dispatch: Any = None  # attention's
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self.build_at = inf  # the number of calls at which a plan that was not worth building yet is
-        self.layers_build_at = inf  # the same for a layer, which is also served by plans that only tie on the GPU
-        self.takes_ties = False
-        # For a call: what its plans save the GPU, the same with the host's time counted in, and an override's cost.
-        self.saved_us, self.gain_us, self.toll_us = 0.0, 0.0, _TOLL_US
+        self.baseline_us = self.saved_us = 0.0  # of the GPU's time for a call
+        self.worth_us = 0.0  # the saving, with a share of any build that is spared
+        self.toll_us = _OVERRIDE_US
         self.spared_build_us = 0.0  # what PyTorch would spend compiling, once
         self._reported = (0, 0)
         self._posed = self._checked = False
@@ -60,11 +62,14 @@ class Route:
 
     @property
     def is_planned(self) -> bool:
-        return self.serving or self.wants_check
+        return self.serving or self.wants_check or self.build_at < inf
 
     @property
     def must_stay(self) -> bool:
         return self.serving and any(each.must_stay for each in self.bound)
+
+    def repays(self, host_us: float) -> bool:
+        return not self.frugal or self.must_stay or self.worth_us > toll_us(host_us, self.baseline_us)
 
     def count(self) -> None:
         self.calls += 1
@@ -89,15 +94,15 @@ class Route:
             adapter, matches = ADAPTERS[self._call.name], False
             with suppress(RuntimeError):  # it refuses the call, and will say so
                 matches = adapter.matches_pytorch(*arguments, **named)
-            self.bound = self.bound if matches else []
+            if not matches:
+                self.bound, self.build_at = [], inf
         self._checked = True
         self._decide()
 
-    def resolve(self, executor: Executor, device: str, timeout_s: float | None = None, *, frugal: bool = False) -> None:
-        """Look the problems up, and build their plans if one of them has beaten PyTorch's own call. If `frugal`, a size
-        in a range, which may never come again, waits until its calls have forgone as much time as its build takes."""
+    def resolve(self, executor: Executor, device: str, timeout_s: float | None = None, *, defer: bool = False) -> None:
+        """Look the problems up, and build their plans if one of them has beaten PyTorch's own call. With `defer`, a
+        size in a range, which may never come again, waits until a site has forgone as much as its build takes."""
         bound, better, baseline_us, spared_us = self.bound, False, 0.0, 0.0
-        has_steps, level = False, 0
         offers: dict[BoundProblem, list[Ranked]] = {}
         for each, found in zip(bound, executor.fetch([each.problem for each in bound], timeout_s), strict=True):
             if not isinstance(found, Record):
@@ -120,26 +125,21 @@ class Route:
                 each.must_stay |= baseline.wrong
                 spared_us += (baseline.build_us or _USUAL_BUILD_US) * baseline.compiled
                 better |= is_worth_serving(plans[0], baseline)
-                has_steps |= isinstance(plans[0].plan, Composite)
-                level += holds_when_flushed(plans[0], baseline)
-        self.toll_us = _TOLL_US * max(0.0, 1 - baseline_us / _HIDDEN_US)
-        self.gain_us = sum(each.saved_us for each in offers) + self.toll_us * (-1 if has_steps else _SPARED_SHARE)
-        ties = level == len(bound) and self.toll_us > 0 < self.gain_us
-        due = 0.0
-        if frugal and not spared_us and all(each.in_range and not each.must_stay for each in offers):
-            build_us = 0.0 if self._call and ADAPTERS[self._call.name].plans_each_size else _RANGE_BUILD_US
-            due = build_us / self.gain_us - 1 if self.gain_us > 0 else inf
-        builds = (better or (ties and self.takes_ties)) and self.calls >= due
-        self.build_at = due if better and not builds else inf
-        self.layers_build_at = due if (better or ties) and not builds else inf
-        self.spared_build_us = spared_us
+        in_range = all(each.in_range for each in offers)
+        self.baseline_us, self.toll_us = baseline_us, toll_us(_OVERRIDE_US, baseline_us)
+        self.saved_us, self.spared_build_us = sum(each.saved_us for each in offers) * better, spared_us
+        self.worth_us, self.build_at = self.saved_us + spared_us / (1 if in_range else _CALLS_OF_A_SIZE), inf
+        if better and defer and self.frugal and in_range and not any(each.must_stay for each in offers):
+            is_free = self._call and ADAPTERS[self._call.name].plans_each_size
+            self.build_at, better = 0 if is_free else _RANGE_BUILD_US / max(1.0, self.worth_us) - 1, False
         # Once a call is served, an equal plan for its other gradient is cheaper than a second trip through PyTorch.
-        for each, acceptable in offers.items() if builds else ():
+        for each, acceptable in offers.items() if better else ():
             each.serve_with(executor, acceptable, device, self.index)
         self._decide()
 
     def _decide(self) -> None:
         planned = any(each.choice for each in self.bound)
-        self.saved_us = sum(each.saved_us for each in self.bound if each.choice)
+        if self.build_at == inf:
+            self.saved_us = sum(each.saved_us for each in self.bound if each.choice)
         self.wants_check = planned and not self._checked
         self.serving = planned and self._checked

@@ -74,15 +74,18 @@ class Site:
             route.count()
         return self.original(*arguments, **named)
 
+    def prepare(self, route: Route, arguments: Arguments, named: Named) -> bool:
+        """Build and check the route's plans if that is due, and tell whether it is serving."""
+        if route.calls >= route.build_at:
+            self.operator.router.build(route)
+        if route.wants_check:
+            route.check(arguments, named)
+        return route.serving
+
     def serve(self, route: Route, arguments: Arguments, named: Named) -> Any:
         """Launch the route's plan and count the call, or else do neither and give None."""
-        if not route.serving:
-            if route.wants_check:
-                route.check(arguments, named)
-            if route.calls >= route.build_at:
-                self.operator.router.build(route)
-            if not route.serving:
-                return None
+        if not (route.serving or self.prepare(route, arguments, named)):
+            return None
         pytorchs = self.operator.under_override or self.original
         if route.index >= 0 and C._cuda_getDevice() != route.index:
             with torch.cuda.device(route.index):
@@ -90,8 +93,6 @@ class Site:
         else:
             result = self._serve(route.bound, pytorchs, arguments, named)
         if result is not None:
-            route.calls += 1
+            route.count()
             route.served += 1
-            if route.on_call:
-                route.on_call()
         return result

@@ -65,8 +65,8 @@ def test_a_new_size_is_built_once_its_calls_have_forgone_as_much_as_that_takes(t
     pretune.torch.enable(device="cpu")
     assert served_of(GREAT, range(100, 140)) == 40
     assert served_of(SLIGHT, range(100, 120)) == 0
-    assert served_of(SLIGHT, [200] * 60) == 21
-    assert pretune.torch.stats() == {"served": 61, "passed": 59, "missed": 0, "handed_back": []}
+    assert served_of(SLIGHT, [200] * 60) == 11
+    assert pretune.torch.stats() == {"served": 51, "passed": 69, "missed": 0, "handed_back": []}
 
 
 def test_every_size_is_built_at_once_where_the_kernels_must_not_change(two_ranges):

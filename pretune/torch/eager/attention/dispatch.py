@@ -21,6 +21,7 @@ from pretune.torch.sites.routes import Route
 
 # It takes q, k, v, mask, dropout, causal and scale, and gives y, or None if PyTorch has to make the call.
 Kernel = Callable[..., Tensor | None]
+_HOST_US = (40.0, 180.0)  # that serving a call adds, in inference and in training
 
 
 class AttentionDispatch:
@@ -31,6 +32,7 @@ class AttentionDispatch:
         self.awaited = 0  # calls that checkpointing has yet to repeat, with the same kernel
         self.run: Hashable | None = None  # signatures that have the same one may share a dispatch, which has no plan
         self.visits: Visits | None = None  # of its family, if PyTorch would give the call to cuDNN
+        self._is_one_of_many = False
         self._choice: Choice | None = None
         self._planned: Kernel | None = None
         q, k, _, mask, dropout, causal, scale = arguments
@@ -57,6 +59,8 @@ class AttentionDispatch:
     def decide(self, route: Route) -> None:
         bound = route.bound[0] if route.bound else None
         choice = bound.choice if bound and route.serving and not self.run and not bound.is_short_of_memory else None
+        if not (route.repays(_HOST_US[self.training]) or self._is_one_of_many or (bound and bound.in_range)):
+            choice = None
         if choice is not self._choice:
             self._choice, self._planned = choice, self._kernel_of(route, choice) if choice else None
         self.kernel = self._planned

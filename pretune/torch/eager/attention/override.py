@@ -37,8 +37,7 @@ class AttentionOverride(CompositeOverride):
 
     def run(self, route: Route, arguments: Arguments, named: Named) -> Any:
         route.count()
-        if route.wants_check:
-            route.check(arguments, named)
+        self.prepare(route, arguments, named)
         dispatch: AttentionDispatch = route.dispatch
         if dispatch.visits:
             dispatch.visits.note_call(dispatch)

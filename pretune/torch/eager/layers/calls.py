@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pretune.schema.aten import NotServed
+from pretune.schema.operation import scalar_words
 from pretune.schema.tensor import LAYOUTS, layout_strides
 
 Aten = Callable[[str], Callable[..., Any]]  # gives the operator of a name
@@ -24,6 +25,8 @@ class LayerCall:
     autocast: ClassVar[str | None] = None  # if it casts, to what: its "narrow" type, or "f32"
     is_separable: ClassVar[bool] = False  # PyTorch can make one of the passes at its usual speed, and a plan another
     inputs: ClassVar[int]  # so many arguments come up to the last that may have a gradient
+    host_us: ClassVar[float] = 6.0  # that serving it adds in inference
+    scalars: Sequence[int] | None = ()  # the forward problem's, as words; None if they vary
     varying: ClassVar[int | None] = None  # the place of an argument that decides no problem
 
     def forward(self, *arguments: Any) -> tuple[Any, ...]:
@@ -131,12 +134,13 @@ class BatchNorm(LayerCall):
     """Where PyTorch would call cuDNN, that poses the same problems."""
 
     operators = ("native_batch_norm", "native_batch_norm_backward", "cudnn_batch_norm", "cudnn_batch_norm_backward")
-    inputs = 5
+    inputs, host_us = 5, 0.0
     varying = 6  # the momentum of a cumulative average
 
     def __init__(self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any) -> None:
         self._training, _, self._eps = rest
         _require(type(self._training) is bool and type(self._eps) is float and self._eps > 0)
+        self.scalars = None if self._training else scalar_words((self._eps, 0.0))
         _require(x.dim() > 1 and x.numel() > x.shape[1] and (self._training or mean is not None))
         _require(not any(each is not None and each.requires_grad for each in (mean, variance)))
         # For any other strides, those of the result depend on whether cuDNN is called.
@@ -160,7 +164,7 @@ class LayerNorm(LayerCall):
 
     def __init__(self, x: Tensor, row: Sequence[int], weight: Any, bias: Any, eps: float) -> None:
         _require(type(eps) is float)
-        self._row = _each_axis(row, len(row))
+        self._row, self.scalars = _each_axis(row, len(row)), scalar_words((eps, 0.0))
 
     def forward(self, x: Tensor, row: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, ...]:
         return x, self._row, weight, bias, eps
@@ -181,6 +185,7 @@ class GroupNorm(LayerCall):
         _require(type(eps) is float and type(groups) is int and x.dim() > 1 and x.numel() > groups)
         _require(x.stride() == layout_strides(x.shape, LAYOUTS[0]) and (weight is not None or bias is None))
         self._sizes, self._eps = (*x.shape[:2], prod(x.shape[2:]), groups), eps
+        self.scalars = scalar_words((eps, 0.0))
 
     def forward(self, x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> tuple[Any, ...]:
         return x, weight, bias, *self._sizes, eps

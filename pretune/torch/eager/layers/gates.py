@@ -39,7 +39,7 @@ from pretune.torch.sites.site import MOST_ROUTES, Arguments, Operator, Site, are
 _CALLS = {name: call for gated in GATED.values() for name, call in gated.items()}
 _MODULES = [getattr(torch.nn.modules, name) for name in GATED]
 _PYTORCHS = {name: getattr(functional, name) for name in _CALLS}
-_SWITCHES = {"linear": gemm_switches, "conv": conv_switches}
+_SWITCHES = {"linear": gemm_switches} | dict.fromkeys(GATED["conv"], conv_switches)
 _USUAL_KEYS = C.DispatchKeySet(C.DispatchKey.BackendSelect).add(C.DispatchKey.ADInplaceOrView)
 
 _layers: dict[str, dict[torch.Size, tuple[Layer, ...]]] = {name: {} for name in _CALLS}  # by the input's shape
@@ -50,15 +50,26 @@ _open: "Gates | None" = None
 _overrides = torch.library._impls
 
 
+def _autocast_dtype(device: str) -> torch.dtype | None:
+    return C.get_autocast_dtype(device) if C.is_autocast_enabled(device) else None
+
+
 def _gate(name: str) -> Callable[..., Any]:
-    layers, in_mode = _layers[name], C._is_torch_function_mode_enabled
-    idle = _idle_calls[name]
+    layers, in_mode, functions, pytorchs = (
+        _layers[name],
+        C._is_torch_function_mode_enabled,
+        vars(functional),
+        _PYTORCHS[name],
+    )
+    idle, switches = _idle_calls[name], _SWITCHES.get(name, plain_switches)
 
     @hidden_from_dynamo
     def gate(*arguments: Any, **named: Any) -> Any:
-        if is_dynamo_compiling() or not _open:
+        """It is all one function, since between two kernels each further one costs a microsecond or so."""
+        if is_dynamo_compiling() or not (gates := _open):
             return getattr(functional, name)(*arguments, **named)
-        idle[0] = calls = (idle[0] + _open.idle_step) % _IDLE_CYCLE
+        idle[0] = calls = (idle[0] + gates.idle_step) % _IDLE_CYCLE
+        function = functions[name]
         if calls < LOOKED_AT and type(x := arguments[0]) is Tensor and not (in_mode() or x.is_nested):
             given = (*arguments, *named.values()) if named else arguments
             for layer in layers.get(x.shape, ()):
@@ -68,10 +79,15 @@ def _gate(name: str) -> Callable[..., Any]:
                 layer = None
             if layer and layer.passed < layer.review_at:
                 layer.passed += 1
-            elif (gates := _open) and (y := gates.run(name, layer, given)) is not None:
-                idle[0] = 0
-                return y
-        return getattr(functional, name)(*arguments, **named)
+            elif function is pytorchs and forward_ad._current_level < 0:
+                narrow = _autocast_dtype(gates.device) if C._is_any_autocast_enabled() else None
+                state = narrow, switches(narrow or x.dtype), len(_overrides)
+                if (layer and layer.state == state) or (layer := gates.layer(name, given, state)):
+                    if (y := layer.run(function, given)) is not None:
+                        idle[0] = 0
+                        return y
+                    layer.passed += 1
+        return function(*arguments, **named) if named else function(*arguments)
 
     return scripted_as(gate, _PYTORCHS[name])
 
@@ -85,12 +101,11 @@ class Gates:
         self, operators: Mapping[str, Operator], device: str, on_new_layer: Callable[[], None], *, hands_back: bool
     ) -> None:
         self.idle_step = int(hands_back)
-        self._device, self._on_new_layer = device, on_new_layer
+        self.device, self._on_new_layer = device, on_new_layer
         self._sites = {
             name: Site(it, it.adapter.pytorchs or getattr(torch, name, None) or overload(name))
             for name, it in operators.items()
         }
-        self._switches = {name: _SWITCHES.get(kind, plain_switches) for kind, gated in GATED.items() for name in gated}
         self._all: deque[tuple[str, torch.Size, Layer]] = deque()  # the oldest first
         self._is_free = lru_cache(256)(self._is_free_now)
         for name, layers in _layers.items():
@@ -119,25 +134,10 @@ class Gates:
         for _, _, layer in list(self._all):
             layer.settle()
 
-    def run(self, name: str, layer: Layer | None, arguments: Arguments) -> Tensor | None:
-        """`layer` is the latest with such arguments. Gives None if PyTorch has to make the call."""
-        function = getattr(functional, name)
-        if function is not _PYTORCHS[name] or forward_ad._current_level >= 0:
+    def layer(self, name: str, arguments: Arguments, state: tuple[Any, ...]) -> Layer | None:
+        """It matches later calls only under the modes of this one."""
+        if is_transformed() or C._is_tracing():
             return None
-        is_cast = C._is_any_autocast_enabled() and C.is_autocast_enabled(self._device)
-        narrow = C.get_autocast_dtype(self._device) if is_cast else None
-        state = narrow, self._switches[name](narrow or arguments[0].dtype), len(_overrides)
-        if layer is None or layer.state != state:
-            # A layer matches only under the modes that it was made under.
-            layer = None if is_transformed() or C._is_tracing() else self._layer(name, arguments, state)
-        if layer is None:
-            return None
-        y = layer.run(function, arguments)
-        if y is None:
-            layer.passed += 1
-        return y
-
-    def _layer(self, name: str, arguments: Arguments, state: tuple[Any, ...]) -> Layer | None:
         layers, shape = _layers[name], arguments[0].shape
         known = layers.get(shape, ())
         layer = next((each for each in known if each.state == state and each.matches(arguments)), None)
@@ -146,10 +146,10 @@ class Gates:
             if not (are_plain(map(type, arguments)) and all(map(is_plain, tensors))):
                 return None
             varying = BatchNorm.varying if name == "batch_norm" else None
-            layer = Layer(arguments, state, varying, frugal=bool(self.idle_step))
+            layer = Layer(arguments, state, varying)
             if not layer.matches(arguments):  # as with one tensor in two places
                 return None
-            if all(each.device.type == self._device for each in tensors) and _is_dispatched_as_usual(layer.trains):
+            if all(each.device.type == self.device for each in tensors) and _is_dispatched_as_usual(layer.trains):
                 with suppress(BadInput, RuntimeError, TypeError, ValueError):  # PyTorch has its own words for those
                     layer.bind(partial(self._call, name), self._sites, arguments, self._cast_to(name, state[0]))
                 self._on_new_layer()
@@ -165,7 +165,7 @@ class Gates:
         policy = call.autocast
         if narrow is None or policy == "narrow":
             return narrow
-        if not C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{self._device.upper()}"):
+        if not C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{self.device.upper()}"):
             return None
         if policy is None:
             raise NotServed("calls that autocast casts in an unknown way")
@@ -178,7 +178,7 @@ class Gates:
         return call
 
     def _is_free_now(self, name: str, operators: tuple[str, ...], _overrides_so_far: int) -> bool:
-        function, key = _PYTORCHS[name], self._device.upper()
+        function, key = _PYTORCHS[name], self.device.upper()
         if (function.__module__ or "").partition(".")[0] != "torch" or hasattr(function, "__wrapped__"):
             return False
         names = (name, f"{name}.input", *operators)

@@ -3,21 +3,24 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from math import ceil, inf
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from pretune.torch.binding import OUT_OF_MEMORY
-from pretune.torch.eager.layers.calls import LayerCall
+from pretune.torch.eager.layers.calls import Aten, LayerCall
 from pretune.torch.eager.layers.casts import cast, is_cast
-from pretune.torch.eager.layers.matching import BackwardSite, matcher
+from pretune.torch.eager.layers.matching import Matcher, matcher
 from pretune.torch.internals import C, is_plain, is_transformed, is_under_hooks
-from pretune.torch.sites.routes import Route
+from pretune.torch.sites.routes import Route, toll_us
 from pretune.torch.sites.site import Arguments, Site
 
-_TOLLS_OF_AUTOGRAD = 0.5  # for running it in Python
+_TRAINING_US = 100.0  # of host time that serving adds to both passes, since autograd then runs in Python
 _MOST_BETWEEN_REVIEWS = 64  # calls, of a layer that is not served
 _TWINS = {"native_batch_norm": "cudnn_batch_norm", "native_batch_norm_backward": "cudnn_batch_norm_backward"}
 
@@ -25,18 +28,17 @@ _TWINS = {"native_batch_norm": "cudnn_batch_norm", "native_batch_norm_backward":
 class Layer:
     """It leaves its calls to PyTorch unless it is bound."""
 
-    def __init__(self, arguments: Arguments, state: tuple[Any, ...], varying: int | None, *, frugal: bool) -> None:
-        """If `frugal`, serving it must gain time, the host's counted in."""
+    def __init__(self, arguments: Arguments, state: tuple[Any, ...], varying: int | None) -> None:
         self._places = [place for place, each in enumerate(arguments) if isinstance(each, Tensor)]
         self.matches, self.state = matcher(arguments, varying), state
         self.trains = C.is_grad_enabled() and any(arguments[place].requires_grad for place in self._places)
-        self._frugal = frugal
         self.passed = self.review_at = self._counted = 0  # calls that PyTorch made
         self._routes: list[tuple[Site, Route]] = []  # the forward pass's first
         self._fused: list[tuple[Site, Route]] = []  # each may replace one of those, and its lack is no miss
         self._casts: list[int] = []
-        self._backward_calls: dict[str, Callable[..., Any]] = {}
-        self._is_served = False
+        self._declined: set[str] = set()  # of the fused operators
+        self._first_backward: tuple[Matcher, Any, Aten] | None = None
+        self._is_served = self._is_direct = False
 
     def bind(self, call: Callable[..., LayerCall], sites: Mapping[str, Site], arguments: Arguments, dtype: Any) -> None:
         """`dtype` is what autocast casts the arguments to, if it does."""
@@ -45,7 +47,9 @@ class Layer:
         self.call = call(*arguments)
         self._site = sites[self.call.operators[0]]
         with torch.no_grad():
-            self._route = self._site.route(self.call.forward(*arguments), {})
+            self._route = self._site.route(posed := self.call.forward(*arguments), {})
+        places = {id(each): place for place, each in enumerate(arguments)}
+        self._tensors_as_posed = itemgetter(*(places.get(id(each), 0) for each in posed))
         self._routes, self._lacks_backward = [(self._site, self._route)], self.trains
 
     def run(self, function: Callable[..., Tensor], arguments: Arguments) -> Tensor | None:
@@ -59,13 +63,19 @@ class Layer:
             arguments = list(arguments)
             for place in self._casts:
                 arguments[place] = cast(arguments[place], self._dtype)
-        results = self._site.serve(self._route, self.call.forward(*arguments), {})
+        route = self._route
+        if self._is_direct and (route.index < 0 or C._cuda_getDevice() == route.index):  # all that the site would do
+            results = route.bound[0].run(self._tensors_as_posed(arguments), None, self.call.scalars or (), False)
+            route.calls += (served := results is not None)
+            route.served += served
+        else:
+            results = self._site.serve(route, self.call.forward(*arguments), {})
         if results is None and not (self.trains and self.call.is_separable):
             return None
         if not self.trains:
             return results[0] if type(results) is tuple else results
         if results is None and self._site.operator.counter.under_override is None:
-            self._route.count()
+            route.count()
         y: Tensor = _record((self, function, results, arguments), *arguments[: self.call.inputs])
         return y
 
@@ -89,10 +99,6 @@ class Layer:
         if self._route.on_call:  # a recording, which sees the calls in the overrides
             self.review_at = 0
             return False
-        for site, route in (*self._routes, *self._fused):
-            if self.passed >= route.layers_build_at:
-                site.operator.router.build(route)
-            self.review_at = int(min(self.review_at, route.layers_build_at))
         if self._route.wants_check:
             with suppress(*OUT_OF_MEMORY), torch.no_grad():
                 self._route.check(self.call.forward(*self._as_if_cast(arguments)), {})
@@ -100,20 +106,30 @@ class Layer:
         planned = [route for route in routes if route.is_planned]
         if not planned or self._lacks_backward or not (self.call.is_separable or planned == routes):
             return False
-        gain_us = sum(route.gain_us if route in planned else -route.toll_us for route in routes)
-        pays = not self._frugal or gain_us > self.trains * _TOLLS_OF_AUTOGRAD * self._route.toll_us
-        self._is_served = pays or any(route.must_stay or route.spared_build_us for route in planned)
-        self.review_at = 0 if self._is_served else self.review_at
-        return self._is_served
+        host_us = _TRAINING_US if self.trains else self.call.host_us
+        pays = sum(route.worth_us for route in planned) > toll_us(host_us, sum(route.baseline_us for route in routes))
+        if not (pays or any(route.must_stay or not route.frugal for route in planned)):
+            return False
+        if (due := min(route.build_at for route in planned)) < inf:
+            if self.passed < due:
+                self.review_at = min(self.review_at, ceil(due))
+                return False
+            for route in (route for route in planned if route.build_at < inf):
+                self._site.operator.router.build(route)
+            return self._review(arguments)
+        self._is_direct = self._route.serving and not (self.trains or self.call.scalars is None)
+        self._is_served, self.review_at = True, 0
+        return True
 
     def _best_routes(self) -> list[Route]:
-        routes, self._backward_calls = {site.operator.name: route for site, route in self._routes}, {}
+        routes, declined = {site.operator.name: route for site, route in self._routes}, set()
         for site, fused in self._fused:
             plain = routes[site.operator.adapter.replaces]
-            if fused.is_planned and fused.gain_us >= plain.gain_us * plain.is_planned:
+            if fused.is_planned and fused.worth_us > plain.worth_us * plain.is_planned:
                 routes[site.operator.adapter.replaces] = fused
             else:
-                self._backward_calls[site.operator.name] = site.original
+                declined.add(site.operator.name)
+        self._declined = declined
         return list(routes.values())
 
     def _recorded(self, function: Callable[..., Tensor], arguments: Arguments) -> Tensor:
@@ -143,26 +159,48 @@ class Layer:
             self.call.backward(lambda name: partial(look_up, name), wanted, grad, *saved)
         self._routes, self._fused, self._lacks_backward = [self._routes[0], *found], fused, False
 
-    def _backward_call(self, name: str) -> Callable[..., Any]:
-        if name not in self._backward_calls:
-            self._backward_calls[name] = BackwardSite(self._sites[name].operator, self._sites[name].original).call
-        return self._backward_calls[name]
-
     def _as_if_cast(self, arguments: Arguments) -> Arguments:
         return [each.to(self._dtype) if place in self._casts else each for place, each in enumerate(arguments)]
 
     def gradients(self, context: Any, grad: Tensor) -> Sequence[Tensor | None]:
-        wanted, sites = context.needs_input_grad[1:], self._sites
-        if is_dynamo_compiling() or type(grad) is not Tensor or is_transformed():
-            return self.call.backward(lambda name: sites[name].original, wanted, grad, *context.saved_tensors)
+        wanted, saved = context.needs_input_grad[1:], context.saved_tensors
+        if is_dynamo_compiling() or type(grad) is not Tensor:
+            return self.call.backward(self._pytorchs, wanted, grad, *saved)
         if not _engine.is_checkpoint_valid():  # only some inputs' gradients were asked for
             nodes = dict(zip(self._places, context.next_functions, strict=True))
             wanted = [each and _is_needed(nodes[place][0]) for place, each in enumerate(wanted)]
-        is_usual = is_plain(grad) and not C.is_grad_enabled() and not C._is_torch_function_mode_enabled()
+        operator, first = self._site.operator, self._first_backward
+        state = wanted, operator.adapter.switches(grad.dtype), operator.is_on, C._is_torch_function_mode_enabled()
+        if first and first[1] == state and first[0]((grad, *saved)) and forward_ad._current_level < 0:
+            return self.call.backward(first[2], wanted, grad, *saved)
+        is_usual = not (is_transformed() or C.is_grad_enabled() or state[-1]) and is_plain(grad) and operator.is_on
         if is_usual and C._is_any_autocast_enabled():  # which would cast PyTorch's products
             is_usual = self._dtype is not None or not self.call.is_separable
-        aten = self._backward_call if is_usual else (lambda name: sites[name].original)
-        return self.call.backward(aten, wanted, grad, *context.saved_tensors)
+        if not is_usual:
+            return self.call.backward(self._pytorchs, wanted, grad, *saved)
+        calls = {name: self._pytorchs(name) for name in self._declined}
+
+        def call(site: Site, *given: Any) -> Any:
+            """Nearly every backward pass is like the first, and then takes the same routes without a lookup."""
+            calls[site.operator.name] = known = partial(_run, site, site.route(given, {}))
+            return known(*given)
+
+        found = self.call.backward(
+            lambda name: calls.get(name) or partial(call, self._sites[name]), wanted, grad, *saved
+        )
+        self._first_backward = first or (
+            matcher((grad, *saved)),
+            state,
+            lambda name: calls.get(name) or self._sites[name].call,
+        )
+        return found
+
+    def _pytorchs(self, name: str) -> Callable[..., Any]:
+        return self._sites[name].original
+
+
+def _run(site: Site, route: Route, *arguments: Any) -> Any:
+    return site.run(route, arguments, {})
 
 
 def _is_needed(node: Any) -> bool:

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from copy import deepcopy
 from operator import itemgetter
-from typing import Any
 
 from torch import Tensor
 
-from pretune.torch.internals import C, hidden_from_dynamo, tensor_guard
-from pretune.torch.sites.routes import Route
-from pretune.torch.sites.site import Arguments, Site
+from pretune.torch.internals import C, tensor_guard
+from pretune.torch.sites.site import Arguments
 
 Matcher = Callable[[Arguments], bool]
 
@@ -25,18 +23,3 @@ def matcher(model: Arguments, varying: int | None = None) -> Matcher:
     return lambda given: (
         has_tensors(*tensors_of(given)) and options_of(given) == options and is_grad_enabled() is records
     )
-
-
-class BackwardSite(Site):
-    """An operator's site in one layer's backward pass, where nearly every call is like the first."""
-
-    _first: tuple[Matcher, tuple[bool, ...], Route] | None = None
-
-    @hidden_from_dynamo
-    def call(self, *arguments: Any) -> Any:
-        switches = self.operator.adapter.switches(arguments[0].dtype)
-        if self._first is None and self.takes(arguments, {}):
-            self._first = matcher(arguments), switches, self.route(arguments, {})
-        if (first := self._first) and self.operator.is_on and first[0](arguments) and first[1] == switches:
-            return self.run(first[2], arguments, {})
-        return super().call(*arguments)

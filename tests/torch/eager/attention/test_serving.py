@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.checkpoint import checkpoint
@@ -27,6 +28,7 @@ from tests.support.tuning import keep, search
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 HALF = torch.float16
+SLOW = replace(records.BASELINE, time_us=2000.0, flushed_us=2001.0)  # so that a plan repays its host time
 
 
 def tensors(device, length=48, kv_heads=4, kv_len=None, batch=2, grad=True, dtype=HALF):
@@ -51,14 +53,13 @@ def both_passes(function, inputs, *rest, **named):
     return [y, *gradients(y, inputs)] if y.requires_grad else [y]
 
 
-def plant(device, function, plan=None):
+def plant(device, function, plan=None, baseline=SLOW):
     """Keep a winner for each problem that the function poses. Returns PyTorch's result and the problems."""
     theirs, problems = recorded(device, function)
     backend = open_backend(0 if device == "cuda" else "cpu")
     for problem in (each for each in problems if each.op == "attention"):
-        keep(
-            records.tuned(problem, backend.target.id, [plan or next(planner.defaults(backend, problem, Policy())).plan])
-        )
+        plans = [plan or next(planner.defaults(backend, problem, Policy())).plan]
+        keep(records.tuned(problem, backend.target.id, plans, baseline=baseline))
     return theirs, problems
 
 
@@ -378,11 +379,22 @@ def test_a_tuned_plan_is_served_from_its_compiled_form(monkeypatch):
     tuned = search(0, problem, effort="quick")
     print(tuned.record)
     ranked = next(each for each in tuned.record.plans if isinstance(each.plan, CudnnAttentionPlan))
-    keep(records.tuned(problem, tuned.record.target, [ranked.plan], attachment=tuned.attachments[ranked.attachment]))
+    attachment = tuned.attachments[ranked.attachment]
+    keep(records.tuned(problem, tuned.record.target, [ranked.plan], attachment=attachment, baseline=SLOW))
     forbid_compiling(monkeypatch)
     pretune.torch.enable()
     assert_same(run(), theirs, 4e-3)
     assert pretune.torch.stats()["served"] == 1
+
+
+@on_each_device
+@pytest.mark.parametrize("hand_back", [True, False])
+def test_a_plan_that_saves_less_than_its_host_time_is_not_served(device, hand_back):
+    run = partial(both_passes, sdpa, tensors(device))
+    plant(device, run, baseline=replace(records.BASELINE, compiled=True, build_us=100_000))
+    pretune.torch.enable(device=device, hand_back=hand_back)
+    run()
+    assert pretune.torch.stats()["served"] == (not hand_back)
 
 
 @on_each_device

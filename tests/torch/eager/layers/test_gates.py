@@ -487,25 +487,16 @@ def test_a_gate_with_nothing_to_serve_rests_and_looks_again(device, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("trains", "pytorch_us", "plan_us", "planned", "served"),
-    [
-        (False, 20, 20, 1, 1),  # a tie spares the host
-        (False, 400, 400, 1, 0),  # but not where the GPU hides that
-        (False, 400, 360, 1, 1),
-        (False, 20, 21, 1, 0),
-        (True, 20, 10, 3, 3),
-        (True, 10, 10, 3, 0),  # autograd in Python costs what three ties spare
-        (True, 20, 10, 1, 0),  # PyTorch's part of the layer would be called through Python
-        (True, 120, 10, 1, 1),
-    ],
+    ("trains", "pytorch_us", "plan_us", "served"),
+    [(False, 8, 6, 0), (False, 20, 10, 1), (False, 400, 360, 1), (True, 30, 10, 0), (True, 40, 10, 3)],
 )
-def test_a_layer_is_served_if_that_gains_with_the_hosts_time(device, trains, pytorch_us, plan_us, planned, served):
+def test_a_layer_is_served_only_if_that_saves_more_than_it_costs_the_host(device, trains, pytorch_us, plan_us, served):
     layer, x = nn.Linear(16, 24, bias=False).to(device), drawn(device, 8, 16).requires_grad_()
 
     def program():
         return step(layer, x) if trains else torch.no_grad()(layer)(x)
 
-    keep(*winners(device, list(recorded(device, program)[1])[:planned], float(plan_us), float(pytorch_us)))
+    keep(*winners(device, recorded(device, program)[1], float(plan_us), float(pytorch_us)))
     pretune.torch.enable(device=device)
     through_gates_alone()
     program()
@@ -530,14 +521,6 @@ def test_a_bias_gradient_is_fused_where_that_saves_more_and_is_no_miss_without_a
 def test_a_fused_gradient_is_recorded_only_if_a_backward_pass_comes(device):
     layer = nn.Linear(16, 24).to(device)
     assert [problem.epilogue for problem in recorded(device, lambda: layer(drawn(device, 8, 16)))[1]] == ["bias"]
-
-
-def test_a_tie_is_not_served_where_an_override_would_cost_the_host_more(device):
-    a, b = drawn(device, 8, 16), drawn(device, 16, 24)
-    keep(*winners(device, recorded(device, lambda: a @ b)[1], 20.0, 20.0))
-    pretune.torch.enable(device=device)
-    a @ b
-    assert pretune.torch.stats() == {"served": 0, "passed": 1, "missed": 0, "handed_back": []}
 
 
 @pytest.mark.parametrize("view", [lambda dy: dy[:1].expand_as(dy), lambda dy: dy.mT.contiguous().mT, lambda dy: dy])
@@ -571,8 +554,7 @@ def test_a_layer_that_meets_a_new_size_has_the_operators_watched_again(device):
     assert was_handed_back == ["mm", "addmm"] and pretune.torch.stats()["handed_back"] == []
 
 
-def test_a_new_size_of_a_range_is_built_once_for_all_layers_when_it_has_repaid_that(device, monkeypatch):
-    monkeypatch.setattr("pretune.torch.sites.routes._TOLL_US", 0.0)
+def test_a_new_size_of_a_range_is_built_once_for_all_layers_when_it_has_repaid_that(device):
     if device == "cuda":
         pytest.skip("the range is made up for the cpu target")
     layers, x = [nn.Linear(16, 24, bias=False) for _ in range(60)], drawn(device, 100, 16)
