@@ -31,6 +31,7 @@ import pretune.torch
 from benchmarks import memory_bound
 from benchmarks.common import check_result, in_turn, parser_for
 from benchmarks.saving import save
+from pretune.ops.attention import baseline as attention
 from pretune.ops.pool import baseline as pool
 from pretune.schema.dtypes import numpy_dtype
 from pretune.schema.plan import describe_plan
@@ -72,6 +73,8 @@ def in_pytorch(problem):
         return lambda t: torch.addmm(t["bias"], t["a"], t["b"]) if "bias" in t else t["a"] @ t["b"]
     if isinstance(problem, pretune.Pool):
         return lambda t: pool.calls(problem, t)[0]()
+    if isinstance(problem, pretune.Attention):
+        return lambda t: attention.calls(problem, t)[0]()
     padding = [before for before, _ in problem.padding]
     window = (list(problem.stride), padding, list(problem.dilation), False, [0] * len(padding), problem.groups)
     if problem.direction != "forward":
@@ -148,17 +151,22 @@ def measure(profiler, runtime, problem, second_thread=None, with_tuners=False, w
         return in_turns(profiler, memory_bound.contenders(profiler, runtime, problem, with_compile))
     allow_tf32(problem)
     tensors, function = random_tensors(problem), in_pytorch(problem)
-    launches = {"default": partial(function, tensors), "pretune": in_pretune(runtime, problem, tensors)}
+    launches = {"default": partial(function, tensors)}
+    if problem.op == "attention":  # a `Runtime` poses no call of five axes
+        launches["pretune"] = memory_bound.launcher(profiler, problem, runtime.plan(problem)._executable, tensors)
+    else:
+        launches["pretune"] = in_pretune(runtime, problem, tensors)
     launches["enabled"] = launches["again"] = launches["default"]
     # PyTorch 2.11 misplaces a padded average's gradient if the channels are last.
     right = function({name: each.contiguous() for name, each in tensors.items()} if problem.op == "pool" else tensors)
     right = (right[0] if isinstance(right, tuple) else right).float()
     launches["pretune"]()
-    check_result(tensors[problem.result.name], right)
+    check_result(tensors[problem.result.name], right.view(tensors[problem.result.name].shape))
     with ExitStack() as stack:
         if with_tuners and isinstance(problem, pretune.Gemm):
             launches["tuner"] = in_nvmath(problem, tensors, stack)
-        elif with_tuners:  # PyTorch keeps its choices for each thread, so another thread can hold the benchmark's
+        elif with_tuners and problem.op != "attention":
+            # PyTorch keeps its choices for each thread, so another thread can hold the benchmark's.
             torch.backends.cudnn.benchmark = True
             launches["tuner"] = lambda: second_thread.submit(function, tensors).result()
             launches["tuner"]()

@@ -176,7 +176,7 @@ def peers(problem, with_compile):
     return found
 
 
-def _launcher(profiler, problem, executable, tensors):
+def launcher(profiler, problem, executable, tensors):
     workspace = torch.empty(executable.workspace_bytes + 256, dtype=torch.uint8, device=profiler.pytorch_device)
     pointers = [
         *(tensors[each.name].data_ptr() for each in problem.operands()),
@@ -191,12 +191,12 @@ def contenders(profiler, runtime, problem, with_compile):
     tensors = random_tensors(problem, device)
     if problem.direction == "backward":
         forward = replace(problem, direction="forward")
-        _launcher(profiler, forward, next(planner.defaults(profiler.backend, forward, Policy())).executable, tensors)()
+        launcher(profiler, forward, next(planner.defaults(profiler.backend, forward, Policy())).executable, tensors)()
     wide = {name: each.float() if each.is_floating_point() else each for name, each in tensors.items()}
     right = _result(pass_of(problem, as_written(replace(problem, dtype="f32")), wide)()).detach()
     ours = tensors | {each.name: new_tensor(each, device) for each in problem.operands() if each.role == "out"}
     launches = {"default": pass_of(problem, function, tensors)}
-    launches["pretune"] = _launcher(profiler, problem, runtime.plan(problem)._executable, ours)
+    launches["pretune"] = launcher(profiler, problem, runtime.plan(problem)._executable, ours)
     launches |= {"enabled": pass_of(problem, function, tensors), "again": launches["default"]}
     launches["pretune"]()
     check_result(ours[problem.result.name].view(right.shape), right)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pretune.ops import rewrites
 from pretune.ops.moving import moved
 from pretune.schema.errors import PlanError
-from pretune.schema.plan import Composite, Inner, KernelPlan, Plan
+from pretune.schema.plan import Composite, Inner, KernelPlan, Plan, PyTorchPlan
 from pretune.schema.problem import Problem, moved_bytes
 from pretune.schema.record import Effort
 from pretune.search.screen import Screen
@@ -86,7 +86,7 @@ def explore(
     lists_end = max(started + lists_s, time.monotonic() + _LEAST_SHARE * lists_s) + more_s
     problem, required, ours = screen.arena.problem, earlier + listed, _our_kernels(listed)
     if ours and not unlisted_s and _is_far_ahead(screen, ours[0], lists_end):
-        screen.abandon([plan for plan in listed if plan not in earlier + ours])
+        screen.abandon([plan for plan in listed if plan not in earlier + ours and not isinstance(plan, PyTorchPlan)])
     elif ours and _is_memory_bound(problem):
         _queue_rewrites(screen, space, effort)
     screen.time_compiled(required, lists_end)

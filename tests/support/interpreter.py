@@ -43,6 +43,12 @@ def _choose_interpreter():
             done.add(function.__module__)
             patch(function)
 
+    def dot(builder, a, b, total, precision, *rest, exact=interpreter.InterpreterBuilder.create_dot):
+        if precision.name == "TF32":  # the tensor cores ignore the last 13 bits
+            a, b = (type(it)((it.data.view(np.int32) & -(1 << 13)).view(np.float32), it.dtype) for it in (a, b))
+        return exact(builder, a, b, total, precision, *rest)
+
+    interpreter.InterpreterBuilder.create_dot = dot
     interpreter._patch_lang_tensor, interpreter._patch_lang = patch_tensor, patch_once
 
 

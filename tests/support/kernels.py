@@ -1,5 +1,6 @@
 """Our own kernels, by their names."""
 
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -8,6 +9,7 @@ from pretune.ops import planner
 from pretune.schema.plan import KernelPlan, options
 from tests.support import oracle
 from tests.support.arrays import launch
+from tests.support.interpreter import interpreted
 from tests.support.programs import need_module
 from tests.support.tuning import profiler_on
 
@@ -52,3 +54,17 @@ class OwnKernel:
             oracle.check(problem, inputs, first)
             assert first[result].tobytes() == second[result].tobytes()
             oracle.check_contained(problem, inputs, lambda given, built=executable: launch(0, problem, built, given))
+
+
+WAYS = ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+def check_triton(way, kernel, problem, config):
+    """As `OwnKernel.check`, on a GPU or in Triton's interpreter."""
+    need_module("triton")
+    print(problem, config)
+    if way == "gpu":
+        return OwnKernel(kernel.name).check(problem, config)
+    inputs, run = oracle.random_inputs(problem), partial(interpreted, problem, kernel.source(problem, config))
+    oracle.check(problem, inputs, run(inputs))
+    return oracle.check_contained(problem, inputs, run)

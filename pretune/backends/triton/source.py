@@ -14,7 +14,7 @@ from pretune.backends.program import Argument, Kernel, Pointer, Scalar
 from pretune.schema.dtypes import itemsize
 from pretune.schema.problem import Problem
 
-_TYPES = {"f16": "fp16", "bf16": "bf16", "f32": "fp32", "f64": "fp64", "i64": "i64"}
+_TYPES = {"f16": "fp16", "bf16": "bf16", "f32": "fp32", "f64": "fp64", "i64": "i64", "u8": "u8"}
 _HIDDEN = (Scalar(bytes(8)),) * 2  # Triton's pointers to scratch, which these kernels do not use
 _MOST_IN_32_BITS = 2**31 - 2**26  # with room for a tile to hang over
 

@@ -10,6 +10,7 @@ from pretune.ops.conv.kernels.depthwise.forward import KERNEL as DEPTHWISE
 from pretune.ops.conv.kernels.depthwise.tall_filter_gradient import KERNEL as DEPTHWISE_TALL_FILTER
 from pretune.ops.conv.kernels.depthwise_rows.filter_gradient import KERNEL as ROWS_FILTER
 from pretune.ops.conv.kernels.depthwise_rows.forward import KERNEL as ROWS
+from pretune.ops.conv.kernels.direct import KERNEL as DIRECT
 from pretune.ops.conv.kernels.halo.filter_gradient import KERNEL as HALO_FILTER
 from pretune.ops.conv.kernels.halo.forward import KERNEL as HALO
 from pretune.ops.conv.kernels.thin.filter_gradient import KERNEL as THIN_FILTER
@@ -19,7 +20,18 @@ from pretune.schema.plan import (
     KernelPlan,
 )
 
-KERNELS = (DEPTHWISE, DEPTHWISE_TALL_FILTER, DEPTHWISE_FILTER, ROWS, ROWS_FILTER, HALO, HALO_FILTER, THIN, THIN_FILTER)
+KERNELS = (
+    DEPTHWISE,
+    DEPTHWISE_TALL_FILTER,
+    DEPTHWISE_FILTER,
+    ROWS,
+    ROWS_FILTER,
+    HALO,
+    HALO_FILTER,
+    THIN,
+    THIN_FILTER,
+    DIRECT,
+)
 
 
 def _cudnn(backend: Any) -> Library[Any]:

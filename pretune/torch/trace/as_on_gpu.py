@@ -111,8 +111,8 @@ class AsOnGpu(TorchFunctionMode):  # type: ignore[misc]
     ) -> None:
         if lacks_only_shape(q, k, v, attn_mask, named.get("dropout_p", 0.0)):
             with self._one_kernel(gradients=torch.is_grad_enabled()):
-                *inputs, mask = in_four_axes(q, k, v, attn_mask)
-            self.attend(*inputs, attn_mask=mask, **named, extra_axes=q.dim() > 4)
+                extra_axes, (q, k, v, mask) = q.dim() > 4, in_four_axes(q, k, v, attn_mask)
+            self.attend(q, k, v, attn_mask=mask, extra_axes=extra_axes, **named)
 
     def _loss(self, input: Tensor, target: Tensor, weight: Tensor | None, **named: Any) -> None:
         reduction = named["reduction"]

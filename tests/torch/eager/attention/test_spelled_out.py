@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import pretune.torch
 from pretune.schema.plan import PyTorchPlan
 from tests.support.pytorch import DEVICES, assert_same, recorded
-from tests.support.tuning import search
+from tests.support.tuning import profiler_on, search
 from tests.torch.eager.attention.test_serving import both_passes, plant
 
 on_each_plan = pytest.mark.parametrize(
@@ -138,6 +138,7 @@ def test_a_model_poses_with_no_data_what_it_does_when_run():
 def test_the_baseline_is_the_products_and_under_tf32_they_run(monkeypatch):
     run = partial(sdpa, *tensors("cuda", (1, 2, 8, 1024, 64), (1, 2, 8, 1024, 64), grad=False))
     theirs, problems = recorded("cuda", run)
+    monkeypatch.setattr(profiler_on(0), "pytorch", torch.__version__)
     tuned = search(0, next(each for each in problems if each.op == "attention"), effort="quick")
     assert tuned.record.baseline.memory_bytes > 16 * 1024 * 1024 * 4  # the scores
     plant("cuda", run, tuned.record.plans[0].plan)
