@@ -81,7 +81,7 @@ def power_of_two(size: int) -> int:
 
 def triton_kernel(package: str, function: str, programs: int, warps: int, given: dict[str, Any]) -> Kernel:
     """The function takes what it names of `given`, and None for the rest. Names in capitals are constants."""
-    revision, functions = _read(package)
+    revision, functions = _read(f"{package}.kernel")
     parameters, constants, arguments = {}, {}, list[Argument]()
     for name in functions[function]:
         value = given.get(name)
@@ -106,13 +106,11 @@ def _passed(value: Buffer | Pointer | Multiple | float, wide: bool) -> tuple[tup
 
 
 @cache
-def _read(package: str) -> tuple[str, dict[str, list[str]]]:
-    """The revision, and each function's parameters."""
-    text, shared = (
-        files(package).joinpath("kernel.py").read_bytes(),
-        files(__package__).joinpath("tiles.py").read_bytes(),
-    )
-    functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
-    return hashlib.sha256(text + shared).hexdigest()[:16], {
-        it.name: [each.arg for each in it.args.args] for it in functions
-    }
+def _read(module: str) -> tuple[str, dict[str, list[str]]]:
+    """Its revision, which covers the kernels' modules that it imports, and each function's parameters."""
+    package, _, name = module.rpartition(".")
+    text = files(package).joinpath(f"{name}.py").read_text("utf-8")
+    body = ast.parse(text).body
+    imported = [_read(it.module)[0] for it in body if isinstance(it, ast.ImportFrom) and it.module]
+    functions = {it.name: [each.arg for each in it.args.args] for it in body if isinstance(it, ast.FunctionDef)}
+    return hashlib.sha256("".join((text, *imported)).encode()).hexdigest()[:16], functions

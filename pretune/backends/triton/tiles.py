@@ -45,12 +45,21 @@ def tile(
     else:
         across = tl.cdiv(positions, TILE_P)
         channel, position = number // across, number % across
-    return channel * TILE_C + tl.arange(0, TILE_C), position * TILE_P + tl.arange(0, TILE_P)
+    return (channel * TILE_C + tl.arange(0, TILE_C))[None, :], (position * TILE_P + tl.arange(0, TILE_P))[:, None]
 
 
 @triton.jit
 def offsets(channel: tl.tensor, position: tl.tensor, channels: int, positions: int, LAST: tl.constexpr) -> tl.tensor:
     return position * channels + channel if LAST else channel * positions + position
+
+
+@triton.jit
+def store(
+    result: tl.tensor, values: tl.tensor, channel: tl.tensor, position: tl.tensor, channels: int, positions: int,
+    LAST: tl.constexpr,
+) -> None:  # fmt: skip
+    inside = (channel < channels) & (position < positions)
+    tl.store(result + offsets(channel, position, channels, positions, LAST), values, inside)
 
 
 @triton.jit
@@ -72,3 +81,9 @@ def coordinates(position: tl.tensor, depth: int, height: int, width: int) -> tup
     row = position // width
     slab = row // height
     return slab // depth, slab % depth, row % height, position % width
+
+
+@triton.jit
+def flat(sample: tl.tensor, d: tl.tensor, h: tl.tensor, w: tl.tensor, sizes: tl.tuple) -> tl.tensor:
+    """The position of those coordinates."""
+    return ((sample * sizes[0] + d) * sizes[1] + h) * sizes[2] + w

@@ -4,6 +4,7 @@ from functools import partial
 
 from pretune.backends.interface import Libraries
 from pretune.backends.kernels.library import OwnKernels
+from pretune.backends.triton import strips
 from pretune.ops.pool.cudnn import CudnnPooling
 from pretune.ops.pool.kernels import any_window
 from pretune.ops.pool.kernels.windows import loop, tiled
@@ -12,5 +13,5 @@ from pretune.schema.plan import (
     KernelPlan,
 )
 
-KERNELS = (tiled.KERNEL, loop.KERNEL, any_window.KERNEL)
+KERNELS = (tiled.KERNEL, loop.KERNEL, strips.KERNEL, any_window.KERNEL)
 LIBRARIES: Libraries = {KernelPlan: partial(OwnKernels, KERNELS), CudnnPoolPlan: lambda backend: CudnnPooling()}

@@ -4,8 +4,9 @@ from functools import partial
 
 from pretune.backends.interface import Libraries
 from pretune.backends.kernels.library import OwnKernels
+from pretune.backends.triton import strips
 from pretune.ops.resize.kernels import gather
 from pretune.schema.plan import KernelPlan
 
-KERNELS = (gather.KERNEL,)
+KERNELS = (strips.KERNEL, gather.KERNEL)
 LIBRARIES: Libraries = {KernelPlan: partial(OwnKernels, KERNELS)}

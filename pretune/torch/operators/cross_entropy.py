@@ -1,7 +1,8 @@
 """aten::cross_entropy_loss, with a backward pass of our own.
 
 PyTorch saves the log-probabilities, so a program may overwrite its logits between the loss and the backward pass. We
-save a copy of the logits for that reason, which takes the same memory.
+save a copy of the logits for that reason, which takes the same memory. Copy-on-write would not do: it moves the logits
+when they are written, away from whatever holds their address, such as a DLPack view or a CUDA graph.
 """
 
 from collections.abc import Sequence

@@ -2,21 +2,20 @@
 
 import random
 from importlib import import_module
+from itertools import product
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from pretune import CrossEntropy, Norm, Pool, Resize
-from pretune.backends.triton import compiler, source
-from pretune.ops import planner
+from pretune.backends.triton import compiler, source, strips
 from pretune.schema.errors import PlanError
 from pretune.schema.operation import PASSES
 from pretune.schema.problem import describe_problem
 from pretune.schema.tensor import LAYOUTS
 from tests.support import arrays, memory_bound, oracle
 from tests.support.interpreter import interpreted
-from tests.support.kernels import plan_of
 from tests.support.programs import need_module
 from tests.support.tuning import profiler_on
 
@@ -37,6 +36,12 @@ NORMS = [
 def needs():
     need_module("triton")
     need_module("torch")
+
+
+@pytest.fixture(autouse=True)
+def few_programs(monkeypatch):
+    """Or problems this small would get strips of one row."""
+    monkeypatch.setattr(strips, "HOPPER_SMS", 1)
 
 
 def choices(problem):
@@ -62,7 +67,7 @@ def run(way, problem, choice, inputs):
     print(problem, config)
     if way == "interpreter":
         return interpreted(problem, kernel.source(problem, config), inputs)
-    built = planner.build(profiler_on(0).backend, problem, plan_of(kernel.name, config))
+    built = profiler_on(0).backend.compiler.build("key", lambda: kernel.source(problem, config), {})
     first, second = (arrays.launch(0, problem, built, inputs) for _ in range(2))
     assert all(first[name].tobytes() == second[name].tobytes() for name in first)
     return first
@@ -112,6 +117,44 @@ def test_sums_in_many_parts_and_sizes_of_one(way, problem):
     inputs = memory_bound.random_inputs(problem)
     for choice in of_each_structure(problem):
         memory_bound.check(problem, inputs, run(way, problem, choice, inputs), slack=4)
+
+
+@on_both
+@pytest.mark.parametrize("direction", PASSES)
+@pytest.mark.parametrize(("kind", "size"), [("layer", 1152), ("rms", 700)])
+def test_rows_in_pieces(way, kind, size, direction):
+    problem = Norm(kind=kind, dtype="f16", input=(5, size), direction=direction)
+    inputs, choice = memory_bound.random_inputs(problem), next(it for it in choices(problem) if it[1].pieces > 1)
+    memory_bound.check(problem, inputs, run(way, problem, choice, inputs))
+
+
+@on_both
+@pytest.mark.parametrize("direction", PASSES)
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Resize(dtype="bf16", mode="linear", input=(2, 3, 7, 12), scale=2),
+        Resize(dtype="f32", mode="linear", input=(2, 8, 5, 6), size=(14, 9), layout="channels_last"),
+        Resize(dtype="f32", mode="linear", input=(1, 3, 4, 5), size=(9, 31), align_corners=True),
+        Resize(dtype="f16", mode="linear", input=(1, 3, 3, 4), scale=(2, 16)),
+        Resize(dtype="f32", mode="linear", input=(1, 3, 3, 4, 4), scale=2),
+        Resize(dtype="f16", mode="nearest_exact", input=(1, 3, 9, 5), scale=(1.2, 3)),
+        Pool(dtype="bf16", mode="average", input=(1, 3, 20, 64), size=6),
+        Pool(dtype="f32", mode="average", input=(1, 4, 5, 7, 9), size=(2, 6, 4), layout="channels_last"),
+    ],
+    ids=describe_problem,
+)
+def test_long_and_short_strips_keep_nan_and_infinity_in_place(way, problem, direction):
+    problem = replace(problem, direction=direction)
+    inputs = memory_bound.random_inputs(problem)
+    values = inputs[problem.sources[0].name]
+    middle = tuple(size // 2 for size in values.shape[2:])
+    values[0, 0][middle], values[0, 1][middle], values[0, 2].flat[-1] = np.nan, np.inf, -np.inf
+    ways = {(config.lanes, config.stages > 1): config for config in strips.configs(problem)[::-1]}
+    for config, programs in product(ways.values(), (1, 4)):
+        choice = (strips.KERNEL, config._replace(programs_per_sm=programs))
+        memory_bound.check(problem, inputs, run(way, problem, choice, inputs))
+    assert ways
 
 
 @on_both

@@ -31,6 +31,7 @@ class Config(NamedTuple):
     tile_c: int
     warps: int
     warps_per_sm: int  # that the sums are split among
+    unroll: int  # tiles that are loaded together
 
 
 def configs(problem: Norm) -> list[Config]:
@@ -38,23 +39,25 @@ def configs(problem: Norm) -> list[Config]:
         return []
     layout, widest = _Layout(problem), power_of_two(problem.input[1])
     tiles = sorted({min(widest, size) for size in (16, 32, 64, 128)}) if layout.is_last else [1, 8]
+    unroll, deeper = 4 if itemsize(problem.dtype) == 2 and not layout.is_backward else 2, []
     if not layout.needs_sums:
-        found = [Config(1, tile, 4, share) for tile, share in product(tiles, (128, 1024))]
+        found = [Config(1, tile, 4, share, unroll) for tile, share in product(tiles, (128, 1024))]
     else:
         holds_groups, whole = (
             layout.group <= _MOST_HELD,
             tiles[:2] if layout.group == 1 else [power_of_two(layout.group)],
         )
-        found = [Config(1, tile, warps, 0) for tile, warps in product(whole, (4, 8, 16)) if holds_groups]
+        found = [Config(1, tile, warps, 0, unroll) for tile, warps in product(whole, (4, 8, 16)) if holds_groups]
+        deeper = [config._replace(unroll=8) for config in found if config.warps > 4]
         launches = [2, 3] if holds_groups and not layout.is_last else [3]
-        found += [Config(count, tile, 8, share) for count, tile, share in product(launches, tiles, (32, 64))]
-    return sorted(found, key=layout.estimate_us)
+        found += [Config(count, tile, 8, share, unroll) for count, tile, share in product(launches, tiles, (32, 64))]
+    return sorted(found, key=layout.estimate_us) + deeper
 
 
 def source(problem: Norm, config: Config) -> ProgramSource:
-    layout, (launches, tile_c, warps, warps_per_sm) = _Layout(problem), config
+    layout, (launches, tile_c, warps, warps_per_sm, unroll) = _Layout(problem), config
     given, grouped = layout.arguments(), layout.group > 1
-    first = layout.launch(tile_c, warps, warps_per_sm, grouped=grouped and launches == 1)
+    first = layout.launch(tile_c, warps, warps_per_sm, unroll, grouped=grouped and launches == 1)
     row_bytes = round_up(4 * layout.samples * problem.input[1], 16)
     workspace_bytes = 0 if launches == 1 else row_bytes * (4 + 2 * first["parts"])
 
@@ -66,13 +69,13 @@ def source(problem: Norm, config: Config) -> ProgramSource:
         merging = sums | {"summed_parts": first["parts"], "summed_size": first["part_size"], "FINISH": True}
         if launches == 2:
             last = layout.launch(
-                power_of_two(layout.group) if grouped else tile_c, warps, warps_per_sm, grouped=grouped
+                power_of_two(layout.group) if grouped else tile_c, warps, warps_per_sm, unroll, grouped=grouped
             )
             return [summing, _kernel(given | last | merging | {"APPLY": True, "MERGED": _FEW_PARTS})]
         held = power_of_two(layout.group) if grouped else 8
         merged = max(1, min(8192 // held, _FEW_PARTS if first["parts"] <= 2 * _FEW_PARTS else 1024))
-        middle = layout.launch(held, 8 if held * merged > 1024 else 2, 0, grouped=grouped) | {"MERGED": merged}
-        last = layout.launch(tile_c, 4, 4 * warps_per_sm, grouped=False) | {"APPLY": True}
+        middle = layout.launch(held, 8 if held * merged > 1024 else 2, 0, unroll, grouped=grouped) | {"MERGED": merged}
+        last = layout.launch(tile_c, 4, 4 * warps_per_sm, unroll, grouped=False) | {"APPLY": True}
         return [summing, _kernel(given | middle | merging | factors), _kernel(given | last | factors)]
 
     if problem.kind == "batch":
@@ -112,9 +115,8 @@ class _Layout:
             "LAST": self.is_last,
         }
 
-    def launch(self, tile_c: int, warps: int, warps_per_sm: int, *, grouped: bool) -> dict[str, Any]:
+    def launch(self, tile_c: int, warps: int, warps_per_sm: int, unroll: int, *, grouped: bool) -> dict[str, Any]:
         tile_p = max(1, 32 * warps * _LANES // tile_c)
-        unroll = 4 if itemsize(self.problem.dtype) == 2 and not self.is_backward else 2
         blocks = self.samples * ceil_div(self.channels, self.group if grouped else tile_c)
         parts = max(1, HOPPER_SMS * warps_per_sm // warps // blocks)
         part_size = round_up(ceil_div(self.positions, parts), tile_p * unroll)
@@ -125,7 +127,7 @@ class _Layout:
     def estimate_us(self, config: Config) -> float:
         """Launches, and passes over the data at the share of the bandwidth that these warps and tiles can draw."""
         grouped, size = self.group > 1 and config.launches == 1, itemsize(self.problem.dtype)
-        launch = self.launch(config.tile_c, config.warps, config.warps_per_sm, grouped=grouped)
+        launch = self.launch(*config[1:], grouped=grouped)
         part, nbytes = launch["part_size"].value, prod(self.problem.input) * size
         filled = nbytes / (launch["programs"] * part * config.tile_c * size)
         draw = min(1, filled * min(launch["programs"] * config.warps / HOPPER_SMS, 48) / 28, launch["programs"] / 64)

@@ -40,65 +40,73 @@ def norm_row_sums(
 
 
 @triton.jit
-def norm_rows(
-    x: tl.tensor, dy: tl.tensor, result: tl.tensor, weight: tl.tensor, bias: tl.tensor, mean: tl.tensor,
-    rstd: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, sums: tl.tensor, eps: float, rows: int, size: int,
-    parts: int, WHOLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:  # fmt: skip
-    """`parts` programs share the rows of some columns, and each has a row of `dweight` and `dbias` for its sums."""
-    number, blocks = program(WIDE), 1 if WHOLE else tl.cdiv(size, COLUMNS)
-    part, column = number // blocks, number % blocks * COLUMNS + tl.arange(0, COLUMNS)
-    scale, offset = load_or(weight, column, column < size, 1.0), load_or(bias, column, column < size, 0.0)
-    dweights, dbiases = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in tl.range(part * ROWS, rows, parts * ROWS, num_stages=STAGES):
-        row = start + tl.arange(0, ROWS)[:, None]
-        real = row < rows
-        at, mask = row * size + column[None, :], real & (column < size)[None, :]
-        values = load(x + at, mask)
-        if dy is None and WHOLE:
-            if mean is not None:
-                centre = tl.sum(values, 1, keep_dims=True) / size
-                values = tl.where(mask, values - centre, 0)
-                tl.store(mean + row, centre, real)
-            inverse = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / size + eps.to(tl.float32))
-            tl.store(rstd + row, inverse, real)
-        else:
-            values, inverse = values - load_or(mean, row, real, 0.0), load(rstd + row, real)
-        normal = values * inverse
-        if dy is None:
-            tl.store(result + at, normal * scale[None, :] + offset[None, :], mask)
-        else:
-            given = load(dy + at, mask)
-            slope, dweights, dbiases = given * scale[None, :], dweights + given * normal, dbiases + given
-            if WHOLE:
-                drift, tilt = tl.sum(slope, 1, keep_dims=True) / size, tl.sum(slope * normal, 1, keep_dims=True) / size
-            else:
-                drift, tilt = load(sums + 2 * row, real), load(sums + 2 * row + 1, real)
-            if mean is not None:
-                slope -= drift
-            tl.store(result + at, (slope - normal * tilt) * inverse, mask)
-    if dweight is not None:
-        tl.store(dweight + part * size + column, tl.sum(dweights, 0), column < size)
-    if dbias is not None:
-        tl.store(dbias + part * size + column, tl.sum(dbiases, 0), column < size)
+def _row_sums(pieces: tl.tuple) -> tl.tensor:
+    total = pieces[0]
+    for piece in tl.static_range(1, len(pieces)):
+        total += pieces[piece]
+    return tl.sum(total, 1, keep_dims=True)
 
 
 @triton.jit
-def _sum_columns(
-    partial: tl.tensor,
-    total: tl.tensor,
-    rows: int,
-    size: int,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> None:
-    column, sums = program(WIDE) * COLUMNS + tl.arange(0, COLUMNS), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, rows, ROWS):
+def norm_rows(
+    x: tl.tensor, dy: tl.tensor, result: tl.tensor, weight: tl.tensor, bias: tl.tensor, mean: tl.tensor,
+    rstd: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, sums: tl.tensor, eps: float, rows: int, size: int,
+    parts: int, WHOLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PIECES: tl.constexpr,
+    STAGES: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """`parts` programs share the rows of some columns, and each has a row of `dweight` and `dbias` for its sums.
+
+    Triton's sizes are powers of two, so a tile is a list of PIECES that lie side by side.
+    """
+    number, blocks = program(WIDE), 1 if WHOLE else tl.cdiv(size, COLUMNS)
+    part, first = number // blocks, number % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    columns = [first + index * COLUMNS for index in tl.tuple(PIECES)]
+    in_each_row = [tl.broadcast_to(column, (ROWS, COLUMNS)) for column in columns]  # or threads would swap weights
+    scales = [load_or(weight, column, column < size, 1.0) for column in in_each_row]
+    offsets = [load_or(bias, column, column < size, 0.0) for column in in_each_row]
+    dweights = [tl.zeros((ROWS, COLUMNS), tl.float32) for _ in tl.tuple(PIECES)]
+    dbiases = dweights
+    for start in tl.range(part * ROWS, rows, parts * ROWS, num_stages=STAGES):
         row = start + tl.arange(0, ROWS)[:, None]
-        sums += load(partial + row * size + column[None, :], (row < rows) & (column < size)[None, :])
-    tl.store(total + column, tl.sum(sums, 0), column < size)
+        real = row < rows
+        masks = [real & (columns[it] < size) for it in tl.tuple(PIECES)]
+        values = [load(x + row * size + columns[it], masks[it]) for it in tl.tuple(PIECES)]
+        if dy is None and WHOLE:
+            if mean is not None:
+                centre = _row_sums(values) / size
+                values = [tl.where(masks[it], values[it] - centre, 0) for it in tl.tuple(PIECES)]
+                tl.store(mean + row, centre, real)
+            inverse = tl.rsqrt(_row_sums([each * each for each in values]) / size + eps.to(tl.float32))
+            tl.store(rstd + row, inverse, real)
+        else:
+            centre, inverse = load_or(mean, row, real, 0.0), load(rstd + row, real)
+            values = [each - centre for each in values]
+        normals = [each * inverse for each in values]
+        if dy is None:
+            results = [normals[it] * scales[it] + offsets[it] for it in tl.tuple(PIECES)]
+        else:
+            given = [load(dy + row * size + columns[it], masks[it]) for it in tl.tuple(PIECES)]
+            slopes = [given[it] * scales[it] for it in tl.tuple(PIECES)]
+            dweights = [dweights[it] + given[it] * normals[it] for it in tl.tuple(PIECES)]
+            dbiases = [dbiases[it] + given[it] for it in tl.tuple(PIECES)]
+            if WHOLE:
+                drift, tilt = (
+                    _row_sums(slopes) / size,
+                    _row_sums([slopes[it] * normals[it] for it in tl.tuple(PIECES)]) / size,
+                )
+            else:
+                drift, tilt = load(sums + 2 * row, real), load(sums + 2 * row + 1, real)
+            if mean is not None:
+                slopes = [each - drift for each in slopes]
+            results = [(slopes[it] - normals[it] * tilt) * inverse for it in tl.tuple(PIECES)]
+        for piece in tl.static_range(len(PIECES)):
+            tl.store(result + row * size + columns[piece], results[piece], masks[piece])
+    for piece in tl.static_range(len(PIECES)):
+        to, inside = part * size + columns[piece], columns[piece] < size
+        if dweight is not None:
+            tl.store(dweight + to, tl.sum(dweights[piece], 0, keep_dims=True), inside)
+        if dbias is not None:
+            tl.store(dbias + to, tl.sum(dbiases[piece], 0, keep_dims=True), inside)
 
 
 @triton.jit
@@ -106,7 +114,13 @@ def norm_column_sums(
     dweights: tl.tensor, dbiases: tl.tensor, dweight: tl.tensor, dbias: tl.tensor, rows: int, size: int,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
+    column = program(WIDE) * COLUMNS + tl.arange(0, COLUMNS)
+    for_weight, for_bias = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, rows, ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        at, mask = row * size + column[None, :], (row < rows) & (column < size)[None, :]
+        for_weight, for_bias = for_weight + load_or(dweights, at, mask, 0.0), for_bias + load_or(dbiases, at, mask, 0.0)
     if dweight is not None:
-        _sum_columns(dweights, dweight, rows, size, ROWS, COLUMNS, WIDE)
+        tl.store(dweight + column, tl.sum(for_weight, 0), column < size)
     if dbias is not None:
-        _sum_columns(dbiases, dbias, rows, size, ROWS, COLUMNS, WIDE)
+        tl.store(dbias + column, tl.sum(for_bias, 0), column < size)

@@ -7,9 +7,9 @@ one window is the whole plane.
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import coordinates, load, offsets, sources, tile
+from pretune.backends.triton.tiles import coordinates, flat, load, offsets, sources, store, tile
 
-_NONE = tl.constexpr(2**31 - 1)  # the index of a lane that has met no element
+_NONE = tl.constexpr(2**31 - 1)  # after every index
 
 
 @triton.jit
@@ -49,15 +49,17 @@ def pool_windows(
 ) -> None:  # fmt: skip
     """A tile's first axis has LANES of a window's elements."""
     channel, position = tile(channels, positions, TILE_C, TILE_P, LAST, WIDE)
-    channel, position = channel[None, None, :], position[None, :, None]
+    channel, position = channel[None, :, :], position[None, :, :]
     inside = (channel < channels) & (position < positions)
     sample, d, h, w = coordinates(position, depth, height, width)
+    sizes = (source_depth, source_height, source_width)
     first_d, end_d, count_d = _window(d, source_depth, depth, AXIS_D, COUNT_PADDING)
     first_h, end_h, count_h = _window(h, source_height, height, AXIS_H, COUNT_PADDING)
     first_w, end_w, count_w = _window(w, source_width, width, AXIS_W, COUNT_PADDING)
     real: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
-    held = tl.full((LANES, TILE_P, TILE_C), 0.0 if indices is None else -float("inf"), real)
-    where = tl.full((LANES, TILE_P, TILE_C), _NONE, tl.int32)
+    nothing: tl.constexpr = 0.0 if indices is None else -float("inf")
+    held = tl.full((LANES, TILE_P, TILE_C), nothing, real)
+    where = tl.zeros(held.shape, tl.int32) + flat(0, first_d, first_h, first_w, sizes).to(tl.int32)
     plane, taps = source_depth * source_height * source_width, taps_d * taps_h * taps_w
     for start in range(0, taps, LANES * UNROLL):
         for turn in tl.static_range(UNROLL):
@@ -66,14 +68,13 @@ def pool_windows(
             if not WHOLE:
                 _, tap_d, tap_h, tap_w = coordinates(pixel, taps_d, taps_h, taps_w)
                 mask &= (first_d + tap_d < end_d) & (first_h + tap_h < end_h) & (first_w + tap_w < end_w)
-                pixel = ((first_d + tap_d) * source_height + first_h + tap_h) * source_width + first_w + tap_w
-            values = load(
-                x + offsets(channel, sample * plane + pixel if LAST else pixel, channels, source_positions, LAST), mask
-            )
+                pixel = flat(0, first_d + tap_d, first_h + tap_h, first_w + tap_w, sizes)
+            at = offsets(channel, sample * plane + pixel if LAST else pixel, channels, source_positions, LAST)
+            values = load(x + at, mask, nothing)
             if indices is None:
                 held += values
             else:
-                wins = mask & ((values > held) | (values != values) | (where == _NONE))
+                wins = (values > held) | (values != values)
                 held, where = tl.where(wins, values, held), tl.where(wins, pixel.to(tl.int32), where)
     to = offsets(channel, position, channels, positions, LAST)
     if indices is None:
@@ -97,7 +98,6 @@ def pool_gradient(
 ) -> None:  # fmt: skip
     """An axis's `taps` bound the windows that hold one element."""
     channel, position = tile(channels, positions, TILE_C, TILE_P, LAST, WIDE)
-    channel, position = channel[None, :], position[:, None]
     sample, d, h, w = coordinates(tl.minimum(position, positions - 1), depth, height, width)
     planes, stride, readable = sources(y, channel, channels, source_positions, LAST)
     real: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
@@ -111,13 +111,14 @@ def pool_gradient(
                 at_d, has_d, count_d = _reader(d, tap_d, depth, source_depth, AXIS_D, COUNT_PADDING)
                 at_h, has_h, count_h = _reader(h, tap_h, height, source_height, AXIS_H, COUNT_PADDING)
                 at_w, has_w, count_w = _reader(w, tap_w, width, source_width, AXIS_W, COUNT_PADDING)
-                at = (((sample * source_depth + at_d) * source_height + at_h) * source_width + at_w) * stride
+                at = flat(sample, at_d, at_h, at_w, (source_depth, source_height, source_width)) * stride
                 mask = readable & (has_d & has_h & has_w & (start + turn < taps))
                 count = (count_d * count_h * count_w).to(real)
             if indices is None:
                 total += load(planes + at, mask) * (1 / count)
             else:
                 chosen = tl.load(sources(indices, channel, channels, source_positions, LAST)[0] + at, mask, -1)
-                total += tl.where(chosen.to(tl.int32) == (d * height + h) * width + w, load(planes + at, mask), 0)
-    inside = (channel < channels) & (position < positions)
-    tl.store(x + offsets(channel, position, channels, positions, LAST), total, inside)
+                total += tl.where(
+                    chosen.to(tl.int32) == flat(0, d, h, w, (depth, height, width)), load(planes + at, mask), 0
+                )
+    store(x, total, channel, position, channels, positions, LAST)
