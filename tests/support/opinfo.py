@@ -105,7 +105,7 @@ def _served(device, cases, results, gated):
         outcomes = _outcomes(cases, device)
         served = Counter()
         for operator in control.current.operators.values():  # attention has two
-            served[operator.name] += sum(route.served for route in operator.routes.values())
+            served[operator.counter.name] += sum(route.served for route in operator.routes.values())
         return outcomes, +served
     finally:
         pretune.torch.disable()
