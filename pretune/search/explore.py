@@ -85,8 +85,10 @@ def explore(
     more_s = _BASELINE_RUNS * baseline_s
     lists_end = max(started + lists_s, time.monotonic() + _LEAST_SHARE * lists_s) + more_s
     problem, required, ours = screen.arena.problem, earlier + listed, _our_kernels(listed)
+    # Without these, our kernel would be far ahead of a mere fallback, or its compiling would use up their time.
+    screen.time_compiled([plan for plan in listed if isinstance(plan, PyTorchPlan)])
     if ours and not unlisted_s and _is_far_ahead(screen, ours[0], lists_end):
-        screen.abandon([plan for plan in listed if plan not in earlier + ours and not isinstance(plan, PyTorchPlan)])
+        screen.abandon([plan for plan in listed if plan not in earlier + ours])
     elif ours and _is_memory_bound(problem):
         _queue_rewrites(screen, space, effort)
     screen.time_compiled(required, lists_end)

@@ -8,7 +8,7 @@ import pytest
 from pretune.backends.interface import Traits
 from pretune.ops import planner
 from pretune.schema.gemm import Gemm
-from pretune.schema.plan import KernelPlan, NumpyPlan
+from pretune.schema.plan import KernelPlan, NumpyPlan, PyTorchPlan
 from pretune.search.contract import SearchOptions
 from pretune.search.explore import explore, queue_starts
 from pretune.search.measure.arena import Arena
@@ -17,6 +17,7 @@ from tests.support.tuning import profiler_on
 
 FIRST, LATER, STORED, REWRITE = map(NumpyPlan, ("first", "later", "stored", "rewrite"))
 OURS, OURS_TOO = map(KernelPlan, ("ours", "ours too"))
+PYTORCHS = PyTorchPlan("efficient")
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ OURS, OURS_TOO = map(KernelPlan, ("ours", "ours too"))
     ],
 )
 def test_the_librarys_later_choices_are_spared_where_our_kernel_is_far_ahead(ours_us, effort, m, spared, monkeypatch):
-    times_us = {FIRST: 100, LATER: 20e6, STORED: 90, OURS: ours_us, OURS_TOO: 50, REWRITE: 20}
+    times_us = {FIRST: 100, LATER: 20e6, STORED: 90, OURS: ours_us, OURS_TOO: 50, REWRITE: 20, PYTORCHS: 95}
     monkeypatch.setattr(planner, "precompile", lambda *_: [])
     monkeypatch.setattr(
         planner, "build", lambda _, __, plan: SimpleNamespace(workspace_bytes=0, traits=Traits, us=times_us[plan])
@@ -40,7 +41,7 @@ def test_the_librarys_later_choices_are_spared_where_our_kernel_is_far_ahead(our
         everything=lambda _: (),
         moves=lambda *_: iter(()),
         rewritten=lambda _: [REWRITE],
-        listed=lambda _: [FIRST, LATER, OURS, OURS_TOO],
+        listed=lambda _: [FIRST, LATER, OURS, OURS_TOO, PYTORCHS],
     )
     with Arena(profiler_on("cpu"), Gemm(dtype="f32", m=m, n=256, k=256)) as arena:
         screen = Screen(arena, SearchOptions(), lambda step: None)
