@@ -15,7 +15,7 @@ from pretune.backends.program import with_shared_bytes
 from pretune.backends.triton.source import TritonSource
 from pretune.schema.errors import PlanError
 
-_MISSING = "Triton is not installed, and norms, resizing, adaptive pooling and cross entropy need it to be compiled"
+_MISSING = "Triton is not installed, and many of pretune's own kernels, such as all its norms, need it to be compiled"
 
 
 def require_triton() -> None:

@@ -60,8 +60,8 @@ def _box(
     AT_D: tl.constexpr, AT_H: tl.constexpr, AT_W: tl.constexpr, COUNT: tl.constexpr,
     CHANNELS: tl.constexpr, LAST: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """For the elements at those distances from the corner: pointers that may be read, where they stand for elements
-    outside the tensor, and which of the COUNT columns are used."""
+    """For the elements at those distances from the corner: pointers, which are held within the tensor; all ones
+    where an element's row, and where its column, is inside; and which of the COUNT columns are used."""
     depth, height, width = sizes
     again, d, h, w = coordinates(tl.arange(0, COUNT), len(AT_D), len(AT_H), len(AT_W))
     d, inside_d = _along(corner[0], depth, d, AT_D)
