@@ -161,7 +161,7 @@ def test_what_cannot_be_compared_is_said(lab, code, reason):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["eager", "graph"])
 def test_the_gpus_time_and_memory_are_measured_and_graphs_are_not_switched(lab, kind):
-    keep(*winners("cuda", [LAYER]))
+    keep(*winners("cuda", [LAYER], pytorch_us=2000.0))
     result = compare(lab, ON_GPU, kind, 120, options=("--json", *("--starts", 1) * (kind == "graph")))
     assert result["marker"] == ("the optimizer SGD" if kind == "eager" else "a CUDA graph of the optimizer SGD")
     assert result["interleaved"] == (kind == "eager") and result["calls"]["served"] > 0

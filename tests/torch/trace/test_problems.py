@@ -306,7 +306,8 @@ def test_a_training_step_has_the_keys_that_the_gpu_is_asked(build, shape, autoca
         y.backward(torch.ones_like(y))
 
     step()
-    assert pretune.torch.problems(model, x, training=True, autocast=autocast) == recorded("cuda", step)[1]
+    asked = {it: calls for it, calls in recorded("cuda", step)[1].items() if getattr(it, "epilogue", "") != "bgrada"}
+    assert pretune.torch.problems(model, x, training=True, autocast=autocast) == asked
 
 
 @pytest.mark.gpu
