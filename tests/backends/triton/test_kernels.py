@@ -150,7 +150,7 @@ def test_long_and_short_strips_keep_nan_and_infinity_in_place(way, problem, dire
     values = inputs[problem.sources[0].name]
     middle = tuple(size // 2 for size in values.shape[2:])
     values[0, 0][middle], values[0, 1][middle], values[0, 2].flat[-1] = np.nan, np.inf, -np.inf
-    ways = {(config.lanes, config.stages > 1): config for config in strips.configs(problem)[::-1]}
+    ways = {config.lanes: config for config in strips.configs(problem)[::-1]}
     for config, programs in product(ways.values(), (1, 4)):
         choice = (strips.KERNEL, config._replace(programs_per_sm=programs))
         memory_bound.check(problem, inputs, run(way, problem, choice, inputs))

@@ -21,7 +21,6 @@ class Config(NamedTuple):
     unroll: int  # rows that are loaded together
     programs_per_sm: int  # that the rows are split among
     lanes: int = 0  # threads share each window
-    stages: int = 1  # loads of that many rows that are under way at once
 
 
 class Axis(NamedTuple):
@@ -71,11 +70,10 @@ def configs(problem: Resize | Pool) -> list[Config]:
     sizes = (together, together // 2) if together > 2 else (together, 2 * together)
     shapes = product((16, 48, 8), (4, 2) if prod(window) * together <= 8 else (2, 4), sizes)
     alone = [Config(elements, unroll, programs) for programs, unroll, elements in shapes]
-    ways = product((8, 16), ((4, 1), (4, 3), (2, 4)), (8, 4, 16))
-    shared = [Config(elements, unroll, programs, 1, stages) for programs, (unroll, stages), elements in ways]
+    shared = [Config(elements, 4, programs, 1) for programs, elements in product((6, 12), (8, 16, 4))]
     alone *= prod(window) <= _MOST_IN_A_THREAD
     shared *= prod(map(power_of_two, window)) * together <= _MOST_IN_LANES
-    return [*alone, *shared] if prod(window) < 8 else [*shared[:4], *alone, *shared[4:]]
+    return [*alone, *shared] if prod(window) < 8 else [*shared[:3], *alone, *shared[3:]]
 
 
 def source(problem: Resize | Pool, config: Config) -> ProgramSource:
@@ -109,7 +107,6 @@ def source(problem: Resize | Pool, config: Config) -> ProgramSource:
         "CHANNELS": together,
         "COLUMNS": columns,
         "UNROLL": config.unroll,
-        "STAGES": config.stages,
     }
     programs = tiles * ceil_div(height.coarse, strip)
     return ProgramSource((triton_kernel(__package__, "strips", programs, WARPS, given),))

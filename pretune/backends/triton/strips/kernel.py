@@ -124,7 +124,7 @@ def strips(
     source: tl.tensor, result: tl.tensor, outer: int, inner: int, fine_d: int, fine_h: int, fine_w: int, coarse_d: int,
     coarse_h: int, coarse_w: int, step_d: float, step_h: float, step_w: float, strip: int, SPREADS: tl.constexpr,
     MODE: tl.constexpr, HALF: tl.constexpr, TAPS_D: tl.constexpr, TAPS_W: tl.constexpr, LANES: tl.constexpr,
-    VECTOR: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr, STAGES: tl.constexpr,
+    VECTOR: tl.constexpr, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has `strip` coarse rows of some columns. It SPREADS them to fine rows, or else collects those.
@@ -174,7 +174,7 @@ def strips(
     else:
         upper = tl.zeros((COLUMNS, lane.shape[1], CHANNELS), tl.float32)
         lower, held = upper, top - 1  # `upper` has the sums of that coarse row, and `lower` those of the next
-        for first in tl.range(first_linked(top, height, MODE, HALF), end, UNROLL, num_stages=STAGES):
+        for first in range(first_linked(top, height, MODE, HALF), end, UNROLL):
             rows = ()
             for turn in tl.static_range(UNROLL):
                 at = windows + tl.minimum(first + turn, end - 1) * old_row
@@ -191,7 +191,7 @@ def strips(
                     values = rows[turn].to(tl.float32)
                     upper += values * tl.where(after > before, own, own + share)
                     if MODE != "nearest":
-                        lower = tl.where(MODE == "linear" or after > before, lower + values * share, lower)
+                        lower = tl.where(after > before, lower + values * share, lower)
         _put(to + held * new_row, real & (held >= top), upper, terms, _scale(held, height, MODE), LANES)
         if held + 1 < bottom:
             _put(to + (held + 1) * new_row, real, lower, terms, _scale(held + 1, height, MODE), LANES)
