@@ -136,13 +136,13 @@ def test_no_call_is_lost_however_a_process_ends(lab):
 
 
 @pytest.mark.slow
-def test_a_fused_alternative_is_recorded_by_name_and_is_in_no_sum(cli, tmp_path):
+def test_a_fused_alternative_is_recorded_by_name_and_is_in_no_sum(lab, cli, tmp_path):
     program = "import torch; torch.nn.Linear(8, 16)(torch.ones(4, 8)).sum().backward()"
-    cli("run", "--device", "cpu", "--record", path := tmp_path / "seen.jsonl", "--", sys.executable, "-c", program)
+    lab.run("run", "--device", "cpu", "--record", path := tmp_path / "seen.jsonl", "--", sys.executable, "-c", program)
     lines = map(json.loads, path.read_text().splitlines())
     names = {line.get("epilogue"): line.get("name") for line in lines}
     assert names == {"bias": None, None: None, "bgrada": "fused alternative"}
-    cli("tune", path, "--device", "cpu", "--effort", "quick")
+    lab.run("tune", path, "--device", "cpu", "--effort", "quick")
     [totals] = json.loads(cli("report", path, "--json").out)["totals"]
     assert (totals["problems"], totals["calls"]) == (3, 2)
 
