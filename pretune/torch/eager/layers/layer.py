@@ -1,6 +1,6 @@
-"""The site of all layers that make the same call: whether it is served, and its two passes if it is."""
+"""The site of all layers that make the same call: whether it is served, and its forward pass if it is."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from math import ceil, inf
@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from pretune.torch.binding import OUT_OF_MEMORY
-from pretune.torch.eager.layers.calls import Aten, LayerCall
+from pretune.torch.eager.layers.backward import Backward, record
+from pretune.torch.eager.layers.calls import LayerCall
 from pretune.torch.eager.layers.casts import cast, is_cast
-from pretune.torch.eager.layers.matching import Matcher, matcher
-from pretune.torch.internals import C, is_plain, is_transformed, is_under_hooks
+from pretune.torch.eager.layers.matching import matcher
+from pretune.torch.internals import C, is_under_hooks
 from pretune.torch.sites.routes import Route, toll_us
 from pretune.torch.sites.site import Arguments, Site
 
@@ -36,8 +35,6 @@ class Layer:
         self._routes: list[tuple[Site, Route]] = []  # the forward pass's first
         self._fused: list[tuple[Site, Route]] = []  # each may replace one of those, and its lack is no miss
         self._casts: list[int] = []
-        self._declined: set[str] = set()  # of the fused operators
-        self._first_backward: tuple[Matcher, Any, Aten] | None = None
         self._is_served = self._is_direct = False
 
     def bind(self, call: Callable[..., LayerCall], sites: Mapping[str, Site], arguments: Arguments, dtype: Any) -> None:
@@ -46,6 +43,7 @@ class Layer:
         self._sites, arguments = sites, self._as_if_cast(arguments)
         self.call = call(*arguments)
         self._site = sites[self.call.operators[0]]
+        self._backward = Backward(self.call, sites, self._places, is_cast=dtype is not None)
         with torch.no_grad():
             self._route = self._site.route(posed := self.call.forward(*arguments), {})
         places = {id(each): place for place, each in enumerate(arguments)}
@@ -76,7 +74,7 @@ class Layer:
             return results[0] if type(results) is tuple else results
         if results is None and self._site.operator.counter.under_override is None:
             route.count()
-        y: Tensor = _record((self, function, results, arguments), *arguments[: self.call.inputs])
+        y: Tensor = record((self._backward, function, results, arguments), *arguments[: self.call.inputs])
         return y
 
     def settle(self) -> None:
@@ -129,7 +127,7 @@ class Layer:
                 routes[site.operator.adapter.replaces] = fused
             else:
                 declined.add(site.operator.name)
-        self._declined = declined
+        self._backward.declined = declined
         return list(routes.values())
 
     def _recorded(self, function: Callable[..., Tensor], arguments: Arguments) -> Tensor:
@@ -161,72 +159,3 @@ class Layer:
 
     def _as_if_cast(self, arguments: Arguments) -> Arguments:
         return [each.to(self._dtype) if place in self._casts else each for place, each in enumerate(arguments)]
-
-    def gradients(self, context: Any, grad: Tensor) -> Sequence[Tensor | None]:
-        wanted, saved = context.needs_input_grad[1:], context.saved_tensors
-        if is_dynamo_compiling() or type(grad) is not Tensor:
-            return self.call.backward(self._pytorchs, wanted, grad, *saved)
-        if not _engine.is_checkpoint_valid():  # only some inputs' gradients were asked for
-            nodes = dict(zip(self._places, context.next_functions, strict=True))
-            wanted = [each and _is_needed(nodes[place][0]) for place, each in enumerate(wanted)]
-        operator, first = self._site.operator, self._first_backward
-        state = wanted, operator.adapter.switches(grad.dtype), operator.is_on, C._is_torch_function_mode_enabled()
-        if first and first[1] == state and first[0]((grad, *saved)) and forward_ad._current_level < 0:
-            return self.call.backward(first[2], wanted, grad, *saved)
-        is_usual = not (is_transformed() or C.is_grad_enabled() or state[-1]) and is_plain(grad) and operator.is_on
-        if is_usual and C._is_any_autocast_enabled():  # which would cast PyTorch's products
-            is_usual = self._dtype is not None or not self.call.is_separable
-        if not is_usual:
-            return self.call.backward(self._pytorchs, wanted, grad, *saved)
-        calls = {name: self._pytorchs(name) for name in self._declined}
-
-        def call(site: Site, *given: Any) -> Any:
-            """Nearly every backward pass is like the first, and then takes the same routes without a lookup."""
-            calls[site.operator.name] = known = partial(_run, site, site.route(given, {}))
-            return known(*given)
-
-        found = self.call.backward(
-            lambda name: calls.get(name) or partial(call, self._sites[name]), wanted, grad, *saved
-        )
-        self._first_backward = first or (
-            matcher((grad, *saved)),
-            state,
-            lambda name: calls.get(name) or self._sites[name].call,
-        )
-        return found
-
-    def _pytorchs(self, name: str) -> Callable[..., Any]:
-        return self._sites[name].original
-
-
-def _run(site: Site, route: Route, *arguments: Any) -> Any:
-    return site.run(route, arguments, {})
-
-
-def _is_needed(node: Any) -> bool:
-    try:
-        return bool(C._will_engine_execute_node(node))
-    except RuntimeError:  # it refuses to say so of a leaf whose gradient is to be returned
-        return True
-
-
-class _Served(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(context: Any, made: tuple[Layer, Callable[..., Tensor], Any, Arguments], *inputs: Any) -> Any:
-        layer, function, results, arguments = made
-        context.layer = layer
-        context.set_materialize_grads(False)
-        context.save_for_backward(*layer.call.saved(arguments, results))
-        if results is None:
-            return function(*arguments).detach()
-        return results[0] if type(results) is tuple else results
-
-    @staticmethod
-    def backward(context: Any, grad: Tensor | None) -> Any:
-        layer = context.layer
-        return None, *([None] * layer.call.inputs if grad is None else layer.gradients(context, grad))
-
-
-_Served._backward_cls.apply = _Served.backward  # past a wrapper that only finds it
-_record = super(torch.autograd.Function, _Served).apply  # past the checks for transforms, under which no plan runs
-_engine = torch.autograd.Variable._execution_engine
