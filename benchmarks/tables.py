@@ -49,6 +49,16 @@ def models(results):
 
 
 @table
+def host_bound(results):
+    yield "speedup / PyTorch against itself", "nothing tuned", "tuned"
+    for case in ("ResNet-50 inference, batch 1", "ResNet-50 inference, batch 8"):
+        runs = (results("host_time", f"{case}, {plans}") for plans in ("empty cache", "tuned"))
+        yield case, *(each.cell("speedup", "control") for each in runs)
+    for label, case in (("a small ViT, training", "small ViT training, empty cache"), ("a server", "untuned server")):
+        yield label, results("host_time", case).cell("speedup", "control"), ""
+
+
+@table
 def attention_lengths(results):
     yield "new / repeated lengths, ms", "PyTorch", "cuDNN's attention off", "pretune, untuned", "pretune"
     for label, case in (
@@ -62,14 +72,8 @@ def attention_lengths(results):
 @table
 def attention_fixed(results):
     yield "first step, s", "PyTorch", "PyTorch again", "pretune, untuned", "pretune"
-    for label, case in (
-        ("32 calls of Swin-T's first stage", "swin"),
-        ("ViT-B/16 training", "vit_b_16"),
-        ("GPT-2 training", "gpt2"),
-        ("two layers of Llama-8B, training", "llama-8b-2-layers"),
-    ):
-        runs = results("attention", case)
-        yield label, *(runs.part(side).cell("first_s") for side in ("default", "again", "empty", "tuned"))
+    runs, sides = results("attention", "swin"), ("default", "again", "empty", "tuned")
+    yield "32 calls of Swin-T's first stage", *(runs.part(side).cell("first_s") for side in sides)
 
 
 @table
@@ -100,6 +104,8 @@ def memory_bound(results):
 def problems(results):
     yield "problem, L2 warm", "speedup", "pretune, µs"
     for label, suite, pattern in (
+        ("a 3-D depthwise filter, each direction", "reported", "depthwise.3d"),
+        ("f32 attention of five axes", "reported", "five.axes"),
         ("the 30 × 30 filter", "large", "large.filter"),
         ("ViT's patch embedding", "awkward", "vit.patch"),
         ("GPT-2's head", "awkward", "gpt2.head"),
