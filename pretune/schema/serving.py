@@ -64,6 +64,14 @@ def baseline_of(record: Record) -> Baseline:
     return Baseline("heuristic", "", *measures, compiled=record.heuristic_compiled)
 
 
+def unfused_baseline(plain: Record, spared_us: float, policy: Policy) -> Baseline:
+    """What a fused plan has to beat in compiled code: the plain problem as it is served, and a kernel after it."""
+    served = serving(plain, policy)
+    runs = served.plan or served.baseline
+    times = {"time_us": runs.time_us + spared_us, "flushed_us": runs.flushed_us + spared_us}
+    return replace(served.baseline, compiled=False, wrong=False, **times)
+
+
 def is_worth_serving(ranked: Ranked, baseline: Baseline) -> bool:
     if baseline.wrong:
         return True

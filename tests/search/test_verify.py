@@ -91,6 +91,18 @@ def test_a_wrong_witness_does_not_condemn_a_right_plan(device):
     assert verify(device, LARGE, witness_damage=damage).repeatable
 
 
+@pytest.mark.parametrize("problem", [replace(MATRICES, epilogue="relu"), replace(PLAIN, bias=True, activation="relu")])
+def test_an_activation_that_turns_nan_into_zero(device, problem):
+    def as_a_maximum(pointers, workspace):
+        profiler = profiler_on(device)
+        for offset in profiler.suspects(pointers[2], pointers[2], problem.result, 0, 0)[:8]:
+            if np.isnan(profiler.gather(pointers[2], problem.result.dtype, np.array([offset]))):
+                overwrite(device, problem, problem.result.name, int(offset), 0.0)(pointers, workspace)
+
+    with pytest.raises(Rejected, match=r"turns \d+ NaNs into numbers"):
+        verify(device, problem, as_a_maximum)
+
+
 def test_output_left_unwritten(device):
     assert reason(device, LARGE, run_as=replace(LARGE, m=511)) == "unwritten"
 

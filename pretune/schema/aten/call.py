@@ -29,12 +29,20 @@ class TensorMeta(NamedTuple):
         return all(size == 1 or own == other for size, own, other in zip(*self.strided, strides, strict=True))
 
 
+class Unfused(NamedTuple):
+    """What compiled code runs if a fused problem is not served: a plain problem, and then a kernel of its own."""
+
+    problem: Problem
+    spared_us: float  # by fusing: the least time of that kernel, less that of any which fusing adds
+
+
 class CallBinding(NamedTuple):
     """Both dictionaries go by the names of the problem's operands, and have the caller's number of axes."""
 
     problem: Problem
     reads: dict[str, tuple[int, Shape]]  # the argument's place, and the strides that it must have or be copied to
     returns: dict[str, TensorMeta]  # as PyTorch would lay them out
+    unfused: Unfused | None = None
 
 
 def float_dtype(tf32: bool, *tensors: TensorMeta) -> str:

@@ -6,13 +6,14 @@ Inductor's hooks for custom passes are left to the user: each holds one pass, an
 
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pretune.schema.aten.fused import Pointwise
 from pretune.torch.inductor import sites
 from pretune.torch.inductor.attention import ATTENTION_OPERATORS
 from pretune.torch.internals import overload
@@ -47,13 +48,15 @@ def _hook_once() -> None:
     try:
         from torch._inductor.codecache import FxGraphHashDetails
         from torch._inductor.ir import ExternKernel
+        from torch._inductor.scheduler import Scheduler
         from torch._inductor.select_algorithm import KernelNamespace
 
         hashing, naming = _hashed_apart(FxGraphHashDetails.__init__), _through_sites(ExternKernel.get_kernel_name)
+        writing = _with_skips(Scheduler._codegen)
     except (ImportError, AttributeError) as error:
         _step_aside(error)
     else:
-        FxGraphHashDetails.__init__, ExternKernel.get_kernel_name = hashing, naming
+        FxGraphHashDetails.__init__, ExternKernel.get_kernel_name, Scheduler._codegen = hashing, naming, writing
         KernelNamespace.__getattr__ = sites.find
 
 
@@ -65,7 +68,7 @@ def _hashed_apart(describe: Callable[..., None]) -> Callable[..., None]:
     def describe_with_sites(details: Any, *arguments: Any, **named: Any) -> None:
         describe(details, *arguments, **named)
         if sites.current:
-            details.pretune = version
+            details.pretune = version, Pointwise._fields, sites.current.device
 
     return describe_with_sites
 
@@ -82,9 +85,13 @@ def _through_sites(kernel_of: Callable[[Any], str]) -> Callable[[Any], str]:
         if differs or not sites.current or kernel not in _SITES:
             return kernel
         try:
-            if V.graph.cpp_wrapper or V.graph.fx_wrapper or V.graph.aot_mode:
+            if not _is_python(V.graph):
                 return kernel
-            return f"getattr(extern_kernels, {_site_name(_SITES[kernel], call, V.graph)!r}, {kernel})"
+            site = f"getattr(extern_kernels, {_site_name(_SITES[kernel], call, V.graph)!r}, {kernel})"
+            if skip := getattr(call, "pretune_skip", None):
+                name = f"{_site_name(_SITES[kernel], call, V.graph, skip.found.described(V.graph))}_{sites.FUSED}"
+                return f"getattr(extern_kernels, {name!r}, lambda plain, *_: plain)({site}, {skip.arguments()})"
+            return site
         except Exception as error:  # the graph must still compile
             differs = True
             _step_aside(error)
@@ -93,12 +100,38 @@ def _through_sites(kernel_of: Callable[[Any], str]) -> Callable[[Any], str]:
     return kernel_or_site
 
 
-def _site_name(name: str, call: Any, graph: Any) -> str:
-    """Lines that make the same call share a site, in any graph."""
+def _with_skips(write: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    from torch._inductor.virtualized import V
+
+    from pretune.torch.inductor.skipping import fusable, skipping
+
+    def is_wanted(call: Any) -> bool:
+        is_fusable = getattr(call, "python_kernel_name", None) in sites.FUSABLE
+        return bool(is_fusable and sites.current and call.get_device().type == sites.current.device)
+
+    @wraps(write)
+    def write_with_skips(scheduler: Any, nodes: Any) -> None:
+        try:
+            pairs = fusable(nodes, is_wanted) if sites.current and _is_python(V.graph) else []
+        except Exception as error:  # the graph must still compile
+            pairs = []
+            warn(f"this PyTorch's Inductor is not as expected ({error})", "No plan is fused with a pointwise kernel")
+        with skipping(scheduler.get_backend(pairs[0].call.get_device()), pairs) if pairs else nullcontext():
+            write(scheduler, nodes)
+
+    return write_with_skips
+
+
+def _is_python(graph: Any) -> bool:
+    return not (graph.cpp_wrapper or graph.fx_wrapper or graph.aot_mode)
+
+
+def _site_name(name: str, call: Any, graph: Any, *more: Any) -> str:
+    """Lines that make the same call share a site, in any graph. Any that differ in an option must not."""
     if unknown := set(call.kwargs) - {each.name for each in overload(sites.operator_of(name))._schema.arguments}:
         raise TypeError(f"it gives {name} {', '.join(sorted(unknown))}")
     tensors = [(each.get_dtype(), each.get_device(), each.get_size(), each.get_stride()) for each in call.inputs]
-    digest = hashlib.sha256(repr((tensors, call.layout, call.constant_args, call.kwargs)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((tensors, call.layout, call.constant_args, call.kwargs, more)).encode()).hexdigest()
     sizes = "dynamic" if graph.sizevars.shape_env.var_to_range else sites.FIXED
     site = f"{sites.PREFIX}{name}__{sizes}_{digest[:16]}"
     return f"{site}_{sites.TRAINING}" if name in ATTENTION_OPERATORS and not _gives_only_y(call) else site

@@ -7,18 +7,22 @@ from typing import Any
 from torch import Tensor
 
 from pretune.torch.inductor.attention import ATTENTION_OPERATORS, AttentionSite
+from pretune.torch.inductor.folding import Folder
+from pretune.torch.inductor.fused import FusedSite
 from pretune.torch.inductor.line import LineSite
 from pretune.torch.internals import overload
 from pretune.torch.sites.site import Operator
 
 PREFIX = "pretune__"  # of a site's name, which goes on with its kernel's name, "__", and a detail
-FIXED, TRAINING = "fixed", "training"  # how a detail may begin, and end
+FIXED, TRAINING, FUSED = "fixed", "training", "fused"  # how a detail may begin, and end
+FOLDER = f"{PREFIX}folder__"  # and of the name of a site that folds several lines' batch norms
 _WITH_OUT = ("mm", "bmm", "addmm", "baddbmm", "bias_addmm", "_scaled_mm")
 _OPERATORS = ("convolution_backward", "_scaled_mm_v2", "_addmm_activation", *ATTENTION_OPERATORS)
 # By a site's name, what Inductor would call there.
 KERNELS = {name: f"extern_kernels.{name}" for name in ("convolution", *_WITH_OUT)} | {
     name: f"torch.ops.aten.{name}.default" for name in _OPERATORS
 }
+FUSABLE = ("extern_kernels.convolution", "extern_kernels.mm", "extern_kernels.addmm")
 
 current: "CompiledSites | None" = None
 
@@ -29,6 +33,8 @@ def operator_of(kernel: str) -> str:
 
 def find(kernels: Any, name: str) -> Callable[..., Any]:
     """The `__getattr__` of Inductor's `extern_kernels`. Where it raises, the code calls its own kernel."""
+    if current and name.startswith(FOLDER):
+        return current.keep(kernels, name, Folder())
     kernel, _, detail = name.removeprefix(PREFIX).rpartition("__")
     if not (current and name.startswith(PREFIX) and kernel in KERNELS):
         raise AttributeError(name)
@@ -38,6 +44,7 @@ def find(kernels: Any, name: str) -> Callable[..., Any]:
 class CompiledSites:
     def __init__(self, operators: Mapping[str, Operator], attention: Operator, device: str) -> None:
         self._operators, self._attention, self._key = operators, attention, device.upper()
+        self.device = device
         self._added: list[tuple[Any, str]] = []
 
     @property
@@ -58,10 +65,15 @@ class CompiledSites:
         called, (sizes, *_, use) = operator_of(kernel), detail.split("_")
         if kernel in ATTENTION_OPERATORS:
             site: LineSite = AttentionSite(self._attention, called, self._key, sizes == FIXED, use == TRAINING)
+        elif use == FUSED:
+            site = FusedSite(self._operators[called], called, self._key, is_fixed=sizes == FIXED)
         else:
             original = overload(kernel) if kernel in _OPERATORS else getattr(kernels, kernel.removeprefix("bias_"))
             site = LineSite(self._operators[called], called, original, self._key, is_fixed=sizes == FIXED)
         call = partial(_add_bias, site.entry()) if kernel == "bias_addmm" else site.entry()
+        return self.keep(kernels, name, call)
+
+    def keep(self, kernels: Any, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
         setattr(kernels, name, call)
         self._added.append((kernels, name))
         return call

@@ -23,6 +23,7 @@ class AtenCall:
         self.arguments = [described(each) for each in arguments]
         named = ADAPTERS[name].context(*arguments) | named
         self._named = {keyword: described(each) for keyword, each in named.items()}
+        self.pointwise = self._named.pop("pointwise", None)  # what compiled code does to the result
 
     def posed(self) -> list[CallBinding]:
         """Raises NotServed, or another BadInput for a call that PyTorch will refuse in its own words."""
@@ -30,4 +31,5 @@ class AtenCall:
             raise NotServed("calls under a setting that no plan honours")
         adapter = ADAPTERS[self.name]
         posed = (adapter.pose or ATEN[self.name])(self.switches.tf32, *self.arguments, **self._named)
-        return [each._replace(problem=adapter.as_permitted(each.problem)) for each in posed]
+        posed = [each._replace(problem=adapter.as_permitted(each.problem)) for each in posed]
+        return [self.pointwise.fused_with(posed[0], len(self.arguments))] if self.pointwise else posed

@@ -35,7 +35,7 @@ def _signature(
     )  # fmt: skip
 
 
-def _has_our_layout(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> bool:
+def _has_our_layout(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any, **named: Any) -> bool:
     backend = C._select_conv_backend(x, w, bias, *window)  # raises for a call that PyTorch would refuse
     lifted = (x.contiguous().unsqueeze(2), w.unsqueeze(2)) if x.dim() == 3 else (x, w)
     first: bool = C._conv_determine_backend_memory_format(*lifted, backend) == torch.contiguous_format

@@ -71,7 +71,7 @@ class Router:
                 route.check(arguments, named)
             if self.waits:
                 self._resolve(route, defer=True)
-            elif executor and route.bound and executor.fetch_from_ranges(each.problem for each in route.bound):
+            elif executor and route.bound and executor.fetch_from_ranges(route.problems):
                 route.resolve(executor, self._device, defer=True)  # a size may come only once
             else:
                 self.resolve_soon(route)

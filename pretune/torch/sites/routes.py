@@ -7,6 +7,7 @@ from typing import Any
 
 from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
+from pretune.schema.problem import Problem
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Policy, Ranked, Record
 from pretune.schema.serving import (
@@ -14,6 +15,7 @@ from pretune.schema.serving import (
     baseline_of,
     is_no_worse,
     is_worth_serving,
+    unfused_baseline,
 )
 from pretune.torch.binding import BoundProblem
 from pretune.torch.operators import ADAPTERS, AtenCall
@@ -54,6 +56,11 @@ class Route:
         return any(each.missed for each in self.bound)
 
     @property
+    def problems(self) -> list[Problem]:
+        """Those whose records it needs."""
+        return [each.problem for each in self.bound] + [each.unfused.problem for each in self.bound if each.unfused]
+
+    @property
     def is_planned(self) -> bool:
         return self.serving or self.wants_check or self.build_at < inf
 
@@ -76,7 +83,8 @@ class Route:
     def pose(self, workspace_limit: int | None) -> None:
         if self._call and not self._posed:
             switches, self._posed = self._call.switches, True
-            policy = Policy(workspace_limit, switches.deterministic)
+            # Were a capture to refuse a fused plan, Inductor's kernel would first run, and time itself, inside it.
+            policy = Policy(workspace_limit, switches.deterministic, capturable=self._call.pointwise is not None)
             with suppress(BadInput, IndexError):
                 self.bound = [BoundProblem(posed, self._call.arguments, policy) for posed in self._call.posed()]
 
@@ -101,6 +109,12 @@ class Route:
                 each.missed, each.in_range = executor.is_worth_tuning(found), False
                 continue
             baseline = baseline_of(found)
+            if each.unfused:
+                (plain,) = executor.fetch([each.unfused.problem], timeout_s)
+                if not isinstance(plain, Record):
+                    each.missed = executor.is_worth_tuning(plain)
+                    continue
+                baseline = unfused_baseline(plain, each.unfused.spared_us, each.policy)
             baseline_us += baseline.time_us
             plans = admitted(found, each.policy) if baseline.source == "pytorch" else []
             each.missed = baseline.source != "pytorch" or any(ranked.is_unchecked for ranked in found.plans)

@@ -1,0 +1,94 @@
+"""The site of a call and the pointwise kernel after it."""
+
+from collections.abc import Callable
+from functools import partial
+from math import inf, prod
+from typing import Any
+
+from pretune.runtime.fold_norm import Layer
+from pretune.schema.aten.fused import Pointwise
+from pretune.schema.errors import PlanError
+from pretune.torch.binding import OUT_OF_MEMORY, BoundProblem
+from pretune.torch.inductor.folding import Fold, Folded, Folder, Sources
+from pretune.torch.inductor.line import LineSite
+from pretune.torch.internals import DTYPES, hidden_from_dynamo
+from pretune.torch.sites.routes import Route
+from pretune.torch.sites.site import Arguments, Named, Operator
+
+
+class FusedSite(LineSite):
+    """Where it has no plan, the line calls its own site and then Inductor's kernel."""
+
+    def __init__(self, operator: Operator, name: str, key: str, *, is_fixed: bool) -> None:
+        super().__init__(operator, name, lambda *arguments, **named: None, key, is_fixed=is_fixed)
+        self._serve, self._folder = self._launch, Folder()
+        self._pointwise = Pointwise()  # the same at every call, as are the buffers' dtypes: the site's name holds them
+        self._fold: Fold | None = None
+
+    def entry(self) -> Callable[..., Any]:
+        @hidden_from_dynamo
+        def choose(plain: Callable[..., Any], *line: Any) -> Callable[..., Any]:
+            """`line` is what `skipping.Skip` writes."""
+            if self._unseen_left <= 0:
+                return partial(self._call, plain, line)
+            self._unseen_left -= 1
+            if self._latest and self.operator.is_on:
+                self._latest.calls += 1
+            return plain
+
+        return choose
+
+    @hidden_from_dynamo
+    def _call(self, plain: Any, line: Any, /, *arguments: Any, **named: Any) -> Any:
+        named["line"] = line
+        result = self._serve_again(arguments, named) if self._served else None
+        del named["line"]
+        if result is None and self.takes(arguments := self._in_order(arguments, named), named):
+            self._pointwise = Pointwise(*line[1])
+            route = self.route(arguments, named)
+            # A recording needs the plain problem too, since that is what a fused plan has to beat.
+            if self._note(route) and not route.on_call and self._may_bypass_dispatcher(arguments[:3]):
+                result = self.serve(route, arguments, named | {"line": line})
+            if result is None and (route.on_call or route.missed or route.pending or route.build_at < inf):
+                route.count()
+            elif result is None:  # the plain call counts for both
+                self._latest = None
+        if result is None:
+            return plain(*arguments, **named)
+        line[0].append(True)
+        return result
+
+    def route(self, arguments: Arguments, named: Named) -> Route:
+        operator, routes = self.operator, self.operator.routes
+        signature = operator.adapter.signature(*arguments, **named), self._pointwise
+        posed = named | {"pointwise": self._pointwise}
+        return routes.get(signature) or routes.add(signature, operator.learn(operator.name, arguments, posed))
+
+    def _launch(self, bound: list[BoundProblem], pytorchs: Any, arguments: Arguments, named: Named) -> Any:
+        (one,), (_, _, group, place, residual, *vectors) = bound, named["line"]
+        if not self._pointwise.folds:
+            return one.run((*arguments, vectors[0], residual), named.get("out"))
+        if (choice := one.choice) is None or one.relaid or one.is_short_of_memory:
+            return None
+        ready, served = group or (dict[int, Folded](), dict[int, Fold]())
+        sources = arguments[1], *vectors
+        served[place] = fold = self._fold if self._fold and self._fold.bound is one else self._new_fold(one, sources)
+        try:
+            for w, bias in [ready.pop(place)] if place in ready else self._folder.fold([fold], [sources]):
+                return one.run((arguments[0], w, *arguments[2:], bias, residual), named.get("out"))
+        except OUT_OF_MEMORY:
+            one.note_short_of_memory()
+        except PlanError as error:
+            one.give_up(choice, error)
+        return None
+
+    def _new_fold(self, one: BoundProblem, sources: Sources) -> Fold:
+        w: Any = sources[0]
+        dtypes, eps = (
+            tuple(each if each is None else DTYPES[each.dtype] for each in sources[1:]),
+            self._pointwise.norm_eps,
+        )
+        layer = Layer(DTYPES[w.dtype], one.results[0][0][1], 0 if eps is None else prod(w.shape[1:]), dtypes, eps or 0)
+        executor: Any = self.operator.router.executors[w.get_device()]
+        self._fold = fold = Fold(layer, executor, one)
+        return fold
