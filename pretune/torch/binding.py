@@ -1,6 +1,7 @@
 """One problem as a call poses it, and its launch on that call's tensors."""
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, starmap
@@ -16,12 +17,16 @@ from pretune.runtime.executor import Executor
 from pretune.schema.aten import CallBinding
 from pretune.schema.errors import PlanError
 from pretune.schema.record import Policy, Ranked
+from pretune.schema.tensor import round_up
 from pretune.torch.internals import TORCH_DTYPES, C, allocator, scratch_allocator
 
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 SHORT_OF_MEMORY_S = 10.0  # failing to allocate empties PyTorch's cache and waits for the GPU, so it is not tried often
 
 _SMALL_BYTES = 32 << 10
+# Work on the default stream is in order and in no graph, so its calls can share one small workspace.
+_SHARED_BYTES = 2 << 20
+_shared_workspaces = weakref.WeakKeyDictionary[Executor, Tensor]()
 _storage_address = C._data_address
 _written_address = Tensor.data_ptr  # which gives a copy-on-write tensor memory of its own
 address_of = getattr(Tensor, "const_data_ptr", _written_address)
@@ -50,7 +55,8 @@ class BoundProblem:
                 if not operand._replace(shape=given.shape, strides=strides).laid_out_as(given.strides):
                     self.relaid[place] = strides
         self.choice: Choice | None = None
-        self._plain: Choice | None = None  # one that has run, and needs neither workspace nor replays
+        self._plain: Choice | None = None  # one that has run, and needs neither replays nor a workspace of its own
+        self._workspace = 0  # that one's
         self.missed = self.in_range = False
         self.saved_us = self.baseline_us = 0.0
         self.must_stay = policy.deterministic  # PyTorch's own call would be wrong, or not repeat our results
@@ -85,7 +91,7 @@ class BoundProblem:
                 made = self._new()
             elif whole or stream or not self._are_others_small:
                 made = self._new(), *starmap(self.empty, self._others)
-            else:  # work on the default stream is in order and in no graph, so all calls can write the same tensors
+            else:  # as with the workspace, all calls can write the same tensors
                 self._unused = self._unused or tuple(starmap(self.empty, self._others))
                 made = self._new(), *self._unused
             tensors = self._pick((*arguments, *made) if type(made) is tuple else (*arguments, made))
@@ -95,7 +101,7 @@ class BoundProblem:
             pointers += scalars
             if choice is self._plain and not stream and self._executor.backend.has_whole_device(0):
                 with self._executor.launching:  # all that `launch` would come to
-                    choice._executable.launch(pointers, 0, 0)
+                    choice._executable.launch(pointers, self._workspace, 0)
                 return made
             return made if self.launch(choice, pointers) else None
         except OUT_OF_MEMORY:
@@ -112,10 +118,13 @@ class BoundProblem:
             return False
         before = backend.relax()  # or loading code and taking memory could spoil another thread's capture
         try:
-            if choice.workspace_bytes and not workspace:
+            is_plain = not (stream or workspace) and choice.workspace_bytes <= _SHARED_BYTES
+            if choice.workspace_bytes and is_plain:
+                workspace = self._workspace = self._shared_workspace()
+            elif choice.workspace_bytes and not workspace:
                 workspace = borrowed = self._borrow(choice.workspace_bytes, stream)
             launched = executor.launch(choice, pointers, workspace, stream, capturing=capturing)
-            if launched and choice is self.choice and not choice.workspace_bytes and executor.replays is None:
+            if launched and is_plain and choice is self.choice and executor.replays is None:
                 self._plain = choice
             return launched
         finally:
@@ -146,6 +155,11 @@ class BoundProblem:
             return once.new_empty_strided(once.shape, strides).copy_(once)
         finally:
             backend.restore(before)
+
+    def _shared_workspace(self) -> int:
+        if self._executor not in _shared_workspaces:
+            _shared_workspaces.setdefault(self._executor, self.empty((_SHARED_BYTES + 256,), (1,), torch.uint8))
+        return round_up(_written_address(_shared_workspaces[self._executor]), 256)
 
     def _choose(self) -> None:
         self.choice = None

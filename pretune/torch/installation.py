@@ -41,7 +41,7 @@ class Installation:
         self.operators = {name: Operator(name, router, self._learn, self._retired.append) for name in names}
         for operator in self.operators.values():
             operator.counter = self.operators.get(operator.adapter.stands_for, operator)
-        self._hand_back = HandBack(lambda: self.gates.settle(), allowed=hands_back)
+        self._hand_back = HandBack(self._count_unseen, allowed=hands_back)
         self.gates: Gates = Gates(self.operators, device, self._hand_back.note_new_layer, hands_back=hands_back)
         self.gates.install()
         self.overrides = self._hand_back.overrides = [
@@ -72,9 +72,10 @@ class Installation:
             operator.is_on = on
         self._hand_back.switch(on=on)
         self.gates.switch(on=on)
+        self._compiled.switch()
 
     def settle(self) -> list[Route]:
-        self.gates.settle()
+        self._count_unseen()
         routes = [self._retired.popleft() for _ in range(len(self._retired))]
         routes += [route for operator in self.operators.values() for route in operator.routes.values()]
         return self.counts.settle(routes, self.router.executors)
@@ -104,6 +105,10 @@ class Installation:
         self.switch(on=False)
         self.gates.remove()
         self._compiled.remove()
+
+    def _count_unseen(self) -> None:
+        self.gates.settle()
+        self._compiled.settle()
 
     def _learn(self, name: str, arguments: Any, named: dict[str, Any]) -> Route:
         if self._keeper is None:

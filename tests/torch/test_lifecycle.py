@@ -90,7 +90,9 @@ def test_a_mistyped_replay_is_refused():
         pretune.torch.enable(device="cpu", replay="sometimes")
 
 
-@pytest.mark.parametrize(("time_us", "baseline_us", "stays"), [(10, 20, False), (10, 40, True), (285, 300, True)])
+@pytest.mark.parametrize(
+    ("time_us", "baseline_us", "stays"), [(10, 40, False), (10, 70, True), (285, 300, False), (570, 600, True)]
+)
 def test_an_operator_stays_if_it_saves_far_more_than_it_can_cost(time_us, baseline_us, stays, capsys):
     keep_square(time_us, baseline_us)
     pretune.torch.enable(device="cpu")

@@ -77,13 +77,13 @@ class CudnnHandle:
             graph.build_plan_at_index(place)
             return self._compiled.add(digest, CompiledGraph(digest, graph, place, None))
 
-    def execute(self, compiled: CompiledGraph, pointers: Any, workspace: int, stream: int) -> None:
-        """`pointers` is a ctypes array, in the order of the tensors' numbers."""
+    def execute(self, built: Any, pointers: Any, workspace: int, stream: int) -> None:
+        """`built` has a `_graph` and the `index` of its plan. `pointers` is a ctypes array, in the tensors' order."""
         if stream != self.stream:
             self.use_stream(stream)
         try:
             address = ctypes.addressof(pointers)
-            compiled._graph._execute_with_raw_ptrs(address, len(pointers), workspace, self.handle, compiled.index)
+            built._graph._execute_with_raw_ptrs(address, len(pointers), workspace, self.handle, built.index)
         except ERRORS as error:
             raise PlanError(f"cuDNN: {str(error)[:300]}") from None
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 import struct
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from itertools import count
@@ -15,7 +15,7 @@ import msgspec
 
 from pretune.backends.cuda.driver import CudaError, call, capture_mode, cu
 from pretune.backends.interface import Code, Executable
-from pretune.backends.program import KernelLaunch, Pointer, Program
+from pretune.backends.program import KernelLaunch, Pointer, Program, Scalar
 
 _SHARED_WITHOUT_ASKING = 48 << 10
 
@@ -52,28 +52,26 @@ class KernelFunction:
         call(cu.cuLaunchKernel(self._function, blocks, 1, 1, self._threads, 1, 1, 0, stream, parameters, 0))
 
 
-class _LoadedKernel:
-    """All that a launch takes is packed once, but for the stream and the pointers, which are written in one go."""
+class _LaunchConfig(ctypes.Structure):
+    """A CUlaunchConfig with no attributes."""
 
-    def __init__(self, launch: KernelLaunch, module: Module) -> None:
+    _fields_ = (("shape", ctypes.c_uint32 * 7), ("stream", ctypes.c_uint64), ("attributes", ctypes.c_uint64 * 2))
+
+
+class _LoadedKernel:
+    """All that a launch takes is packed once. `words` has the addresses at which each launch's pointers are put."""
+
+    def __init__(self, launch: KernelLaunch, module: Module, words: Mapping[Pointer, int]) -> None:
         self.module, function = module, module.function(launch.entry)
         if launch.shared_bytes > _SHARED_WITHOUT_ASKING:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call(cu.cuFuncSetAttribute(function, limit, launch.shared_bytes))
-        pointers = [each for each in launch.arguments if isinstance(each, Pointer)]
-        self.bases = itemgetter(*(-1 if each.operand is None else each.operand for each in pointers), -1)
-        self.offsets = [each.offset for each in pointers]
-        # A CUlaunchConfig, which ends with the stream and a list of attributes that is empty, and then the pointers.
-        shape, rest = struct.pack("7I4x", *launch.grid, *launch.block, launch.shared_bytes), f"Q16x{len(pointers)}Q"
-        config = ctypes.create_string_buffer(shape, len(shape) + struct.calcsize(rest))
-        self.pack = partial(struct.Struct(rest).pack_into, config, len(shape))
-        words = count(ctypes.addressof(config) + len(config) - 8 * len(pointers), 8)
-        self._scalars = [
-            None if isinstance(each, Pointer) else ctypes.create_string_buffer(each.data) for each in launch.arguments
-        ]
-        addresses = _addresses([next(words) if each is None else ctypes.addressof(each) for each in self._scalars])
-        handle = ctypes.c_void_p(int(function))
-        self.launch = partial(_launcher(), ctypes.byref(config), handle, ctypes.byref(addresses), None)
+        self.config = _LaunchConfig((*launch.grid, *launch.block, launch.shared_bytes))
+        given = launch.arguments
+        self._scalars = {each: ctypes.create_string_buffer(each.data) for each in given if isinstance(each, Scalar)}
+        addresses = [words[it] if isinstance(it, Pointer) else ctypes.addressof(self._scalars[it]) for it in given]
+        config, handle = ctypes.byref(self.config), ctypes.c_void_p(int(function))
+        self.launch = partial(_launcher(), config, handle, ctypes.byref(_addresses(addresses)), None)
 
 
 @cache
@@ -87,13 +85,22 @@ class ProgramExecutable(Executable):
 
     def __init__(self, key: str, program: Program, module: Callable[[str], Module]) -> None:
         self._key, self._program, self.workspace_bytes = key, program, program.workspace_bytes
-        self._kernels = [_LoadedKernel(launch, module(launch.code)) for launch in program.launches]
+        pointers = [*{each for launch in program.launches for each in launch.arguments if isinstance(each, Pointer)}]
+        self._bases = itemgetter(*(-1 if each.operand is None else each.operand for each in pointers), -1)
+        self._offsets, values = [each.offset for each in pointers], (ctypes.c_uint64 * len(pointers))()
+        self._pack, self._stream = partial(struct.Struct(f"{len(pointers)}Q").pack_into, values, 0), 0
+        words = dict(zip(pointers, count(ctypes.addressof(values), 8), strict=False))
+        self._kernels = [_LoadedKernel(launch, module(launch.code), words) for launch in program.launches]
+        self._launches = [kernel.launch for kernel in self._kernels]
 
     def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        bases = (*pointers, workspace)
-        for kernel in self._kernels:
-            kernel.pack(stream, *map(add, kernel.bases(bases), kernel.offsets))
-            if status := kernel.launch():
+        if stream != self._stream:
+            for kernel in self._kernels:
+                kernel.config.stream = stream
+            self._stream = stream
+        self._pack(*map(add, self._bases((*pointers, workspace)), self._offsets))
+        for launch in self._launches:
+            if status := launch():
                 raise CudaError(cu.CUresult(status))
 
     def code(self) -> Code:

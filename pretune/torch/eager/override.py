@@ -6,11 +6,12 @@ from typing import Any
 
 from pretune.torch.eager.registration import Registration
 from pretune.torch.internals import C
-from pretune.torch.sites.routes import Route
+from pretune.torch.sites.routes import Route, toll_us
 from pretune.torch.sites.site import Arguments, Named, Operator, Site
 
 MOST_SIGNATURES_AWAITED = 64  # an operator that has met this many is judged although new ones still come
 _LOOKUP_US = 200.0  # the host's time for each further one
+_CALL_US = 50.0  # and for any call within a model, where little of it is in the CPU's caches
 _NOT_TUNED, _NO_GAIN, _TOO_LITTLE = "not tuned", "no plan beats PyTorch", "its plans save too little"
 
 OnCall = Callable[[Arguments, bool], None]  # takes a call's arguments, and whether its operator is due to be judged
@@ -46,7 +47,7 @@ class Override(Site):
         is_warming_up, self._has_news = self._has_news and len(self._met) < MOST_SIGNATURES_AWAITED, False
         if self.handed_back or not self._met or is_warming_up or self._must_stay or self.balance_us > 0:
             return None
-        if any(route.saved_us for route in self._met):
+        if any(route.is_planned for route in self._met):
             return _TOO_LITTLE
         return _NOT_TUNED if any(route.missed or route.pending for route in self._met) else _NO_GAIN
 
@@ -61,7 +62,7 @@ class Override(Site):
         return self.original(*arguments, **named) if result is None else result
 
     def _charge(self, route: Route, arguments: Arguments, *, served: bool) -> None:
-        self.balance_us -= route.toll_us
+        self.balance_us -= toll_us(_CALL_US, route.baseline_us)
         if served:
             self.balance_us += route.saved_us + route.spared_build_us
             route.spared_build_us = 0.0

@@ -37,6 +37,8 @@ class _Served(NamedTuple):
 
 
 class AttentionSite(LineSite):
+    host_us = 40.0
+
     def __init__(self, operator: Operator, name: str, key: str, is_fixed: bool, training: bool) -> None:
         super().__init__(operator, name, overload(name), key, is_fixed=is_fixed)
         self._is_backward = name.endswith("backward")

@@ -3,7 +3,7 @@
 Kept any longer they could go stale, since nothing tells of a write through `.data` or from a CUDA graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ class Fold(NamedTuple):
     layer: fold_norm.Layer
     executor: Executor
     bound: BoundProblem
+    new_w: Callable[[], Tensor] | None  # None if only the bias is converted
+    new_bias: Callable[[], Tensor]
 
 
 class Folder:
@@ -50,14 +52,12 @@ class Folder:
 
     def fold(self, folds: Sequence[Fold], sources: Sequence[Sources]) -> list[Folded]:
         """Gives nothing if it cannot run here."""
-        (_, executor, bound), layers = folds[0], tuple([each.layer for each in folds])
+        (_, executor, bound, *_), layers = folds[0], tuple([each.layer for each in folds])
         kernel = self._kernels.get(layers)
         kernel = kernel or self._kernels.add(layers, fold_norm.built(executor, bound.problem, layers))
-        folded, pointers, empty = [], [], bound.empty
-        for layer, given in zip(layers, sources, strict=True):
-            w: Tensor = given[0]
-            folded_w = empty((*w.shape,), w.stride(), w.dtype) if layer.filter_size else w
-            folded.append(made := (folded_w, empty((layer.filters,), (1,), w.dtype)))
+        folded, pointers = [], []
+        for fold, given in zip(folds, sources, strict=True):
+            folded.append(made := (fold.new_w() if fold.new_w else given[0], fold.new_bias()))
             pointers += [0 if each is None else address_of(each) for each in (*given, *made)]
         is_aligned = not any(address % 16 for address in pointers[:: len(pointers) // len(layers)])
         return folded if is_aligned and bound.launch(kernel, pointers) else []

@@ -19,24 +19,21 @@ from pretune.torch.sites.site import Arguments, Named, Operator
 class FusedSite(LineSite):
     """Where it has no plan, the line calls its own site and then Inductor's kernel."""
 
+    host_us = 10.0
+
     def __init__(self, operator: Operator, name: str, key: str, *, is_fixed: bool) -> None:
-        super().__init__(operator, name, lambda *arguments, **named: None, key, is_fixed=is_fixed)
+        super().__init__(operator, name, lambda plain, *line: plain, key, is_fixed=is_fixed)
         self._serve, self._folder = self._launch, Folder()
         self._pointwise = Pointwise()  # the same at every call, as are the buffers' dtypes: the site's name holds them
         self._fold: Fold | None = None
 
-    def entry(self) -> Callable[..., Any]:
-        @hidden_from_dynamo
-        def choose(plain: Callable[..., Any], *line: Any) -> Callable[..., Any]:
-            """`line` is what `skipping.Skip` writes."""
-            if self._unseen_left <= 0:
-                return partial(self._call, plain, line)
-            self._unseen_left -= 1
-            if self._latest and self.operator.is_on:
-                self._latest.calls += 1
-            return plain
+    @hidden_from_dynamo
+    def call(self, plain: Callable[..., Any], *line: Any) -> Callable[..., Any]:
+        """`line` is what `skipping.Skip` writes."""
+        return partial(self._call, plain, line)
 
-        return choose
+    def _is_counted_by_override(self) -> bool:
+        return False
 
     @hidden_from_dynamo
     def _call(self, plain: Any, line: Any, /, *arguments: Any, **named: Any) -> Any:
@@ -90,5 +87,6 @@ class FusedSite(LineSite):
         )
         layer = Layer(DTYPES[w.dtype], one.results[0][0][1], 0 if eps is None else prod(w.shape[1:]), dtypes, eps or 0)
         executor: Any = self.operator.router.executors[w.get_device()]
-        self._fold = fold = Fold(layer, executor, one)
+        new_w = partial(one.empty, (*w.shape,), w.stride(), w.dtype) if layer.filter_size else None
+        self._fold = fold = Fold(layer, executor, one, new_w, partial(one.empty, (layer.filters,), (1,), w.dtype))
         return fold

@@ -1,8 +1,9 @@
 """The site of a line of Inductor's code."""
 
-from collections.abc import Callable
-from itertools import takewhile
+from collections.abc import Callable, Iterator
+from itertools import chain, repeat, takewhile
 from math import inf
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from pretune.torch.eager.registration import is_contested
 from pretune.torch.internals import hidden_from_dynamo, is_compiler_at_work, is_plain, overload, tensor_guard
-from pretune.torch.sites.routes import Route
+from pretune.torch.sites.routes import Route, repays
 from pretune.torch.sites.site import Arguments, Named, Operator, Site
 
-_CALLS_BETWEEN_LOOKS = 64
+_DYNAMIC_LOOKS, _CALLS_BETWEEN_LOOKS = 64, 256
 _MOST_SERVED = 4
 
 
@@ -29,39 +30,47 @@ class _Served(NamedTuple):
 
 
 class LineSite(Site):
-    """A site with no plan passes most calls on without a look: from its first call if its sizes are fixed, and
-    otherwise once many have found none."""
+    """The line takes its function for each call from an iterator. A site with no plan rests: the iterator then gives
+    the line's own function, and counts the calls with no Python run. That begins with the first call if its sizes are
+    fixed, and otherwise once many have found no plan."""
+
+    host_us = 6.0  # that serving a call adds
 
     def __init__(
         self, operator: Operator, name: str, original: Callable[..., Any], key: str, *, is_fixed: bool
     ) -> None:
         """`name` is the ATen operator's that the line calls, and `key` the device's in the dispatch table."""
         super().__init__(operator, original)
+        self.publish: Callable[[Iterator[Any]], None] = lambda functions: None
         self._name, self._key, self._counts_unseen, self._is_fixed = name, key, is_fixed, is_fixed
         self._served: list[_Served] = []
         schema = overload(name)._schema.arguments
         self._positional = [(each.name, each.default_value) for each in schema if not each.kwarg_only]
         self._overrides_so_far, self._is_free = -1, False
-        self._looks_left: float = 0 if is_fixed else _CALLS_BETWEEN_LOOKS
+        self._looks_left: float = 0 if is_fixed else _DYNAMIC_LOOKS
         self._latest: Route | None = None
-        self._unseen_left = 0
+        self._resting: Iterator[Any] = iter(())
+        self._left = 0  # of the rest's calls, when they were last counted
 
-    def entry(self) -> Callable[..., Any]:
-        operator, original = self.operator, self.original
+    @hidden_from_dynamo
+    def call(self, *arguments: Any, **named: Any) -> Any:
+        if self._served and (result := self._serve_again(arguments, named)) is not None:
+            return result
+        arguments = self._in_order(arguments, named)
+        return self._look(arguments, named) if self.takes(arguments, named) else self.original(*arguments, **named)
 
-        @hidden_from_dynamo
-        def call(*arguments: Any, **named: Any) -> Any:
-            if self._unseen_left > 0:
-                self._unseen_left -= 1
-                if self._latest and operator.is_on and operator.under_override is None:
-                    self._latest.calls += 1
-                return original(*arguments, **named)
-            if self._served and (result := self._serve_again(arguments, named)) is not None:
-                return result
-            arguments = self._in_order(arguments, named)
-            return self._look(arguments, named) if self.takes(arguments, named) else original(*arguments, **named)
+    def switch(self) -> None:
+        """After its operator has been switched on or off."""
+        self.publish(chain(self._resting, repeat(self.call)) if self.operator.is_on else iter(()))
 
-        return call
+    def settle(self) -> None:
+        """Count the calls of the rest where no override did."""
+        before, self._left = self._left, length_hint(self._resting)
+        if self._latest and not self._is_counted_by_override():
+            self._latest.calls += max(0, before - self._left)
+
+    def _is_counted_by_override(self) -> bool:
+        return self.operator.under_override is not None
 
     def serve(self, route: Route, arguments: Arguments, named: Named) -> Any:
         result = super().serve(route, arguments, named)
@@ -87,19 +96,21 @@ class LineSite(Site):
 
     def _look(self, arguments: Arguments, named: Named) -> Any:
         route = self.route(arguments, named)
-        if self._note(route) and not self._may_bypass_dispatcher(arguments[:3]):
-            return self.original(*arguments, **named)
-        return self.run(route, arguments, named)
+        is_ours = self._note(route) and self._may_bypass_dispatcher(arguments[:3])
+        return self.run(route, arguments, named) if is_ours else self.pass_on(route, arguments, named)
 
     def _note(self, route: Route | None) -> bool:
-        """Returns whether the route has a plan, or is being recorded."""
-        if route and (route.serving or route.wants_check or route.build_at < inf or route.on_call):
+        """Returns whether the route has a plan that pays, or is being recorded."""
+        if route and (route.on_call or repays([route], self.host_us)):
             self._looks_left = inf
             return True
         if self._looks_left > 0:
             self._looks_left -= 1
         elif not (route and route.pending):
-            self._latest, self._unseen_left = route if self._counts_unseen else None, _CALLS_BETWEEN_LOOKS
+            self.settle()
+            self._resting, self._left = repeat(self.original, _CALLS_BETWEEN_LOOKS), _CALLS_BETWEEN_LOOKS
+            self._latest = route if self._counts_unseen else None
+            self.switch()
         return False
 
     def _may_bypass_dispatcher(self, arguments: Arguments) -> bool:

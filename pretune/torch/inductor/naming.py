@@ -1,4 +1,4 @@
-"""Have Inductor write `getattr(extern_kernels, "pretune__SITE", KERNEL)(...)` where it would write `KERNEL(...)`.
+"""Have Inductor write `next(getattr(extern_kernels, "pretune__SITE", iter(())), KERNEL)` where it would write `KERNEL`.
 
 Such code names no plan and runs without pretune too, so a cached graph stays right whatever happens to the plans.
 Inductor's hooks for custom passes are left to the user: each holds one pass, and max-autotune chooses after them.
@@ -87,10 +87,10 @@ def _through_sites(kernel_of: Callable[[Any], str]) -> Callable[[Any], str]:
         try:
             if not _is_python(V.graph):
                 return kernel
-            site = f"getattr(extern_kernels, {_site_name(_SITES[kernel], call, V.graph)!r}, {kernel})"
+            site = _call_of(_site_name(_SITES[kernel], call, V.graph), kernel)
             if skip := getattr(call, "pretune_skip", None):
                 name = f"{_site_name(_SITES[kernel], call, V.graph, skip.found.described(V.graph))}_{sites.FUSED}"
-                return f"getattr(extern_kernels, {name!r}, lambda plain, *_: plain)({site}, {skip.arguments()})"
+                return f"{_call_of(name, 'lambda plain, *_: plain')}({site}, {skip.arguments()})"
             return site
         except Exception as error:  # the graph must still compile
             differs = True
@@ -98,6 +98,10 @@ def _through_sites(kernel_of: Callable[[Any], str]) -> Callable[[Any], str]:
             return kernel
 
     return kernel_or_site
+
+
+def _call_of(site: str, otherwise: str) -> str:
+    return f"next(getattr(extern_kernels, {site!r}, iter(())), {otherwise})"
 
 
 def _with_skips(write: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:

@@ -1,6 +1,6 @@
 """The sites that Inductor's code calls. Each is made at its first call, from its name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from pretune.torch.inductor.attention import ATTENTION_OPERATORS, AttentionSite
 from pretune.torch.inductor.folding import Folder
 from pretune.torch.inductor.fused import FusedSite
 from pretune.torch.inductor.line import LineSite
-from pretune.torch.internals import overload
+from pretune.torch.internals import hidden_from_dynamo, overload
 from pretune.torch.sites.site import Operator
 
 PREFIX = "pretune__"  # of a site's name, which goes on with its kernel's name, "__", and a detail
@@ -31,7 +31,7 @@ def operator_of(kernel: str) -> str:
     return f"{kernel.removeprefix('bias_')}.out" if kernel in _WITH_OUT else kernel
 
 
-def find(kernels: Any, name: str) -> Callable[..., Any]:
+def find(kernels: Any, name: str) -> Any:
     """The `__getattr__` of Inductor's `extern_kernels`. Where it raises, the code calls its own kernel."""
     if current and name.startswith(FOLDER):
         return current.keep(kernels, name, Folder())
@@ -46,6 +46,7 @@ class CompiledSites:
         self._operators, self._attention, self._key = operators, attention, device.upper()
         self.device = device
         self._added: list[tuple[Any, str]] = []
+        self._sites: list[LineSite] = []
 
     @property
     def were_called(self) -> bool:
@@ -61,25 +62,40 @@ class CompiledSites:
         for kernels, name in self._added:
             vars(kernels).pop(name, None)
 
-    def add(self, kernels: Any, name: str, kernel: str, detail: str) -> Callable[..., Any]:
+    def switch(self) -> None:
+        for site in list(self._sites):
+            site.switch()
+
+    def settle(self) -> None:
+        for site in list(self._sites):
+            site.settle()
+
+    def add(self, kernels: Any, name: str, kernel: str, detail: str) -> Any:
         called, (sizes, *_, use) = operator_of(kernel), detail.split("_")
         if kernel in ATTENTION_OPERATORS:
             site: LineSite = AttentionSite(self._attention, called, self._key, sizes == FIXED, use == TRAINING)
         elif use == FUSED:
             site = FusedSite(self._operators[called], called, self._key, is_fixed=sizes == FIXED)
         else:
-            original = overload(kernel) if kernel in _OPERATORS else getattr(kernels, kernel.removeprefix("bias_"))
-            site = LineSite(self._operators[called], called, original, self._key, is_fixed=sizes == FIXED)
-        call = partial(_add_bias, site.entry()) if kernel == "bias_addmm" else site.entry()
-        return self.keep(kernels, name, call)
-
-    def keep(self, kernels: Any, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
-        setattr(kernels, name, call)
+            original = overload(kernel) if kernel in _OPERATORS else getattr(kernels, kernel)
+            kind = _BiasSite if kernel == "bias_addmm" else LineSite
+            site = kind(self._operators[called], called, original, self._key, is_fixed=sizes == FIXED)
+        site.publish = partial(setattr, kernels, name)
+        self._sites.append(site)
         self._added.append((kernels, name))
-        return call
+        site.switch()
+        return vars(kernels)[name]
+
+    def keep(self, kernels: Any, name: str, folder: Folder) -> Folder:
+        setattr(kernels, name, folder)
+        self._added.append((kernels, name))
+        return folder
 
 
-def _add_bias(addmm: Callable[..., Tensor], addend: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
+class _BiasSite(LineSite):
     """max-autotune's way to pass a bias: as a matrix that repeats it."""
-    is_row = addend.dim() == 2 and (len(addend) == 1 or (addend.stride(0) == 0 and len(addend) > 0))
-    return addmm(addend[0] if is_row else addend, a, b, **named)
+
+    @hidden_from_dynamo
+    def call(self, addend: Tensor, *factors: Tensor, **named: Any) -> Any:
+        is_row = addend.dim() == 2 and (len(addend) == 1 or (addend.stride(0) == 0 and len(addend) > 0))
+        return super().call(addend[0] if is_row else addend, *factors, **named)

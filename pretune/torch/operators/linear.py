@@ -3,7 +3,6 @@
 They pose the problems of the mm or addmm that PyTorch makes of views, each of which costs the host a tenth of a call.
 """
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -13,11 +12,9 @@ from torch import Tensor
 
 from pretune.schema.aten import CallBinding, TensorMeta, gemm
 from pretune.schema.aten.call import packed
-from pretune.schema.tensor import packed_strides
+from pretune.schema.tensor import Shape, packed_strides
 from pretune.torch.operators.adapter import Adapter, whole_signature
 from pretune.torch.operators.gemm import PRODUCT
-
-Shape = Sequence[int]
 
 
 def _matrix(tensor: TensorMeta, *, transposed: bool = False) -> TensorMeta:
@@ -36,7 +33,7 @@ def _pose(
     for place, (name, given) in enumerate({"a": a, "b": b}.items()):
         strides = posed.reads[name][1][:: -1 if transposed == name else 1]
         reads[name] = place, strides if len(given.shape) == 2 else packed_strides(given.shape)
-    return [CallBinding(posed.problem, reads, {"d": packed(tuple(shape), a.dtype)})]
+    return [CallBinding(posed.problem, reads, {"d": packed(shape, a.dtype)})]
 
 
 def _forward(tf32: bool, x: TensorMeta, weight: TensorMeta, bias: TensorMeta | None) -> list[CallBinding]:

@@ -13,7 +13,7 @@ from pretune.torch.binding import BoundProblem
 from pretune.torch.internals import C, described
 from pretune.torch.operators.adapter import Adapter, PyTorchKernel, plain_switches, whole_signature
 
-_RMS_EPS = torch.finfo(torch.float32).eps  # that of the type in which PyTorch sums, if none is given
+RMS_EPS = torch.finfo(torch.float32).eps  # that of the type in which PyTorch sums, if none is given
 
 
 @lru_cache(64)
@@ -46,7 +46,7 @@ def _without_statistics(bound: BoundProblem, y: Tensor) -> tuple[Tensor, ...]:
 
 def _serve_with_eps(bound: list[BoundProblem], pytorchs: PyTorchKernel, arguments: Sequence[Any], _: Any) -> Any:
     eps = arguments[-1]
-    return bound[0].run(arguments, None, _scalars(_RMS_EPS if eps is None else eps))
+    return bound[0].run(arguments, None, _scalars(RMS_EPS if eps is None else eps))
 
 
 def _serve_backward(bound: list[BoundProblem], pytorchs: PyTorchKernel, arguments: Sequence[Any], _: Any) -> Any:

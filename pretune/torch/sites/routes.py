@@ -22,14 +22,20 @@ from pretune.torch.operators import ADAPTERS, AtenCall
 
 _USUAL_BUILD_US = 1e6  # PyTorch's, where it compiles and a record does not say
 _RANGE_BUILD_US = 500.0  # the host's time for building a range's plan at one size
-_OVERRIDE_US = 20.0  # what an override adds to a call's host time
-_HIDDEN_SHARE = 0.2  # of the GPU's time for a call, which the host is taken to have to spare
+_HIDDEN_SHARE = 0.1  # of the GPU's time for a call, which the host is taken to have to spare
 _CALLS_OF_A_SIZE = 10_000  # over which a spared build is spread, unless the size is one of a range
 
 
 def toll_us(host_us: float, gpu_us: float) -> float:
     """What a program loses by so much more host time, at a call for which the GPU works so long."""
     return max(0.0, host_us - _HIDDEN_SHARE * gpu_us)
+
+
+def repays(routes: Sequence["Route"], host_us: float) -> bool:
+    """Whether their plans are worth so much more host time for a call of each."""
+    planned = [route for route in routes if route.is_planned]
+    pays = sum(route.worth_us for route in planned) > toll_us(host_us, sum(route.baseline_us for route in routes))
+    return pays or any(route.must_stay or not route.frugal for route in planned)
 
 
 class Route:
@@ -44,9 +50,8 @@ class Route:
         self.dispatch: Any = None  # attention's
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self.build_at = inf  # the number of calls at which a plan that was not worth building yet is
-        self.baseline_us = self.saved_us = 0.0  # of the GPU's time for a call
-        self.worth_us = 0.0  # the saving, with a share of any build that is spared
-        self.toll_us = _OVERRIDE_US
+        self.baseline_us = self.saved_us = 0.0  # of the GPU's time for a call; the saving is that of the built plans
+        self.worth_us = 0.0  # the saving of those on offer, with a share of any build that is spared
         self.spared_build_us = 0.0  # what PyTorch would spend compiling, once
         self._reported = (0, 0)
         self._posed = self._checked = False
@@ -67,9 +72,6 @@ class Route:
     @property
     def must_stay(self) -> bool:
         return self.serving and any(each.must_stay for each in self.bound)
-
-    def repays(self, host_us: float) -> bool:
-        return not self.frugal or self.must_stay or self.worth_us > toll_us(host_us, self.baseline_us)
 
     def count(self) -> None:
         self.calls += 1
@@ -126,9 +128,8 @@ class Route:
                 spared_us += (baseline.build_us or _USUAL_BUILD_US) * baseline.compiled
                 better |= is_worth_serving(plans[0], baseline)
         in_range = all(each.in_range for each in offers)
-        self.baseline_us, self.toll_us = baseline_us, toll_us(_OVERRIDE_US, baseline_us)
-        self.saved_us, self.spared_build_us = sum(each.saved_us for each in offers) * better, spared_us
-        self.worth_us, self.build_at = self.saved_us + spared_us / (1 if in_range else _CALLS_OF_A_SIZE), inf
+        self.baseline_us, self.spared_build_us, self.build_at = baseline_us, spared_us, inf
+        self.worth_us = better * sum(it.saved_us for it in offers) + spared_us / (1 if in_range else _CALLS_OF_A_SIZE)
         if better and defer and self.frugal and in_range and not any(each.must_stay for each in offers):
             is_free = self._call and ADAPTERS[self._call.name].plans_each_size
             self.build_at, better = 0 if is_free else _RANGE_BUILD_US / max(1.0, self.worth_us) - 1, False
@@ -139,7 +140,6 @@ class Route:
 
     def _decide(self) -> None:
         planned = any(each.choice for each in self.bound)
-        if self.build_at == inf:
-            self.saved_us = sum(each.saved_us for each in self.bound if each.choice)
+        self.saved_us = sum(each.saved_us for each in self.bound if each.choice)
         self.wants_check = planned and not self._checked
         self.serving = planned and self._checked

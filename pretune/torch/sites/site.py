@@ -68,8 +68,9 @@ class Site:
 
     def run(self, route: Route, arguments: Arguments, named: Named) -> Any:
         result = self.serve(route, arguments, named)
-        if result is not None:
-            return result
+        return self.pass_on(route, arguments, named) if result is None else result
+
+    def pass_on(self, route: Route, arguments: Arguments, named: Named) -> Any:
         if self.operator.counter.under_override is None:
             route.count()
         return self.original(*arguments, **named)

@@ -68,7 +68,7 @@ def with_plans(device, problems, fused_us=5.0):
 
 
 def nan_as_number(results):
-    return [each.double().nan_to_num(-99) for each in results]
+    return [each.double().nan_to_num(-99).contiguous() for each in results]
 
 
 def served():

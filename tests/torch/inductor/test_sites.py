@@ -13,7 +13,15 @@ from torch.nn import functional
 import pretune.torch
 from pretune.torch import control
 from pretune.torch.inductor import naming
-from tests.support.pytorch import DEVICES, assert_same, recorded, serving, through_gates_alone, winners
+from pretune.torch.inductor.line import LineSite
+from tests.support.pytorch import (
+    DEVICES,
+    assert_same,
+    recorded,
+    serving,
+    through_gates_alone,
+    winners,
+)
 from tests.support.tuning import keep
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]  # torch.compile's own
@@ -22,7 +30,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]  # torch.c
 def serve(device, step, tolerance=1e-4):
     """Record the step, and run it again with a plan for every problem. Gives the problems and the calls served."""
     theirs, problems = recorded(device, step)
-    keep(*winners(device, problems))
+    keep(*winners(device, problems, pytorch_us=100.0))
     pretune.torch.enable(device=device)
     through_gates_alone()
     assert_same(step(), theirs, tolerance)
@@ -171,8 +179,30 @@ def test_a_dynamic_site_with_no_plan_looks_at_few_calls():
     compiled, pair = torch.compile(product, dynamic=True), squares("cpu")
     pretune.torch.enable(device="cpu")
     through_gates_alone()
-    assert all(torch.equal(compiled(*pair), product(*pair)) for _ in range(200))
-    assert pretune.torch.stats()["missed"] == 67
+    assert all(torch.equal(compiled(*pair), product(*pair)) for _ in range(400))
+    assert pretune.torch.stats()["missed"] == 66
+
+
+def test_a_fixed_site_with_no_plan_rests_and_still_counts_each_call(monkeypatch):
+    compiled, pair, looks = torch.compile(product), squares("cpu"), []
+    pretune.torch.enable(device="cpu")
+    compiled(*pair)
+    monkeypatch.setattr(LineSite, "route", lambda site, *call: looks.append(site) or site.operator.route(*call))
+    for on in (True, False, True):
+        control.current.switch(on=on)
+        for _ in range(300):
+            compiled(*pair)
+    assert pretune.torch.stats()["missed"] == 601 and len(looks) == 2
+
+
+@pytest.mark.parametrize(("plan_us", "served"), [(17.0, 0), (10.0, 2)])
+def test_a_line_is_served_only_if_that_saves_more_than_it_costs_the_host(plan_us, served):
+    compiled, pair = torch.compile(product), squares("cpu")
+    keep(*winners("cpu", recorded("cpu", lambda: compiled(*pair))[1], plan_us))
+    pretune.torch.enable(device="cpu")
+    through_gates_alone()
+    assert_same(compiled(*pair), compiled(*pair), 1e-6)
+    assert [pretune.torch.stats()[name] for name in ("served", "passed")] == [served, 2 - served]
 
 
 def test_lines_that_differ_only_in_their_options_keep_their_own_plans():

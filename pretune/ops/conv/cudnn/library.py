@@ -183,29 +183,16 @@ class Cudnn(Library[Conv]):
 class _CudnnExecutable(Executable):
     def __init__(self, library: Cudnn, problem: Conv, plan: CudnnPlan, graph: Graph, index: int, code: Code) -> None:
         """`code` names the plan if it is a compiled one, with its serialized form if that is at hand."""
-        self._library, self._problem, self._plan, self._graph, self._index, self._code = (
-            library,
-            problem,
-            plan,
-            graph,
-            index,
-            code,
-        )
-        self._device, self._handle = library.device, library.device.handle
+        self._library, self._problem, self._plan, self._code = library, problem, plan, code
+        self._graph, self.index, self._execute = graph, index, library.device.execute
         release_at_exit(self)
         self._pointers: Any = (ctypes.c_uint64 * len(problem.operands()))()
-        self._address = ctypes.addressof(self._pointers)
         self.workspace_bytes = graph.get_workspace_size_plan_at_index(index)
         self.compiled = self.library_compiled = bool(code)
 
     def launch(self, pointers: Sequence[int], workspace: int, stream: int) -> None:
-        if stream != self._device.stream:
-            self._device.use_stream(stream)
         self._pointers[:] = pointers
-        try:
-            self._graph._execute_with_raw_ptrs(self._address, len(pointers), workspace, self._handle, self._index)
-        except ERRORS as error:
-            raise PlanError(f"cuDNN: {str(error)[:300]}") from None
+        self._execute(self, self._pointers, workspace, stream)
 
     def traits(self) -> Traits:
         return self._library.traits(self._problem, self._plan)

@@ -17,7 +17,7 @@ from pretune.torch.eager.attention.spelled_out import as_if_spelled_out
 from pretune.torch.eager.attention.substitutes import substitute
 from pretune.torch.internals import C
 from pretune.torch.operators.attention import lacks_only_shape, pytorchs_choice
-from pretune.torch.sites.routes import Route
+from pretune.torch.sites.routes import Route, repays
 
 # It takes q, k, v, mask, dropout, causal and scale, and gives y, or None if PyTorch has to make the call.
 Kernel = Callable[..., Tensor | None]
@@ -59,7 +59,7 @@ class AttentionDispatch:
     def decide(self, route: Route) -> None:
         bound = route.bound[0] if route.bound else None
         choice = bound.choice if bound and route.serving and not self.run and not bound.is_short_of_memory else None
-        if not (route.repays(_HOST_US[self.training]) or self._is_one_of_many or (bound and bound.in_range)):
+        if not (repays([route], _HOST_US[self.training]) or self._is_one_of_many or (bound and bound.in_range)):
             choice = None
         if choice is not self._choice:
             self._choice, self._planned = choice, self._kernel_of(route, choice) if choice else None

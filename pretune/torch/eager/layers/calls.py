@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 
 from pretune.schema.aten import NotServed
+from pretune.schema.calls import looks_channels_last
 from pretune.schema.operation import scalar_words
 from pretune.schema.tensor import LAYOUTS, layout_strides
+from pretune.torch.internals import described
+from pretune.torch.operators.norm import RMS_EPS
 
 Aten = Callable[[str], Callable[..., Any]]  # gives the operator of a name
 
@@ -25,7 +28,7 @@ class LayerCall:
     autocast: ClassVar[str | None] = None  # if it casts, to what: its "narrow" type, or "f32"
     is_separable: ClassVar[bool] = False  # PyTorch can make one of the passes at its usual speed, and a plan another
     inputs: ClassVar[int]  # so many arguments come up to the last that may have a gradient
-    host_us: ClassVar[float] = 6.0  # that serving it adds in inference
+    host_us: ClassVar[tuple[float, float]] = 6.0, 80.0  # that serving it adds: in inference, and to both passes
     scalars: Sequence[int] | None = ()  # the forward problem's, as words; None if they vary
     varying: ClassVar[int | None] = None  # the place of an argument that decides no problem
 
@@ -134,7 +137,7 @@ class BatchNorm(LayerCall):
     """Where PyTorch would call cuDNN, that poses the same problems."""
 
     operators = ("native_batch_norm", "native_batch_norm_backward", "cudnn_batch_norm", "cudnn_batch_norm_backward")
-    inputs, host_us = 5, 0.0
+    inputs, host_us = 5, (0.0, 30.0)  # PyTorch launches more kernels for it than a plan does
     varying = 6  # the momentum of a cumulative average
 
     def __init__(self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any) -> None:
@@ -199,13 +202,46 @@ class GroupNorm(LayerCall):
             mask = [wanted[0], wanted[2], wanted[3]]
             dx, dweight, dbias = aten(self.operators[1])(grad.contiguous(), *saved, *self._sizes, mask)
             return dx, None, dweight, dbias
-        # That operator has no derivative. The aliases keep a weight that also made x from being reached through it.
-        x, weight = x.view_as(x), None if weight is None else weight.view_as(weight)
-        y, inputs = torch.group_norm(x, self._sizes[3], weight, None, self._eps), ((x, wanted[0]), (weight, wanted[2]))
-        dx, dweight = (
-            torch.autograd.grad(y, it, grad, create_graph=True)[0] if wants else None for it, wants in inputs
+        dx, dweight = _differentiable(
+            lambda x, w: torch.group_norm(x, self._sizes[3], w, None, self._eps), wanted, grad, x, weight
         )
         return dx, None, dweight, grad.sum((0, *range(2, grad.dim()))) if wanted[3] else None
+
+
+class RmsNorm(LayerCall):
+    operators, inputs = ("_fused_rms_norm", "_fused_rms_norm_backward"), 3
+
+    def __init__(self, x: Tensor, row: Sequence[int], weight: Any, eps: float | None) -> None:
+        """PyTorch spells the norm out unless all this holds."""
+        _require(x.is_cuda and x.stride() == layout_strides(x.shape, LAYOUTS[0]))
+        _require(x.dim() < 4 or not looks_channels_last(described(x).strided))
+        _require((eps is None or type(eps) is float) and (weight is None or weight.dtype is x.dtype))
+        self._row, self._eps = _each_axis(row, len(row)), eps
+        self.scalars = scalar_words((RMS_EPS if eps is None else eps, 0.0))
+
+    def forward(self, x: Tensor, row: Any, weight: Any, eps: float | None) -> tuple[Any, ...]:
+        return x, self._row, weight, eps
+
+    def saved(self, arguments: Sequence[Any], results: Any) -> Sequence[Tensor | None]:
+        return arguments[0], results[1], arguments[2]
+
+    def backward(self, aten: Aten, wanted: Sequence[bool], grad: Tensor, *saved: Any) -> Sequence[Tensor | None]:
+        x, rstd, weight = saved
+        if torch.is_grad_enabled():
+            dx, dweight = _differentiable(
+                lambda x, w: torch.rms_norm(x, self._row, w, self._eps), wanted, grad, x, weight
+            )
+        else:
+            dx, dweight = aten(self.operators[1])(grad, x, self._row, rstd, weight, [wanted[0], wanted[2]])[:2]
+        return dx, None, dweight
+
+
+def _differentiable(norm: Callable[..., Tensor], wanted: Sequence[bool], grad: Tensor, *given: Any) -> list[Any]:
+    """The gradients for x and the weight, of a norm whose backward operator has no derivative. The aliases keep a
+    weight that also made x from being reached through it."""
+    aliases = [None if each is None else each.view_as(each) for each in given]
+    y, pairs = norm(*aliases), zip(aliases, (wanted[0], wanted[2]), strict=True)
+    return [torch.autograd.grad(y, it, grad, create_graph=True)[0] if wants else None for it, wants in pairs]
 
 
 # By the module of torch.nn.modules whose layers call them, the functions of torch.nn.functional that have a gate.
@@ -220,5 +256,5 @@ GATED: dict[str, dict[str, Callable[..., LayerCall]]] = {
         f"{mode}_pool{axes}d": partial(Pooling, axes, mode == "max") for mode in ("max", "avg") for axes in (2, 3)
     },
     "batchnorm": {"batch_norm": BatchNorm},
-    "normalization": {"layer_norm": LayerNorm, "group_norm": GroupNorm},
+    "normalization": {"layer_norm": LayerNorm, "group_norm": GroupNorm, "rms_norm": RmsNorm},
 }

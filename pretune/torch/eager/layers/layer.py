@@ -16,10 +16,9 @@ from pretune.torch.eager.layers.calls import LayerCall
 from pretune.torch.eager.layers.casts import cast, is_cast
 from pretune.torch.eager.layers.matching import matcher
 from pretune.torch.internals import C, is_under_hooks
-from pretune.torch.sites.routes import Route, toll_us
+from pretune.torch.sites.routes import Route, repays
 from pretune.torch.sites.site import Arguments, Site
 
-_TRAINING_US = 100.0  # of host time that serving adds to both passes, since autograd then runs in Python
 _MOST_BETWEEN_REVIEWS = 64  # calls, of a layer that is not served
 _TWINS = {"native_batch_norm": "cudnn_batch_norm", "native_batch_norm_backward": "cudnn_batch_norm_backward"}
 
@@ -104,9 +103,7 @@ class Layer:
         planned = [route for route in routes if route.is_planned]
         if not planned or self._lacks_backward or not (self.call.is_separable or planned == routes):
             return False
-        host_us = _TRAINING_US if self.trains else self.call.host_us
-        pays = sum(route.worth_us for route in planned) > toll_us(host_us, sum(route.baseline_us for route in routes))
-        if not (pays or any(route.must_stay or not route.frugal for route in planned)):
+        if not repays(routes, self.call.host_us[self.trains]):
             return False
         if (due := min(route.build_at for route in planned)) < inf:
             if self.passed < due:

@@ -513,7 +513,7 @@ def test_a_workspace_that_cannot_be_had_fails_no_call(device, training):
             for it in override.operator.routes.values()
             for each in it.bound
         )
-        bound._borrow, bound.choice.workspace_bytes = refuse, bound.choice.workspace_bytes + 256
+        bound._borrow, bound.choice.workspace_bytes = refuse, bound.choice.workspace_bytes + (4 << 20)
         return y
 
     for function in (forward, sdpa, sdpa):

@@ -80,12 +80,16 @@ LAYERS = {
     "frozen batch norm": (lambda: nn.BatchNorm2d(8).eval(), (4, 8, 2, 3), 2),
     "layer norm": (lambda: nn.LayerNorm((4, 8), bias=False), (2, 4, 8), 2),
     "group norm": (lambda: nn.GroupNorm(2, 8), (2, 8, 6), 2),
+    "rms norm": (lambda: nn.RMSNorm(16), (2, 4, 16), 2),
+    "plain rms norm": (lambda: nn.RMSNorm((4, 8), 0.5, elementwise_affine=False), (2, 4, 8), 2),
 }
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_served_in_both_passes_and_in_inference(device, name):
     make, shape, calls = LAYERS[name]
+    if "rms" in name and device == "cpu":
+        pytest.skip("PyTorch spells it out on the CPU")
 
     def program():
         torch.manual_seed(0)
@@ -237,6 +241,15 @@ def test_second_derivatives(device):
         return dx, torch.autograd.grad(dx.square().sum(), [x, *model.parameters()])
 
     check(device, program, None, 2e-3)
+
+
+def test_second_derivatives_of_an_rms_norm(device):
+    def program():
+        layer, x = nn.RMSNorm(8).to(device), images(device)
+        gradients = torch.autograd.grad(layer(x).sin().sum(), [x, layer.weight], create_graph=True)
+        return gradients, torch.autograd.grad(gradients[0].square().sum(), [x, layer.weight])
+
+    check(device, program, None if device == "cuda" else 0, 2e-3)
 
 
 def test_batched_gradients(device):
@@ -533,6 +546,16 @@ def test_a_linear_layer_takes_its_gradient_with_any_strides_and_then_with_others
         return [torch.autograd.grad(layer(x), inputs, each) for each in (dy, view(dy), dy)]
 
     check(device, program, 9)
+
+
+def test_the_overrides_do_not_stay_for_layers_whose_gates_have_declined(device):
+    """A backward pass of 120 us, of which its plans save 10."""
+    layer, x = nn.Conv2d(8, 8, 1, bias=False).to(device), images(device)
+    keep(*winners(device, recorded(device, lambda: step(layer, x))[1], 55.0, 60.0))
+    pretune.torch.enable(device=device)
+    for _ in range(4):
+        step(layer, x)
+    assert pretune.torch.stats()["handed_back"] == ["convolution", "convolution_backward"]
 
 
 def test_in_inference_the_overrides_leave_as_the_third_step_begins(device):
