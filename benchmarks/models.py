@@ -4,7 +4,7 @@
     pretune tune models.jsonl
     python -m benchmarks.models train resnet50 gpt2
     python -m benchmarks.models serve
-    python -m benchmarks.models whole mobilenet_v2 unet2d decoder convnext_t llama-small --budget 2m --top 15
+    python -m benchmarks.models whole mobilenet_v2 unet2d decoder convnext_t llama-small --tune standard:2m --top 15
 
 `whole` records, tunes and times the steps of benchmarks/whole_steps.py: eager (`default`, `pretune`) and compiled
 (`compile`, and `both` with pretune). All compile at the same time, so first steps are longer than they would be alone.
@@ -21,7 +21,7 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext
 from operator import itemgetter
 from pathlib import Path
@@ -70,7 +70,6 @@ class Trainer:
     def recording(self):
         """In this process, since another would have to compile too."""
         from pretune.programs.recording import collect
-        from pretune.schema.problem import workload_line
         from pretune.torch import control
         from pretune.torch.measure.recording import Recorder
 
@@ -79,10 +78,10 @@ class Trainer:
             yield
             control.current.close(quietly=True)
             control.recorder = None
-            self.lines = [workload_line(*item).decode().strip() for item in collect(Path(folder)).calls.items()]
+            self.calls = collect(Path(folder)).calls
 
     def recorded(self):
-        return self.lines
+        return self.calls
 
     def difference(self):
         """The relative difference that pretune makes to the compiled output and to all gradients."""
@@ -224,17 +223,18 @@ def whole(arguments):
         everyone = {case: {mode: Remote(stack, Trainer, case, mode, device) for mode in modes} for case in cases}
         compiled = [(case, mode) for case in cases for mode in modes if mode in COMPILED_WARM_UP]
         compiles = {(case, mode): pool.submit(everyone[case][mode], "compile_s") for case, mode in compiled}
-        eager = cases * (arguments.tune and arguments.eager)
-        lines = [line for some in pool.map(recorded, eager, [device] * len(cases)) for line in some]
+        eager = cases * bool(arguments.tune and arguments.eager)
+        steps = list(pool.map(recorded, eager, [device] * len(eager)))
+        wait(compiles.values(), arguments.compile_limit)
         for (case, mode), future in compiles.items():
-            if future.exception():
+            if not future.done() or future.exception():
                 print(f"{case} did not compile ({mode})", file=sys.stderr)
-                del everyone[case][mode]
+                everyone[case].pop(mode).kill()
                 failed.append(case)
             elif mode == "both":
-                lines += everyone[case][mode]("recorded")
-        if arguments.tune:
-            tune([line for line in lines if not arguments.ops or json.loads(line)["op"] in arguments.ops], arguments)
+                steps.append(everyone[case][mode]("recorded"))
+        for way in arguments.tune:
+            tune(steps, device, *way.split(":"))
         for case, remotes in filter(itemgetter(1), everyone.items()):
             try:
                 row = contest(remotes, arguments.turns, arguments.top)
@@ -244,26 +244,34 @@ def whole(arguments):
             except (EOFError, OSError):  # its process has printed the cause
                 failed.append(case)
             for remote in remotes.values():
-                remote.process.kill()
-                remote.process.join()
+                remote.kill()
     return not failed
 
 
 def recorded(case, device):
-    """The workload lines of one step."""
+    """The problems of one step, with their calls."""
+    from pretune.workloads import read_workloads
+
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "step.jsonl")
         step = sys.executable, "-m", "benchmarks.models", "once", case, "--device", device
         subprocess.run(pretune_command("run", "--device", device, "--record", path, "--", *step), check=False)
-        return [line for line in path.read_text().splitlines() if '"op"' in line] if path.exists() else []
+        return read_workloads([str(path)]).calls if path.exists() else {}
 
 
-def tune(lines, arguments):
-    """Jobs that fail are left to PyTorch, so they do not end the benchmark."""
-    options = ["--effort", arguments.effort, "--device", "0" if arguments.device == "cuda" else "cpu"]
-    options += ["--budget", arguments.budget] if arguments.budget else []
+def tune(steps, device, effort, budget=None):
+    """A budget is spent as if all the steps took equally long. Jobs that fail are left to PyTorch."""
+    from pretune.producer.estimate import Estimator
+    from pretune.schema.problem import problem_fields
+
+    shares, estimator = Counter(), Estimator("any GPU")
+    for step in steps:
+        step_us = sum(calls * estimator.likely_and_least_us(problem)[0] for problem, calls in step.items())
+        shares.update({problem: calls * 1e4 / step_us for problem, calls in step.items()})
+    lines = "\n".join(json.dumps(problem_fields(problem) | {"per_step": share}) for problem, share in shares.items())
+    options = ["--effort", effort, "--device", "0" if device == "cuda" else "cpu", *["--budget", budget] * bool(budget)]
     command = pretune_command("tune", "-", *options)
-    if subprocess.run(command, input="\n".join(lines), text=True, stdout=sys.stderr, check=False).returncode == 2:
+    if subprocess.run(command, input=lines, text=True, stdout=sys.stderr, check=False).returncode == 2:
         sys.exit("the recorded problems were refused")
 
 
@@ -348,10 +356,9 @@ if __name__ == "__main__":
     parser.add_argument("--control", action="store_true", help="run the default twice, to show the noise")
     parser.add_argument("--turns", type=int, default=ROUNDS, help="host-bound steps vary, and need more")
     group = parser.add_argument_group("options of `whole`")
-    group.add_argument("--budget", help="the most time for tuning, such as 2m")
-    group.add_argument("--effort", default="standard", choices=["quick", "standard", "exhaustive"])
-    group.add_argument("--ops", nargs="+", help="tune only these, such as norm resize")
-    group.add_argument("--no-tune", dest="tune", action="store_false", help="take the plans that are there")
+    passes = "passes such as quick standard:2m; with none, the plans that are there are taken"
+    group.add_argument("--tune", nargs="*", default=["standard"], metavar="EFFORT[:TIME]", help=passes)
+    group.add_argument("--compile-limit", type=float, metavar="S", help="leave out whoever takes longer to compile")
     group.add_argument("--no-compile", dest="compile", action="store_false", help="leave torch.compile out")
     group.add_argument("--no-eager", dest="eager", action="store_false", help="time only the compiled steps")
     group.add_argument("--max-autotune", action="store_true", help="add that mode, without its CUDA graphs")

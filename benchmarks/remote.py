@@ -29,6 +29,10 @@ class Remote:
         self.pipe.send((method, arguments, options))
         return self.pipe.recv()
 
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
     def end(self):
         self.pipe.send(None)
         self.process.join()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
+from torch.nn import Parameter, functional
 
 from pretune.schema.aten import NotServed
 from pretune.schema.errors import BadInput
@@ -43,6 +43,9 @@ _SWITCHES = {"linear": gemm_switches} | dict.fromkeys(GATED["conv"], conv_switch
 _USUAL_KEYS = C.DispatchKeySet(C.DispatchKey.BackendSelect).add(C.DispatchKey.ADInplaceOrView)
 
 _layers: dict[str, dict[torch.Size, tuple[Layer, ...]]] = {name: {} for name in _CALLS}  # by the input's shape
+# By a weight's identity, the layer of its latest call that was not served. Until that is next reviewed, it is taken to
+# match any call of that weight with its outline, since a full match costs as much as a tenth of PyTorch's call.
+_latest: dict[str, dict[int, Layer]] = {name: {} for name in _CALLS}
 # A gate that has looked at this many calls with none served and none new passes the next ones on unseen, and uncounted.
 LOOKED_AT, _IDLE_CYCLE = 512, 8192
 _idle_calls = {name: [0] for name in _CALLS}
@@ -55,13 +58,9 @@ def _autocast_dtype(device: str) -> torch.dtype | None:
 
 
 def _gate(name: str) -> Callable[..., Any]:
-    layers, in_mode, functions, pytorchs = (
-        _layers[name],
-        C._is_torch_function_mode_enabled,
-        vars(functional),
-        _PYTORCHS[name],
-    )
-    idle, switches = _idle_calls[name], _SWITCHES.get(name, plain_switches)
+    layers, latest, idle, pytorchs = _layers[name], _latest[name], _idle_calls[name], _PYTORCHS[name]
+    in_mode, is_grad_enabled = C._is_torch_function_mode_enabled, C.is_grad_enabled
+    functions, switches = vars(functional), _SWITCHES.get(name, plain_switches)
 
     @hidden_from_dynamo
     def gate(*arguments: Any, **named: Any) -> Any:
@@ -71,14 +70,20 @@ def _gate(name: str) -> Callable[..., Any]:
         idle[0] = calls = (idle[0] + gates.idle_step) % _IDLE_CYCLE
         function = functions[name]
         if calls < LOOKED_AT and type(x := arguments[0]) is Tensor and not (in_mode() or x.is_nested):
+            layer, shape = latest.get(id(arguments[1])), x.shape
+            if layer and layer.passed < layer.review_at and layer.outline == (shape, is_grad_enabled()):
+                layer.passed += 1
+                return function(*arguments, **named) if named else function(*arguments)
             given = (*arguments, *named.values()) if named else arguments
-            for layer in layers.get(x.shape, ()):
+            for layer in layers.get(shape, ()):
                 if layer.matches(given):
                     break
             else:
                 layer = None
             if layer and layer.passed < layer.review_at:
                 layer.passed += 1
+                if type(arguments[1]) is Parameter:
+                    latest[id(arguments[1])] = layer
             elif function is pytorchs and forward_ad._current_level < 0:
                 narrow = _autocast_dtype(gates.device) if C._is_any_autocast_enabled() else None
                 state = narrow, switches(narrow or x.dtype), len(_overrides)
@@ -110,6 +115,7 @@ class Gates:
         self._is_free = lru_cache(256)(self._is_free_now)
         for name, layers in _layers.items():
             layers.clear()
+            _latest[name].clear()
             _idle_calls[name][0] = 0
 
     def install(self) -> None:

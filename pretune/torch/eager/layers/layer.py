@@ -29,6 +29,7 @@ class Layer:
     def __init__(self, arguments: Arguments, state: tuple[Any, ...], varying: int | None) -> None:
         self._places = [place for place, each in enumerate(arguments) if isinstance(each, Tensor)]
         self.matches, self.state = matcher(arguments, varying), state
+        self.outline = arguments[0].shape, C.is_grad_enabled()
         self.trains = C.is_grad_enabled() and any(arguments[place].requires_grad for place in self._places)
         self.passed = self.review_at = self._counted = 0  # calls that PyTorch made
         self._routes: list[tuple[Site, Route]] = []  # the forward pass's first

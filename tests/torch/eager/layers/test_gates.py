@@ -484,6 +484,17 @@ def test_each_call_of_an_untuned_layer_is_counted_once_before_and_after_handing_
     assert stats["missed"] == (3 * steps - 2 if trains else steps) and "addmm" in stats["handed_back"]
 
 
+def test_a_weight_that_is_not_served_at_one_size_or_in_training_is_at_once_in_other_calls(device):
+    layer, tuned, untuned = nn.Linear(16, 16).to(device), drawn(device, 4, 16), drawn(device, 8, 16)
+    infer = torch.no_grad()(layer)
+    keep(*winners(device, recorded(device, lambda: infer(tuned))[1], 10.0, 30.0))
+    pretune.torch.enable(device=device)
+    through_gates_alone()
+    for _ in range(20):
+        infer(untuned), infer(untuned), infer(tuned), layer(tuned), layer(tuned), infer(tuned)
+    assert pretune.torch.stats()["served"] == 40
+
+
 def test_a_gate_with_nothing_to_serve_rests_and_looks_again(device, monkeypatch):
     monkeypatch.setattr(gates, "LOOKED_AT", 200)
     monkeypatch.setattr(gates, "_IDLE_CYCLE", 2000)

@@ -36,6 +36,7 @@ def configs(problem: Pool) -> list[Config]:
             (2048, 16, 32),
             (1024, 32, 32),
             (2048, 16, 128),
+            (512, 4, 128),
             (1024, 4, 256),
             (1024, 1, 1024),
         )
@@ -68,7 +69,7 @@ def source(problem: Pool, config: Config) -> ProgramSource:
     elif whole and planes.inner == 1:
         given["positions"] = in_vectors(problem, planes.result[0])
     given |= {"WHOLE": whole, "COUNT_PADDING": problem.count_padding, "LANES": config.lanes}
-    given["UNROLL"] = min(4, power_of_two(ceil_div(prod(taps), config.lanes)))
+    given["UNROLL"] = min(max(4, 4096 // config.elements), power_of_two(ceil_div(prod(taps), config.lanes)))
     given["WIDE"] |= any(
         (old + 1) * (new + 4) > MOST_IN_32_BITS for old, new in zip(problem.input[2:], problem.size, strict=False)
     )
