@@ -5,9 +5,10 @@
     pretune tune small.jsonl --effort quick
     python -m benchmarks.host_time models
 
-PyTorch, pretune and PyTorch again take turns in this process, so `control` is the noise in `speedup`. A model's turns
-begin at its third step with pretune, unless it is replayed. A served layer runs the libraries' first choice under a
-made-up time, since only its launch is measured. `--device cpu` tries the script on tiny models.
+PyTorch, pretune and PyTorch again take turns in this process, so `control` is the noise in `speedup`. Turns are short,
+since a shared host's speed can halve within a second. A model's turns begin at its third step with pretune, unless it
+is replayed. A served layer runs the libraries' first choice under a made-up time, since only its launch is measured.
+`--device cpu` tries the script on tiny models.
 """
 
 import os
@@ -174,12 +175,12 @@ def layers(device, homes):
 
 def models(device, homes):
     steps = dict(model_steps(device))
-    report("untuned server", homes / "empty", steps.pop("server"), 1, 9, device=device, wait=False)
+    report("untuned server", homes / "empty", steps.pop("server"), 1, 21, device=device, wait=False)
     for name, step in steps.items():
-        report(f"{name}, empty cache", homes / "empty", step, 3, 7, device=device)
-        report(f"{name}, tuned", None, step, 3, 7, device=device)
+        report(f"{name}, empty cache", homes / "empty", step, 1, 21, device=device)
+        report(f"{name}, tuned", None, step, 1, 21, device=device)
         if "inference" in name:
-            report(f"{name}, replayed", None, step, 3, 7, 30, device=device, replay="always")
+            report(f"{name}, replayed", None, step, 1, 21, 30, device=device, replay="always")
 
 
 def record(device, homes):

@@ -119,11 +119,11 @@ def gpt2_steps(lengths):
         trainer.step_at(length)
 
 
-def train(folder, steps):
+def train(folder, steps, budget):
     lengths = random.Random(0).sample(range(LENGTHS[0], LENGTHS[1] + 1), RECORDED_STEPS + WARM_UP_STEPS + steps)
     program = [sys.executable, "-m", "benchmarks.ranges", "steps", *lengths[:RECORDED_STEPS]]
     pretune_output("run", "--record", folder / "gpt2.jsonl", "--", *program)
-    figures = {"tuning_s": tune(folder / "home", folder / "gpt2.jsonl")}
+    figures = {"tuning_s": tune(folder / "home", folder / "gpt2.jsonl", *["--budget", budget] * bool(budget))}
     with ExitStack() as stack:
         remotes = {mode: Remote(stack, Gpt2, mode) for mode in ("default", "pretune", "again")}
         wait_until_ready([remotes])
@@ -173,6 +173,7 @@ if __name__ == "__main__":
     parser.add_argument("--sizes", type=int, default=200, help="random sizes to time")
     parser.add_argument("--exact", type=int, default=30, help="of them, those that are also tuned one by one")
     parser.add_argument("--steps", type=int, default=60, help="of `train`, each at a new length")
+    parser.add_argument("--budget", help="the most time for the tuning of `train`, such as 1m")
     parser.add_argument("--effort", choices=EFFORTS, default="standard", help="of the tuning for `serve`")
     arguments = parser.parse_args()
     gpu = None if arguments.action == "steps" else gpu_target()
@@ -184,6 +185,6 @@ if __name__ == "__main__":
                 folder = Path(tempfile.mkdtemp(dir=scratch))
                 save("ranges", name, kernels(folder, name, arguments.sizes, arguments.exact), gpu)
         elif arguments.action == "train":
-            save("ranges", "train", train(Path(scratch), arguments.steps), gpu)
+            save("ranges", "train", train(Path(scratch), arguments.steps, arguments.budget), gpu)
         else:
             save("ranges", "serve", serve(Path(scratch), arguments.effort), gpu)

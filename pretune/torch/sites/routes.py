@@ -23,7 +23,6 @@ from pretune.torch.operators import ADAPTERS, AtenCall
 _USUAL_BUILD_US = 1e6  # PyTorch's, where it compiles and a record does not say
 _RANGE_BUILD_US = 500.0  # the host's time for building a range's plan at one size
 _HIDDEN_SHARE = 0.1  # of the GPU's time for a call, which the host is taken to have to spare
-_CALLS_OF_A_SIZE = 10_000  # over which a spared build is spread, unless the size is one of a range
 
 
 def toll_us(host_us: float, gpu_us: float) -> float:
@@ -51,7 +50,7 @@ class Route:
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self.build_at = inf  # the number of calls at which a plan that was not worth building yet is
         self.baseline_us = self.saved_us = 0.0  # of the GPU's time for a call; the saving is that of the built plans
-        self.worth_us = 0.0  # the saving of those on offer, with a share of any build that is spared
+        self.worth_us = 0.0  # the saving of those on offer, with any build that is spared at a size of a range
         self.spared_build_us = 0.0  # what PyTorch would spend compiling, once
         self._reported = (0, 0)
         self._posed = self._checked = False
@@ -129,7 +128,7 @@ class Route:
                 better |= is_worth_serving(plans[0], baseline)
         in_range = all(each.in_range for each in offers)
         self.baseline_us, self.spared_build_us, self.build_at = baseline_us, spared_us, inf
-        self.worth_us = better * sum(it.saved_us for it in offers) + spared_us / (1 if in_range else _CALLS_OF_A_SIZE)
+        self.worth_us = better * sum(it.saved_us for it in offers) + in_range * spared_us
         if better and defer and self.frugal and in_range and not any(each.must_stay for each in offers):
             is_free = self._call and ADAPTERS[self._call.name].plans_each_size
             self.build_at, better = 0 if is_free else _RANGE_BUILD_US / max(1.0, self.worth_us) - 1, False

@@ -391,7 +391,7 @@ def test_a_tuned_plan_is_served_from_its_compiled_form(monkeypatch):
 @pytest.mark.parametrize("hand_back", [True, False])
 def test_a_plan_that_saves_less_than_its_host_time_is_not_served(device, hand_back):
     run = partial(both_passes, sdpa, tensors(device))
-    plant(device, run, baseline=replace(records.BASELINE, compiled=True, build_us=100_000))
+    plant(device, run, baseline=replace(records.BASELINE, compiled=True, build_us=3_000_000))
     pretune.torch.enable(device=device, hand_back=hand_back)
     run()
     assert pretune.torch.stats()["served"] == (not hand_back)

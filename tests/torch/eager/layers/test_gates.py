@@ -246,6 +246,7 @@ def test_second_derivatives(device):
 def test_second_derivatives_of_an_rms_norm(device):
     def program():
         layer, x = nn.RMSNorm(8).to(device), images(device)
+        step(layer, x)  # PyTorch's differentiable backward pass poses no problem
         gradients = torch.autograd.grad(layer(x).sin().sum(), [x, layer.weight], create_graph=True)
         return gradients, torch.autograd.grad(gradients[0].square().sum(), [x, layer.weight])
 
