@@ -91,6 +91,7 @@ GATED = [
           plain=8, **NORM),
     gated("layer_norm", "normalized_shape weight bias eps", both("native_layer_norm"), **NORM),
     gated("group_norm", "num_groups weight bias eps", both("native_group_norm"), **NORM),
+    gated("rms_norm", "normalized_shape weight eps", both("_fused_rms_norm"), gpu_only=True, **NORM),
 ]  # fmt: skip
 SOURCES = [
     Source(F + "scaled_dot_product_attention", "scaled_dot_product_attention", 6, ("bf16", "f16", "f32"),

@@ -213,8 +213,8 @@ class RmsNorm(LayerCall):
 
     def __init__(self, x: Tensor, row: Sequence[int], weight: Any, eps: float | None) -> None:
         """PyTorch spells the norm out unless all this holds."""
-        _require(x.is_cuda and x.stride() == layout_strides(x.shape, LAYOUTS[0]))
-        _require(x.dim() < 4 or not looks_channels_last(described(x).strided))
+        _require(x.is_cuda and x.is_contiguous())
+        _require(x.dim() not in (4, 5) or not looks_channels_last(described(x).strided))
         _require((eps is None or type(eps) is float) and (weight is None or weight.dtype is x.dtype))
         self._row, self._eps = _each_axis(row, len(row)), eps
         self.scalars = scalar_words((RMS_EPS if eps is None else eps, 0.0))
