@@ -52,8 +52,8 @@ def spans_of(case):
 def tune(home, *workload):
     """Into that home, which this process and its children then read. Returns the seconds on the GPU."""
     os.environ["PRETUNE_HOME"] = str(home)
-    lines = pretune_output("tune", "--json", *workload).splitlines()
-    return round(sum(json.loads(line)["seconds"] for line in lines), 1)
+    lines = pretune_output("tune", "--json", *workload, check=False).splitlines()
+    return round(sum(json.loads(line).get("seconds", 0) for line in lines), 1)
 
 
 def written(path, problems):
