@@ -70,7 +70,7 @@ class Results:
 
 
 def machine(run):
-    return run["gpu"].partition("-sm")[0].upper() if run["gpu"] else f"{run['cores']} CPU cores"
+    return run["gpu"].partition("-")[0].upper() if run["gpu"] else f"{run['cores']} CPU cores"
 
 
 def markdown(make_rows):

@@ -149,7 +149,7 @@ def steps_in_turn(remotes, lengths):
             mode: round(median(map(truediv, times["default"], taken)), 3) for mode, taken in times.items()
         },
         "calls": remotes["pretune"]("stats"),
-        "hit": hit_share(remotes["pretune"], lengths),
+        "hit": hit_share(remotes["pretune"], lengths[:: STEPS_IN_A_TURN**2]),
     }
 
 

@@ -51,11 +51,33 @@ def models(results):
 @table
 def host_bound(results):
     yield "speedup / PyTorch against itself", "nothing tuned", "tuned"
-    for case in ("ResNet-50 inference, batch 1", "ResNet-50 inference, batch 8"):
+    for case in (
+        "ResNet-50 inference, batch 1",
+        "ResNet-50 inference, batch 8",
+        "small ViT training",
+        "ViT-B/16 training",
+    ):
         runs = (results("host_time", f"{case}, {plans}") for plans in ("empty cache", "tuned"))
         yield case, *(each.cell("speedup", "control") for each in runs)
-    for label, case in (("a small ViT, training", "small ViT training, empty cache"), ("a server", "untuned server")):
-        yield label, results("host_time", case).cell("speedup", "control"), ""
+    yield "a ResNet-50 server", results("host_time", "untuned server").cell("speedup", "control"), ""
+
+
+@table
+def host_layers(results):
+    yield "a layer's speedup on the host, inference / training", "not served", "served", "replayed"
+    for layer in ("linear", "conv", "batch norm", "layer norm"):
+        cases = (
+            [f"{layer}, {use}, {way}" for use in ("inference", "training")]
+            for way in ("unserved", "served", "replayed")
+        )
+        yield layer, *(" / ".join(results("host_time", case).cell("speedup") for case in pair) for pair in cases)
+
+
+@table
+def first_try(results):
+    yield "`try` on an empty cache", "to the verdict, s", "problems tuned / recorded", "share of a full tune's saving"
+    runs = results("first_try", "examples/resnet50.py")
+    yield "ResNet-50 training", *runs.cells("wall_s", "tuned_by_try / problems", "share_of_saving")
 
 
 @table
@@ -94,10 +116,18 @@ def suites(results):
 
 @table
 def memory_bound(results):
-    yield "`memory_bound`", "problems", "`Runtime`", "least", "times the floor", "most", "PyTorch with pretune"
-    paths = "pretune.warm", "pretune.least", "pretune.times_floor", "pretune.most_times_floor", "enabled.warm"
+    yield (
+        "`memory_bound`",
+        "PyTorch with pretune",
+        "`Runtime`",
+        "least",
+        "times the floor",
+        "torch.compile",
+        "level with it or ahead / all",
+    )
+    paths = "enabled.warm", "pretune.warm", "pretune.least", "pretune.times_floor", "compile.warm"
     for op in ("norm", "cross_entropy", "resize", "pool", "all"):
-        yield op, *results("kernels", "memory_bound").part(op).cells("problems", *paths)
+        yield op, *results("kernels_compile", "memory_bound").part(op).cells(*paths, "compile.pretune_level / problems")
 
 
 @table
@@ -158,6 +188,7 @@ def tuning(results):
     yield "standard effort", "problems", "GPU time, s", "median", "slowest"
     for label, case in (
         ("seven models' training steps", "models"),
+        ("the norms of `memory_bound`, compiling included", "norms"),
         ("attention at a fixed length", "attention"),
         ("attention's ranges", "attention_ranges"),
     ):

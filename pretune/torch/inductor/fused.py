@@ -19,7 +19,7 @@ from pretune.torch.sites.site import Arguments, Named, Operator
 class FusedSite(LineSite):
     """Where it has no plan, the line calls its own site and then Inductor's kernel."""
 
-    host_us = 10.0
+    host_us = 20.0
 
     def __init__(self, operator: Operator, name: str, key: str, *, is_fixed: bool) -> None:
         super().__init__(operator, name, lambda plain, *line: plain, key, is_fixed=is_fixed)
