@@ -4,7 +4,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-CASES = ("mobilenet_v2", "unet2d", "decoder", "convnext_t", "llama-small", "gpt2-4-layers", "resnet50-inference")
+CASES = (
+    "mobilenet_v2", "unet2d", "convnext_t", "resnet50-inference", "decoder", "wav2vec2", "llama-small", "gpt2-4-layers",
+)  # fmt: skip
 
 
 class Step(nn.Module):
@@ -36,6 +38,9 @@ def build(case, tiny=False):
     if case == "decoder":
         size, widths = (2, (64, 32)) if tiny else (64, (512, 512, 256, 128))
         return Step(latent_decoder(widths).half()), torch.randn(2, 4, size, size, dtype=torch.float16)
+    if case == "wav2vec2":
+        sound, channels, width, layers = ((2, 1, 1200), 8, 64, 1) if tiny else ((32, 1, 160000), 512, 768, 12)
+        return Step(Wav2Vec2(channels, width, layers).half()), torch.randn(sound, dtype=torch.float16)
     if case == "llama-small":
         length, vocabulary, width, layers = (8, 100, 64, 1) if tiny else (2048, 128256, 1024, 4)
         blocks = (LlamaBlock(width, length) for _ in range(layers))
@@ -144,26 +149,46 @@ class LlamaBlock(nn.Module):
         return x + self.down(functional.silu(gate) * up)
 
 
+class Wav2Vec2(nn.Module):
+    """With 512 channels and 12 layers of 768, it has the shape of the base model for speech recognition."""
+
+    def __init__(self, channels, width, layers):
+        super().__init__()
+        first = nn.Conv1d(1, channels, 10, 5, bias=False), nn.GroupNorm(channels, channels), nn.GELU()
+        convs = (nn.Conv1d(channels, channels, taps, 2, bias=False) for taps in (3, 3, 3, 3, 2, 2))
+        self.features = nn.Sequential(*first, *(part for conv in convs for part in (conv, nn.GELU())))
+        self.projection = nn.Sequential(nn.LayerNorm(channels), nn.Linear(channels, width))
+        self.positions = nn.Conv1d(width, width, 128, padding=64, groups=16)
+        blocks = (TransformerBlock(width, is_causal=False) for _ in range(layers))
+        self.encoder = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, 32))
+
+    def forward(self, sound):
+        x = self.projection(self.features(sound).mT)
+        return self.encoder(x + functional.gelu(self.positions(x.mT)[..., :-1]).mT)
+
+
 class Gpt2(nn.Module):
     def __init__(self, vocabulary, length, width, layers):
         super().__init__()
         self.positions, self.norm = nn.Parameter(torch.zeros(length, width)), nn.LayerNorm(width)
         self.words = nn.Parameter(0.02 * torch.randn(vocabulary, width))
-        self.blocks = nn.Sequential(*(Gpt2Block(width) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(TransformerBlock(width, is_causal=True) for _ in range(layers)))
 
     def forward(self, tokens):
         x = self.blocks(functional.embedding(tokens, self.words) + self.positions)
         return functional.linear(self.norm(x), self.words).flatten(0, 1)
 
 
-class Gpt2Block(nn.Module):
-    def __init__(self, width):
+class TransformerBlock(nn.Module):
+    def __init__(self, width, *, is_causal):
         super().__init__()
+        self.is_causal = is_causal
         self.qkv, self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)), nn.Linear(width, width)
         wide = nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width)
         self.feed_forward = nn.Sequential(nn.LayerNorm(width), *wide)
 
     def forward(self, x):
         q, k, v = self.qkv(x).unflatten(2, (-1, 64)).transpose(1, 2).chunk(3, 1)
-        x = x + self.out(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=self.is_causal)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.feed_forward(x)
