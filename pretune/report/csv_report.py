@@ -45,8 +45,8 @@ def _values(target: str, row: Row, result: Result) -> dict[str, object]:
     figures = ("heuristic_us", "best_us", "speedup", "tflops", "baseline_us", "served_us", "rate", "rate_unit")
     return values | {
         **{name: getattr(result, name) for name in figures},
-        "saved_us": row.count * result.saved_us,
-        "saved_us_per_step": None if row.per_step is None else row.per_step * result.saved_us,
+        "saved_us": bool(row.calls) * row.count * result.saved_us,
+        "saved_us_per_step": None if row.per_step is None else row.calls * result.saved_us,
         "roofline_fraction": result.roofline and result.roofline.fraction,
         "ranges": "; ".join(f"{each.sizes}: {each.plan}" for each in result.ranges),
         "baseline": result.baseline.source,

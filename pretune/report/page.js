@@ -140,8 +140,9 @@ function failures() {
 }
 
 const problems = allProblems();
-// Figures against the heuristic are never mixed with measured ones.
-const [gain, plotted] = totals.measured.problems ? [totals.measured, rows.filter(isMeasured)] : [totals, rows.filter(isTuned)];
+// Figures against the heuristic are never mixed with measured ones. A fused alternative has no calls of its own.
+const called = rows.filter(calls);
+const [gain, plotted] = totals.measured.problems ? [totals.measured, called.filter(isMeasured)] : [totals, called.filter(isTuned)];
 const roofline = plotted.length > 0 && rooflinePlot(plotted, totals.ceilings, problems.open);
 const inRanges = plotted.filter((row) => row.results[0].ranges.length);
 const overSize = inRanges.length > 0 && rangePlots(inRanges, problems.open);

@@ -51,7 +51,7 @@ const legend = (rows) =>
 
 const isTuned = (row) => row.results[0].status === "tuned";
 const isMeasured = (row) => isTuned(row) && row.results[0].baseline.source !== "heuristic";
-const calls = (row) => row.per_step ?? row.count;
+const calls = (row) => row.calls;
 const saved = (row) => (isTuned(row) ? calls(row) * (row.results[0].baseline_us - row.results[0].served_us) : null);
 const title = (row) => (row.name ? `${row.name}: ${row.description}` : row.description);
 const outcome = ({ results: [result] }) => `${duration(result.baseline_us)} → ${duration(result.served_us)} (${times(result.speedup)})`;

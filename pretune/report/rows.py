@@ -22,18 +22,12 @@ class Row(msgspec.Struct, kw_only=True):
     label: str  # the name, made unique
     count: int
     per_step: float | None  # calls; None unless the steps of the whole workload are known
+    calls: float  # its weight in every sum: `per_step`, or else `count`, or 0 for a fused alternative
     problem: dict[str, Any]
     description: str
     flops: int
     moved_bytes: int
     results: list[Result] = []  # one for each target
-
-    @property
-    def calls(self) -> float:
-        """Calls per step if steps are known, else all counted calls. Every sum weighs the row by this."""
-        if self.name == ALTERNATIVE:
-            return 0
-        return self.count if self.per_step is None else self.per_step
 
 
 def rows_of(items: Sequence[Item]) -> list[Row]:
@@ -47,6 +41,7 @@ def rows_of(items: Sequence[Item]) -> list[Row]:
             label=label,
             count=item.count,
             per_step=item.per_step if steps_known else None,
+            calls=0 if item.name == ALTERNATIVE else (item.per_step or 0) if steps_known else item.count,
             problem=problem_fields(item.problem),
             description=description,
             flops=item.problem.flops,

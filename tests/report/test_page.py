@@ -1,5 +1,6 @@
 """The page, in a real browser with no network."""
 
+import csv
 import json
 import sys
 from itertools import pairwise
@@ -16,7 +17,7 @@ from pretune.report.findings import gather
 from pretune.report.units import duration
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import Composite, CublasLtPlan, Inner, plan_id
-from pretune.schema.problem import problem_fields, problem_key
+from pretune.schema.problem import ALTERNATIVE, problem_fields, problem_key
 from pretune.schema.serving import serving
 from pretune.schema.target import Ceilings
 from pretune.workloads import read_workloads
@@ -355,6 +356,15 @@ def test_a_partly_tuned_workload_leads_with_the_next_command_and_states_its_savi
     assert page.locator("#caveats li code").first.inner_text() == f"pretune tune '{workload}'"
     assert "only 10% of the calls" in page.inner_text("#caveats li")
     assert page.inner_text("#figures div:has-text('Saved per step') dd").startswith("515 µs")
+
+
+def test_a_fused_alternative_has_a_row_but_no_bar_and_no_saving(home, visit, cli, tmp_path):
+    entries = [(problem, ALTERNATIVE if name == "fused" else name, calls) for problem, name, calls in ENTRIES]
+    page = visit(workload := write_entries(tmp_path / "w", entries), "--target", H200)
+    assert ALTERNATIVE in names(page) and page.locator("#speedups .mark").count() == 2
+    rows = csv.DictReader(cli("report", workload, "--target", H200, "--format", "csv").out.splitlines())
+    saved = {row["name"]: (row["saved_us"], row["saved_us_per_step"]) for row in rows}
+    assert saved[ALTERNATIVE] == ("0.0", "0.0") and saved["square"] == ("1000.0", "100.0")
 
 
 def test_a_row_that_runs_the_baseline_says_why_and_is_without_a_plan(visit, tmp_path):
