@@ -1,4 +1,4 @@
-"""What `pretune tune` of one problem costs as the home grows, on the cpu target.
+"""What `pretune tune` of one problem costs as the home grows, and what commands on 20,000 take, on the cpu target.
 
     python -m benchmarks.home_scale [--records 100000]
 
@@ -7,6 +7,7 @@ The large home starts as a snapshot, which the first command migrates.
 
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks.common import default_environment, parser_for, pretune_output, seconds
@@ -20,7 +21,7 @@ from pretune.schema.target import CPU, TargetInfo
 from tests.support.fleet import write_workload
 from tests.support.records import gemm, tuned
 
-ROUNDS = 5
+ROUNDS, MANY = 5, 20_000
 
 
 def fill(home, count):
@@ -37,11 +38,24 @@ def tune_s(home, m):
     return seconds(pretune_output, "tune", workload, "--device", "cpu", "--effort", "quick", env=env)
 
 
+def whole_workload(folder):
+    """Each command's median seconds, start-up included."""
+    fill(home := folder / "many", MANY)
+    workload = write_workload(folder / "many.jsonl", map(gemm, range(100, 100 + MANY)))
+    run = partial(seconds, pretune_output, env=default_environment(PRETUNE_HOME=str(home)))
+    tune_s(home, 99)  # which migrates the home
+    commands = {"lookup": (), "export": ("-o", folder / "many.snapshot"), "report": ("-o", folder / "many.html")}
+    rounds = [[run(name, workload, "--target", "cpu", *rest) for name, rest in commands.items()] for _ in range(ROUNDS)]
+    medians = (round(statistics.median(times), 1) for times in zip(*rounds, strict=True))
+    return {"problems": MANY} | dict(zip(commands, medians, strict=True))
+
+
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("--records", type=int, default=100_000)
     count = parser.parse_args().records
     with tempfile.TemporaryDirectory() as folder:
+        save("home_scale", "whole workload", whole_workload(Path(folder)))
         fill(large := Path(folder, "large"), count)
         figures = {"records": count, "migration_s": round(tune_s(large, 99), 1)}
         # In turn, so that load hits all alike.
