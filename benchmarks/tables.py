@@ -216,6 +216,13 @@ def cache_growth(results):
 
 
 @table
+def whole_workload(results):
+    runs = results("home_scale", "whole workload")
+    yield "problems", "`lookup`, s", "`export`, s", "`report`, s"
+    yield runs.cells("problems", "lookup", "export", "report")
+
+
+@table
 def cache_outages(results):
     yield "Redis is", "a process's first 100 lookups, noting misses, and its last flush (worst of 10), ms"
     for state in ("healthy", "dead", "silent", "trickling"):
