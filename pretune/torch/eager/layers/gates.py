@@ -69,7 +69,8 @@ def _gate(name: str) -> Callable[..., Any]:
             return getattr(functional, name)(*arguments, **named)
         idle[0] = calls = (idle[0] + gates.idle_step) % _IDLE_CYCLE
         function = functions[name]
-        if calls < LOOKED_AT and type(x := arguments[0]) is Tensor and not (in_mode() or x.is_nested):
+        is_seen = calls < LOOKED_AT and len(arguments) > 1  # a layer gives its input and weight in order
+        if is_seen and type(x := arguments[0]) is Tensor and not (in_mode() or x.is_nested):
             layer, shape = latest.get(id(arguments[1])), x.shape
             if layer and layer.passed < layer.review_at and layer.outline == (shape, is_grad_enabled()):
                 layer.passed += 1

@@ -496,6 +496,14 @@ def test_a_weight_that_is_not_served_at_one_size_or_in_training_is_at_once_in_ot
     assert pretune.torch.stats()["served"] == 40
 
 
+def test_a_gate_takes_its_tensors_by_keyword_as_pytorch_does(device):
+    x, weight = drawn(device, 4, 16), drawn(device, 8, 16)
+    enable(device)
+    gate, theirs = nn.modules.linear.F.linear, functional.linear(x, weight)
+    assert gate is not functional.linear
+    assert torch.equal(gate(x, weight=weight), theirs) and torch.equal(gate(weight=weight, input=x), theirs)
+
+
 def test_a_gate_with_nothing_to_serve_rests_and_looks_again(device, monkeypatch):
     monkeypatch.setattr(gates, "LOOKED_AT", 200)
     monkeypatch.setattr(gates, "_IDLE_CYCLE", 2000)
