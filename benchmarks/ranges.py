@@ -52,7 +52,7 @@ def spans_of(case):
 def tune(home, *workload):
     """Into that home, which this process and its children then read. Returns the seconds on the GPU."""
     os.environ["PRETUNE_HOME"] = str(home)
-    lines = pretune_output("tune", "--json", *workload, check=False).splitlines()
+    lines = pretune_output("tune", "--json", *workload).splitlines()
     return round(sum(json.loads(line).get("seconds", 0) for line in lines), 1)
 
 
@@ -149,7 +149,7 @@ def steps_in_turn(remotes, lengths):
             mode: round(median(map(truediv, times["default"], taken)), 3) for mode, taken in times.items()
         },
         "calls": remotes["pretune"]("stats"),
-        "hit": hit_share(remotes["pretune"], lengths[:: STEPS_IN_A_TURN**2]),
+        "hit": hit_share(remotes["pretune"], lengths),
     }
 
 
