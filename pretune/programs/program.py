@@ -83,7 +83,7 @@ class RunningProgram:
                     return True
             elif not running and (self.interrupted_by or not stepping):
                 exited = exited or now
-                if (begun and not self.interrupted_by) or not processes_of(None, self._run):
+                if (begun and not self.interrupted_by) or self._has_no_process():
                     self._needs_killing = False  # it came to its own end, and what it left running is its own affair
                     return False
                 if now > exited + GRACE_S:
@@ -102,6 +102,13 @@ class RunningProgram:
         if self._gate:
             self._gate.close()
         self._child.wait()
+
+    def _has_no_process(self) -> bool:
+        """It looks twice, since a process shows no environment while it starts another program."""
+        if processes_of(None, self._run):
+            return False
+        time.sleep(_POLL_S)
+        return not processes_of(None, self._run)
 
     def _raise_refusal(self) -> None:
         for path in self.folder.glob(f"*{REFUSAL}"):

@@ -133,6 +133,13 @@ def test_all_of_a_held_program_ends_and_none_of_its_code_runs(launch, script, ca
     assert (Path("log").read_text(), capfd.readouterr().out) == ("logged, resumed", "printed")
 
 
+def test_a_background_process_that_one_look_misses_is_still_awaited(launch, monkeypatch):
+    missed, look = [[]], program.processes_of
+    monkeypatch.setattr(program, "processes_of", lambda *given: missed.pop() if missed else look(*given))
+    with program.started(program.UserProgram(launch("(sleep 1; holder) &"), {}), Orders(most_steps=1)) as running:
+        assert running.wait() and not missed
+
+
 def test_a_process_that_lags_is_waited_for_but_not_for_ever(launch, monkeypatch):
     monkeypatch.setattr(program, "GRACE_S", 0.2)
     script = 'touch "${PRETUNE_RUN%/*}/$$.stepping"; holder; touch harmed'
