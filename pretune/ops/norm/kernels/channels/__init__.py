@@ -51,7 +51,10 @@ def configs(problem: Norm) -> list[Config]:
         deeper = [config._replace(unroll=8) for config in found if config.warps > 4]
         launches = [2, 3] if holds_groups and not layout.is_last else [3]
         found += [Config(count, tile, 8, share, unroll) for count, tile, share in product(launches, tiles, (32, 64))]
-    return sorted(found, key=layout.estimate_us) + deeper
+    best, *others = sorted(found, key=layout.estimate_us)
+    # With the channels last, merging in each program pays for a tensor that stays in L2, and only with few parts.
+    merges = layout.is_last and layout.needs_sums and layout.group == 1
+    return [best, *(Config(2, tile, 8, 16, unroll) for tile in tiles[:3][-2:] if merges), *others, *deeper]
 
 
 def source(problem: Norm, config: Config) -> ProgramSource:
