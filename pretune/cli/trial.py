@@ -16,12 +16,12 @@ from pretune import settings
 from pretune.backends.devices import list_gpus
 from pretune.cache.library import describe_store, open_library, open_store
 from pretune.cli import options
+from pretune.cli.advice import next_step, notes_on
 from pretune.cli.common import note, out, print_json
 from pretune.cli.compare import show_times
 from pretune.cli.devices import devices_or_refusal
 from pretune.cli.local_workers import for_tuning, local_workers
 from pretune.cli.options import parse_budget
-from pretune.jobs.job import Failure
 from pretune.producer.budget import Calls
 from pretune.producer.estimate import Estimator
 from pretune.producer.submit import Order
@@ -81,32 +81,19 @@ def try_(
         profiled = next((report.device_time for report in reports if report.device_time), None)
         parts = step_time(plans, jobs.submission.target_id, workload, profiled)
 
-    result, short = summarize(reports), [each for each in jobs.failures.values() if _is_for_memory(each)]
+    result, failures = summarize(reports), jobs.failures.values()
     notes = [f"No step was timed, since {why_untimed(reports)}."] if not result.step else []
     if result.step and not result.calls["served"]:
         result, notes = msgspec.structs.replace(result, step=None), ["No call was served, so the steps are PyTorch's."]
-    if short:
-        notes.append(
-            f"The program leaves too little GPU memory for {counted(len(short), 'problem')}: {short[0].detail}."
-        )
-    if failed := [each for each in jobs.failures.values() if each not in short]:
-        notes.append(f"{counted(len(failed), 'problem')} could not be tuned, such as for this {failed[0].summary}.")
-    result = msgspec.structs.replace(result, notes=notes)
-
+    result = msgspec.structs.replace(result, notes=notes + notes_on(result, parts, failures))
     flags = [*(["--device", "cpu"] if device == "cpu" else []), *(["--url", "URL"] if url else [])]
-    if short:
-        why, words = "To tune the rest while the program is not running", ["tune", str(path), *flags]
-    elif result.step and result.step.verdict == "faster":
-        why, words = "To run with the plans", ["run", *flags, "--", *command]
-    elif parts.not_tuned.problems > len(jobs.failures):
-        why, words = "To tune the rest", ["tune", str(path), *flags]
-    elif parts.made_faster.problems and not result.interleaved:
-        why, words = "To time it in 7 more starts", ["compare", "--starts", "3", *flags, "--", *command]
-    else:
-        why, words = (
-            "Leave pretune off for this program. To see each problem",
-            ["explain", str(path), *flags[-2:] * bool(url)],
-        )
+    why, name = next_step(result, parts, failures)
+    words = {
+        "tune": ["tune", str(path), *flags],
+        "run": ["run", *flags, "--", *command],
+        "compare": ["compare", "--starts", "3", *flags, "--", *command],
+        "explain": ["explain", str(path), *flags[-2:] * bool(url)],
+    }[name]
     next_command = shlex.join(["pretune", *words])
     if as_json:
         more = {"gpu_time": parts if recorded.stepping else None, "workload": str(path), "next": next_command}
@@ -159,10 +146,6 @@ def _tune(
     deadline = time.monotonic() + budget_s + _SPARE_S
     with local_workers(config, devices, beside_program=True) as workers:
         return workers.tune(calls_of, replace(order, budget_s=budget_s * len(devices)), is_late)[0]
-
-
-def _is_for_memory(failure: Failure) -> bool:
-    return failure.reason == "untunable" and "tuning needs" in failure.detail
 
 
 def _show_parts(parts: StepTime, unit: str, *, per_step: bool) -> None:
