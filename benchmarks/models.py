@@ -23,6 +23,7 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import product
 from operator import itemgetter
 from pathlib import Path
 from statistics import median, quantiles
@@ -220,7 +221,11 @@ def whole(arguments):
     modes = ["default", "pretune", *["again"] * arguments.control] * arguments.eager
     modes += ["compile", "both", *["max-autotune"] * arguments.max_autotune] * arguments.compile
     with ExitStack() as stack, ThreadPoolExecutor(4 * len(cases)) as pool:
-        everyone = {case: {mode: Remote(stack, Trainer, case, mode, device) for mode in modes} for case in cases}
+        everyone, compiled_before = defaultdict(dict), set()
+        for case, mode in product(cases, modes):
+            caches = arguments.caches / case / mode if arguments.caches and mode in COMPILED_WARM_UP else None
+            compiled_before |= {(case, mode)} if caches and caches.exists() else set()
+            everyone[case][mode] = Remote(stack, Trainer, case, mode, device, caches=caches)
         compiled = [(case, mode) for case in cases for mode in modes if mode in COMPILED_WARM_UP]
         compiles = {(case, mode): pool.submit(everyone[case][mode], "compile_s") for case, mode in compiled}
         eager = cases * bool(arguments.tune and arguments.eager)
@@ -239,7 +244,8 @@ def whole(arguments):
             try:
                 row = contest(remotes, arguments.turns, arguments.top)
                 for mode in COMPILED_WARM_UP.keys() & remotes:
-                    row["first_step_s"][mode] = round(compiles[case, mode].result(), 1)
+                    name = "cached_first_step_s" if (case, mode) in compiled_before else "first_step_s"
+                    row.setdefault(name, {})[mode] = round(compiles[case, mode].result(), 1)
                 save("models", case, row, gpu)
             except (EOFError, OSError):  # its process has printed the cause
                 failed.append(case)
@@ -359,6 +365,7 @@ if __name__ == "__main__":
     passes = "passes such as quick standard:2m; with none, the plans that are there are taken"
     group.add_argument("--tune", nargs="*", default=["standard"], metavar="EFFORT[:TIME]", help=passes)
     group.add_argument("--compile-limit", type=float, metavar="S", help="leave out whoever takes longer to compile")
+    group.add_argument("--caches", type=Path, metavar="FOLDER", help="keep each side's compiler cache for later runs")
     group.add_argument("--no-compile", dest="compile", action="store_false", help="leave torch.compile out")
     group.add_argument("--no-eager", dest="eager", action="store_false", help="time only the compiled steps")
     group.add_argument("--max-autotune", action="store_true", help="add that mode, without its CUDA graphs")

@@ -3,12 +3,13 @@
 import multiprocessing
 import os
 import tempfile
+from contextlib import nullcontext
 
 _CACHES = ("CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
-def _obey(pipe, make, arguments):
-    with tempfile.TemporaryDirectory() as folder:
+def _obey(pipe, make, arguments, caches):
+    with nullcontext(caches) if caches else tempfile.TemporaryDirectory() as folder:
         os.environ.update({name: f"{folder}/{name}" for name in _CACHES})
         subject = make(*arguments)
         while request := pipe.recv():
@@ -16,11 +17,13 @@ def _obey(pipe, make, arguments):
 
 
 class Remote:
-    """Calling it calls a method of `make(*arguments)`. Its process has empty compiler caches."""
+    """Calling it calls a method of `make(*arguments)`. Its process has empty compiler caches, or those in `caches`."""
 
-    def __init__(self, stack, make, *arguments):
+    def __init__(self, stack, make, *arguments, caches=None):
         self.pipe, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.get_context("spawn").Process(target=_obey, args=(theirs, make, arguments))
+        self.process = multiprocessing.get_context("spawn").Process(
+            target=_obey, args=(theirs, make, arguments, caches)
+        )
         self.process.start()
         theirs.close()
         stack.callback(self.process.kill)

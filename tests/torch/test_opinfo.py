@@ -63,7 +63,7 @@ def scaled_mm_v2(a, b, scale_a, scale_b, out_dtype=None, **out):
 def as_a_layer(name, order, *arguments, **named):
     """Call the function's gate as a layer does: with every argument, in order."""
     defaults = {"padding": 0, "output_padding": 0, "dilation": 1, "groups": 1, "momentum": 0.1, "eps": 1e-5}
-    defaults |= {"ceil_mode": False, "training": False, "count_include_pad": True}
+    defaults |= {"ceil_mode": False, "training": False, "use_input_stats": True, "count_include_pad": True}
     given = defaults | dict(zip(order.split(), arguments, strict=False)) | named | {"return_indices": False}
     given["stride"] = given.get("stride") or given.get("kernel_size", 1)
     given |= {key: given[key].detach() for key in ("running_mean", "running_var") if given.get(key) is not None}
@@ -89,6 +89,8 @@ GATED = [
             plain=8) for axes in (2, 3)),
     gated("batch_norm", "running_mean running_var weight bias training momentum eps", both("native_batch_norm"),
           plain=8, **NORM),
+    gated("instance_norm", "running_mean running_var weight bias use_input_stats momentum eps",
+          both("native_batch_norm"), **NORM),
     gated("layer_norm", "normalized_shape weight bias eps", both("native_layer_norm"), **NORM),
     gated("group_norm", "num_groups weight bias eps", both("native_group_norm"), **NORM),
     gated("rms_norm", "normalized_shape weight eps", both("_fused_rms_norm"), gpu_only=True, **NORM),

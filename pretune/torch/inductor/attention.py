@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend
 from pretune.runtime.choice import Choice
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import PyTorchPlan
-from pretune.torch.eager.attention.planned import PlannedAttention
+from pretune.torch.eager.attention.planned import HOST_US, PlannedAttention
 from pretune.torch.inductor.line import LineSite
 from pretune.torch.internals import overload
 from pretune.torch.operators.attention import is_ours_to_choose, pytorchs_choice, signature
@@ -37,13 +37,15 @@ class _Served(NamedTuple):
 
 
 class AttentionSite(LineSite):
-    host_us = 40.0
+    host_us = HOST_US[0]
 
     def __init__(self, operator: Operator, name: str, key: str, is_fixed: bool, training: bool) -> None:
         super().__init__(operator, name, overload(name), key, is_fixed=is_fixed)
         self._is_backward = name.endswith("backward")
         self._backend, self._training = ATTENTION_OPERATORS[name], training or self._is_backward
-        self._counts_unseen &= not self._is_backward
+
+    def _is_counted_elsewhere(self) -> bool:
+        return self._is_backward  # a problem holds both passes
 
     def _look(self, arguments: Arguments, named: Named) -> Any:
         given = {name: each for (name, _), each in zip(self._positional, arguments, strict=True)} | named
@@ -51,7 +53,7 @@ class AttentionSite(LineSite):
         if self._note(route) and route and self._may_bypass_dispatcher(arguments):
             with suppress(RuntimeError, MemoryError, PlanError):
                 results = self._launch(route, given, arguments, named)
-        if route and not self._is_backward:  # a problem holds both passes
+        if route and not self._is_counted_elsewhere():
             route.count()
             route.served += results is not None
         return results or self.original(*arguments, **named)

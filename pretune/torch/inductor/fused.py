@@ -12,7 +12,6 @@ from pretune.torch.binding import OUT_OF_MEMORY, BoundProblem
 from pretune.torch.inductor.folding import Fold, Folded, Folder, Sources
 from pretune.torch.inductor.line import LineSite
 from pretune.torch.internals import DTYPES, hidden_from_dynamo
-from pretune.torch.sites.routes import Route
 from pretune.torch.sites.site import Arguments, Named, Operator
 
 
@@ -32,7 +31,7 @@ class FusedSite(LineSite):
         """`line` is what `skipping.Skip` writes."""
         return partial(self._call, plain, line)
 
-    def _is_counted_by_override(self) -> bool:
+    def _is_counted_elsewhere(self) -> bool:
         return False
 
     @hidden_from_dynamo
@@ -42,7 +41,7 @@ class FusedSite(LineSite):
         del named["line"]
         if result is None and self.takes(arguments := self._in_order(arguments, named), named):
             self._pointwise = Pointwise(*line[1])
-            route = self.route(arguments, named)
+            route = self.operator.route(arguments, named, self._pointwise)
             # A recording needs the plain problem too, since that is what a fused plan has to beat.
             if self._note(route) and not route.on_call and self._may_bypass_dispatcher(arguments[:3]):
                 result = self.serve(route, arguments, named | {"line": line})
@@ -54,12 +53,6 @@ class FusedSite(LineSite):
             return plain(*arguments, **named)
         line[0].append(True)
         return result
-
-    def route(self, arguments: Arguments, named: Named) -> Route:
-        operator, routes = self.operator, self.operator.routes
-        signature = operator.adapter.signature(*arguments, **named), self._pointwise
-        posed = named | {"pointwise": self._pointwise}
-        return routes.get(signature) or routes.add(signature, operator.learn(operator.name, arguments, posed))
 
     def _launch(self, bound: list[BoundProblem], pytorchs: Any, arguments: Arguments, named: Named) -> Any:
         (one,), (_, _, group, place, residual, *vectors) = bound, named["line"]

@@ -42,7 +42,7 @@ class LineSite(Site):
         """`name` is the ATen operator's that the line calls, and `key` the device's in the dispatch table."""
         super().__init__(operator, original)
         self.publish: Callable[[Iterator[Any]], None] = lambda functions: None
-        self._name, self._key, self._counts_unseen, self._is_fixed = name, key, is_fixed, is_fixed
+        self._name, self._key, self._is_fixed = name, key, is_fixed
         self._served: list[_Served] = []
         schema = overload(name)._schema.arguments
         self._positional = [(each.name, each.default_value) for each in schema if not each.kwarg_only]
@@ -64,12 +64,12 @@ class LineSite(Site):
         self.publish(chain(self._resting, repeat(self.call)) if self.operator.is_on else iter(()))
 
     def settle(self) -> None:
-        """Count the calls of the rest where no override did."""
+        """Count the calls of the rest, unless another site has."""
         before, self._left = self._left, length_hint(self._resting)
-        if self._latest and not self._is_counted_by_override():
+        if self._latest and not self._is_counted_elsewhere():
             self._latest.calls += max(0, before - self._left)
 
-    def _is_counted_by_override(self) -> bool:
+    def _is_counted_elsewhere(self) -> bool:
         return self.operator.under_override is not None
 
     def serve(self, route: Route, arguments: Arguments, named: Named) -> Any:
@@ -109,7 +109,7 @@ class LineSite(Site):
         elif not (route and route.pending):
             self.settle()
             self._resting, self._left = repeat(self.original, _CALLS_BETWEEN_LOOKS), _CALLS_BETWEEN_LOOKS
-            self._latest = route if self._counts_unseen else None
+            self._latest = route if self._is_fixed else None
             self.switch()
         return False
 

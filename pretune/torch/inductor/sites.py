@@ -45,7 +45,7 @@ class CompiledSites:
     def __init__(self, operators: Mapping[str, Operator], attention: Operator, device: str) -> None:
         self._operators, self._attention, self._key = operators, attention, device.upper()
         self.device = device
-        self._added: list[tuple[Any, str]] = []
+        self._added: set[tuple[Any, str]] = set()
         self._sites: list[LineSite] = []
 
     @property
@@ -59,7 +59,7 @@ class CompiledSites:
     def remove(self) -> None:
         global current
         current = None if current is self else current
-        for kernels, name in self._added:
+        for kernels, name in list(self._added):
             vars(kernels).pop(name, None)
 
     def switch(self) -> None:
@@ -80,16 +80,15 @@ class CompiledSites:
             original = overload(kernel) if kernel in _OPERATORS else getattr(kernels, kernel)
             kind = _BiasSite if kernel == "bias_addmm" else LineSite
             site = kind(self._operators[called], called, original, self._key, is_fixed=sizes == FIXED)
-        site.publish = partial(setattr, kernels, name)
+        site.publish = partial(self.keep, kernels, name)
         self._sites.append(site)
-        self._added.append((kernels, name))
         site.switch()
         return vars(kernels)[name]
 
-    def keep(self, kernels: Any, name: str, folder: Folder) -> Folder:
-        setattr(kernels, name, folder)
-        self._added.append((kernels, name))
-        return folder
+    def keep(self, kernels: Any, name: str, site: Any) -> Any:
+        setattr(kernels, name, site)
+        self._added.add((kernels, name))
+        return site
 
 
 class _BiasSite(LineSite):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pretune.schema.aten.fused import Pointwise
 from pretune.schema.bounded import Recent
 from pretune.torch.internals import C, hidden_from_dynamo, is_compiler_at_work
 from pretune.torch.operators import ADAPTERS
@@ -40,8 +41,11 @@ class Operator:
         self.under_override: PyTorchKernel | None = None
         self.counter = self  # the operator whose override that would be
 
-    def route(self, arguments: Arguments, named: Named) -> Route:
+    def route(self, arguments: Arguments, named: Named, pointwise: Pointwise | None = None) -> Route:
+        """With `pointwise`, that of the call and the kernel after it together."""
         signature, routes = self.adapter.signature(*arguments, **named), self.routes
+        if pointwise:
+            signature, named = (signature, pointwise), named | {"pointwise": pointwise}
         known = routes.hot.get(signature) or routes.get(signature)
         return known or routes.add(signature, self.learn(self.name, arguments, named))
 

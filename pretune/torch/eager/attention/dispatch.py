@@ -12,7 +12,7 @@ from pretune.runtime.choice import Choice
 from pretune.schema.plan import PyTorchPlan
 from pretune.torch.binding import address_of
 from pretune.torch.eager.attention.new_lengths import RUN, AttentionSize, NewLengths, Visits
-from pretune.torch.eager.attention.planned import PlannedAttention
+from pretune.torch.eager.attention.planned import HOST_US, PlannedAttention
 from pretune.torch.eager.attention.spelled_out import as_if_spelled_out
 from pretune.torch.eager.attention.substitutes import substitute
 from pretune.torch.internals import C
@@ -21,7 +21,6 @@ from pretune.torch.sites.routes import Route, repays
 
 # It takes q, k, v, mask, dropout, causal and scale, and gives y, or None if PyTorch has to make the call.
 Kernel = Callable[..., Tensor | None]
-_HOST_US = (40.0, 180.0)  # that serving a call adds, in inference and in training
 
 
 class AttentionDispatch:
@@ -59,7 +58,7 @@ class AttentionDispatch:
     def decide(self, route: Route) -> None:
         bound = route.bound[0] if route.bound else None
         choice = bound.choice if bound and route.serving and not self.run and not bound.is_short_of_memory else None
-        if not (repays([route], _HOST_US[self.training]) or self._is_one_of_many or (bound and bound.in_range)):
+        if not (repays([route], HOST_US[self.training]) or self._is_one_of_many or (bound and bound.in_range)):
             choice = None
         if choice is not self._choice:
             self._choice, self._planned = choice, self._kernel_of(route, choice) if choice else None

@@ -14,6 +14,7 @@ from pretune.schema.tensor import round_up
 from pretune.torch.binding import OUT_OF_MEMORY, BoundProblem, address_of
 from pretune.torch.internals import TORCH_DTYPES, C, is_plain, is_transformed
 
+HOST_US = (40.0, 180.0)  # that serving a call adds, in inference and in training
 _SAVED = ("q", "k", "v", "y", "stats", "mask", "seed")
 
 _by_id = weakref.WeakValueDictionary[int, "PlannedAttention"]()

@@ -30,7 +30,7 @@ class LayerCall:
     inputs: ClassVar[int]  # so many arguments come up to the last that may have a gradient
     host_us: ClassVar[tuple[float, float]] = 6.0, 80.0  # that serving it adds: in inference, and to both passes
     scalars: Sequence[int] | None = ()  # the forward problem's, as words; None if they vary
-    varying: ClassVar[int | None] = None  # the place of an argument that decides no problem
+    is_reshaped: ClassVar[bool] = False  # the operator sees another shape than the input's, which the output must have
 
     def forward(self, *arguments: Any) -> tuple[Any, ...]:
         """The arguments of the forward pass's operator."""
@@ -138,7 +138,7 @@ class BatchNorm(LayerCall):
 
     operators = ("native_batch_norm", "native_batch_norm_backward", "cudnn_batch_norm", "cudnn_batch_norm_backward")
     inputs, host_us = 5, (0.0, 30.0)  # PyTorch launches more kernels for it than a plan does
-    varying = 6  # the momentum of a cumulative average
+    varying = 6  # the place of the momentum, which changes at every step of a cumulative average
 
     def __init__(self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any) -> None:
         self._training, _, self._eps = rest
@@ -160,6 +160,31 @@ class BatchNorm(LayerCall):
         mask = [wanted[0], wanted[3], wanted[4]]
         dx, dweight, dbias = aten(self.operators[1])(grad, *saved, self._training, self._eps, mask)
         return dx, None, None, dweight, dbias
+
+
+class InstanceNorm(BatchNorm):
+    """A batch norm of one sample that has the channels of all."""
+
+    is_reshaped = True
+
+    def __init__(self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any) -> None:
+        _require(mean is variance is None and x.stride() == layout_strides(x.shape, LAYOUTS[0]))
+        _require(all(each is None or each.shape == x.shape[1:2] for each in (weight, bias)))
+        self._samples, self._joined = len(x), (1, prod(x.shape[:2]), *x.shape[2:])
+        super().__init__(x.view(self._joined), None, None, weight, bias, *rest)
+
+    def forward(self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any) -> tuple[Any, ...]:
+        return super().forward(x.view(self._joined), None, None, self._repeated(weight), self._repeated(bias), *rest)
+
+    def backward(self, aten: Aten, wanted: Sequence[bool], grad: Tensor, *saved: Any) -> Sequence[Tensor | None]:
+        x, weight, *statistics = saved
+        joined = grad.reshape(self._joined), x.view(self._joined), self._repeated(weight)
+        dx, *others = super().backward(aten, wanted, *joined, *statistics)
+        sums = (None if each is None else each.view(self._samples, -1).sum(0) for each in others)
+        return None if dx is None else dx.view(x.shape), *sums
+
+    def _repeated(self, vector: Tensor | None) -> Tensor | None:
+        return None if vector is None else vector.repeat(self._samples)
 
 
 class LayerNorm(LayerCall):
@@ -256,5 +281,6 @@ GATED: dict[str, dict[str, Callable[..., LayerCall]]] = {
         f"{mode}_pool{axes}d": partial(Pooling, axes, mode == "max") for mode in ("max", "avg") for axes in (2, 3)
     },
     "batchnorm": {"batch_norm": BatchNorm},
+    "instancenorm": {"instance_norm": InstanceNorm},
     "normalization": {"layer_norm": LayerNorm, "group_norm": GroupNorm, "rms_norm": RmsNorm},
 }

@@ -68,6 +68,8 @@ class Layer:
             route.served += served
         else:
             results = self._site.serve(route, self.call.forward(*arguments), {})
+            if self.call.is_reshaped and results is not None:
+                results[0].resize_(arguments[0].shape)  # a view could not be changed in place later
         if results is None and not (self.trains and self.call.is_separable):
             return None
         if not self.trains:

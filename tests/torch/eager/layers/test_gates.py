@@ -78,6 +78,8 @@ LAYERS = {
     "average": (lambda: nn.AvgPool2d(3, 2, 1, count_include_pad=False), (2, 8, 6, 6), 2),
     "cumulative batch norm": (lambda: nn.BatchNorm1d(8, momentum=None), (4, 8, 6), 2),
     "frozen batch norm": (lambda: nn.BatchNorm2d(8).eval(), (4, 8, 2, 3), 2),
+    "instance norm": (lambda: nn.Sequential(nn.InstanceNorm2d(8, affine=True), nn.ELU(inplace=True)), (3, 8, 2, 3), 2),
+    "plain instance norm": (lambda: nn.InstanceNorm1d(8), (8, 6), 2),
     "layer norm": (lambda: nn.LayerNorm((4, 8), bias=False), (2, 4, 8), 2),
     "group norm": (lambda: nn.GroupNorm(2, 8), (2, 8, 6), 2),
     "rms norm": (lambda: nn.RMSNorm(16), (2, 4, 16), 2),
@@ -243,14 +245,15 @@ def test_second_derivatives(device):
     check(device, program, None, 2e-3)
 
 
-def test_second_derivatives_of_an_rms_norm(device):
+@pytest.mark.parametrize("name", ["rms", "instance"])
+def test_second_derivatives_of_another_norm(device, name):
     def program():
-        layer, x = nn.RMSNorm(8).to(device), images(device)
+        layer, x = (nn.RMSNorm(8) if name == "rms" else nn.InstanceNorm2d(8, affine=True)).to(device), images(device)
         step(layer, x)  # PyTorch's differentiable backward pass poses no problem
         gradients = torch.autograd.grad(layer(x).sin().sum(), [x, layer.weight], create_graph=True)
         return gradients, torch.autograd.grad(gradients[0].square().sum(), [x, layer.weight])
 
-    check(device, program, None if device == "cuda" else 0, 2e-3)
+    check(device, program, 0 if (name, device) == ("rms", "cpu") else None, 2e-3)
 
 
 def test_batched_gradients(device):
