@@ -128,6 +128,16 @@ class Trainer:
         self.synchronize()
         return (time.perf_counter() - start) * 1e3 / steps
 
+    def switched_off_ms(self, steps):
+        """In the same process, since those that wait for the host differ more than pretune makes them."""
+        switch = sys.modules["pretune.torch.control"].current.switch
+        switch(on=False)
+        self.step_ms(1)
+        taken = self.step_ms(steps)
+        switch(on=True)
+        self.step_ms(1)
+        return taken
+
     def issue_ms(self):
         start = time.perf_counter()
         self.step()
@@ -294,11 +304,13 @@ def contest(remotes, turns=ROUNDS, top=0):
         remote("step_ms", WARM_UP[mode])
         row["outside_mib"][mode] = remote("outside_mib")
     steps = max(3, round(TURN_MS / remotes[first]("step_ms", 2)))
-    issued, times = defaultdict(list), defaultdict(list)
+    issued, times, own_ratios = defaultdict(list), defaultdict(list), []
     for turn in range(turns):
         for mode in in_turn(remotes, turn):
             issued[mode].append(remotes[mode]("issue_ms"))
             times[mode].append(remotes[mode]("step_ms", steps))
+            if mode == "both":
+                own_ratios.append(remotes[mode]("switched_off_ms", steps) / times[mode][-1])
     for mode, remote in remotes.items():
         ratios = [a / b for a, b in zip(times[first], times[mode], strict=True)]
         row["issue_ms"][mode], row["step_ms"][mode] = round(median(issued[mode]), 1), round(median(times[mode]), 2)
@@ -309,6 +321,7 @@ def contest(remotes, turns=ROUNDS, top=0):
     for mode in [mode for mode in ("pretune", "compile", "both") if top and mode in remotes]:
         print(f"{mode}:", *remotes[mode]("top_kernels", top), sep="\n", file=sys.stderr)
     if both := remotes.get("both"):
+        row["speedup_over_itself_switched_off"] = round(median(own_ratios), 3)
         row |= {"compiled_calls": both("stats"), "compiled_difference": both("difference")}
     if eager := remotes.get("pretune"):
         row |= {"calls": eager("stats"), "errors": eager("errors")}

@@ -14,7 +14,7 @@ from pretune.torch import control, installation
 from pretune.torch.eager import hand_back
 from pretune.torch.sites import site
 from pretune.torch.sites.site import Site
-from tests.support.pytorch import DEVICES, winners
+from tests.support.pytorch import DEVICES, recorded, through_gates_alone, winners
 from tests.support.records import tuned
 from tests.support.redis_server import eventually
 from tests.support.tuning import keep
@@ -50,17 +50,27 @@ def test_a_plan_that_is_no_better_is_not_served():
     assert multiply() == {"served": 0, "passed": 1, "missed": 0, "handed_back": []}
 
 
-def keep_square(time_us, baseline_us, **baseline):
-    (tuned,) = winners("cpu", [SQUARE], time_us=time_us)
+def keep_square(time_us, baseline_us, problem=SQUARE, **baseline):
+    (tuned,) = winners("cpu", [problem], time_us=time_us)
     times = {"time_us": baseline_us, "flushed_us": 2 * baseline_us}
     keep(replace(tuned, record=replace(tuned.record, baseline=replace(tuned.record.baseline, **times, **baseline))))
 
 
-@pytest.mark.parametrize(("build_us", "stays"), [(10**4, False), (10**6, True)])
-def test_a_plan_that_saves_compiling_is_served_until_it_has_cost_the_host_as_much(build_us, stays):
-    keep_square(20.0, 20.0, compiled=True, build_us=build_us)
+def test_a_plan_that_only_saves_compiling_at_a_fixed_size_keeps_no_override():
+    keep_square(20.0, 20.0, compiled=True, build_us=10**6)
     pretune.torch.enable(device="cpu")
-    assert multiply(3000)["served"] == (3000 if stays else 2 * hand_back.PERIOD_CALLS)
+    assert multiply(3000)["served"] == 2 * hand_back.PERIOD_CALLS
+
+
+@pytest.mark.parametrize(("gpu_us", "served"), [(20.0, 0), (100.0, 3)])
+def test_a_layer_takes_such_a_plan_if_the_host_has_time_to_spare(gpu_us, served):
+    layer = torch.nn.Linear(16, 16, bias=False).requires_grad_(False)
+    keep_square(gpu_us, gpu_us, *recorded("cpu", lambda: layer(A))[1], compiled=True, build_us=10**5)
+    pretune.torch.enable(device="cpu")
+    through_gates_alone()
+    for _ in range(3):
+        layer(A)
+    assert pretune.torch.stats()["served"] == served
 
 
 def test_more_sizes_of_what_was_missed_do_not_put_off_handing_back():

@@ -10,6 +10,7 @@ from pretune.ops.conv.kernels.depthwise.forward import KERNEL as DEPTHWISE
 from pretune.ops.conv.kernels.depthwise.tall_filter_gradient import KERNEL as DEPTHWISE_TALL_FILTER
 from pretune.ops.conv.kernels.depthwise_rows.filter_gradient import KERNEL as ROWS_FILTER
 from pretune.ops.conv.kernels.depthwise_rows.forward import KERNEL as ROWS
+from pretune.ops.conv.kernels.depthwise_tiles import KERNEL as TILES
 from pretune.ops.conv.kernels.direct import KERNEL as DIRECT
 from pretune.ops.conv.kernels.halo.filter_gradient import KERNEL as HALO_FILTER
 from pretune.ops.conv.kernels.halo.forward import KERNEL as HALO
@@ -31,6 +32,7 @@ KERNELS = (
     THIN,
     THIN_FILTER,
     DIRECT,
+    TILES,
 )
 
 

@@ -43,6 +43,7 @@ class CallBinding(NamedTuple):
     reads: dict[str, tuple[int, Shape]]  # the argument's place, and the strides that it must have or be copied to
     returns: dict[str, TensorMeta]  # as PyTorch would lay them out
     unfused: Unfused | None = None
+    rival_us: float | None = None  # the least time of a compiler's own kernels, where a plan has to beat those
 
 
 def float_dtype(tf32: bool, *tensors: TensorMeta) -> str:

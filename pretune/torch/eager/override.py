@@ -64,8 +64,9 @@ class Override(Site):
     def _charge(self, route: Route, arguments: Arguments, *, served: bool) -> None:
         self.balance_us -= toll_us(_CALL_US, route.baseline_us)
         if served:
-            self.balance_us += route.saved_us + route.spared_build_us
-            route.spared_build_us = 0.0
+            self.balance_us += route.saved_us
+            if route.spared_build_us and (self.must_return or route.bound[0].in_range):  # more sizes will come
+                self.balance_us, route.spared_build_us = self.balance_us + route.spared_build_us, 0.0
             self._must_stay |= route.must_stay
         is_new = len(self._met) < MOST_SIGNATURES_AWAITED and route not in self._met
         if is_new:

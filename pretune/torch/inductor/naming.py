@@ -7,7 +7,7 @@ Inductor's hooks for custom passes are left to the user: each holds one pass, an
 import hashlib
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +30,9 @@ def watch_for_compiling() -> None:
         compile_graph = backend.__call__
 
         @wraps(compile_graph)
-        def hook_and_compile(*arguments: Any, **named: Any) -> Any:
+        def hook_and_compile(compiler: Any, graph: Any, *arguments: Any, **named: Any) -> Any:
             _hook_once()
-            return compile_graph(*arguments, **named)
+            return _with_gathering(compiler, graph)(compile_graph(compiler, graph, *arguments, **named))
 
         backend.__call__ = hook_and_compile
         return
@@ -41,6 +41,21 @@ def watch_for_compiling() -> None:
 
 def _step_aside(reason: object) -> None:
     warn(f"this PyTorch's Inductor is not as expected ({reason})", "Only the overrides serve compiled code")
+
+
+def _with_gathering(compiler: Any, graph: Any) -> Callable[[Any], Any]:
+    """Change the graph, and return what wraps its compiled function."""
+    try:
+        from torch._inductor import config
+
+        from pretune.torch.inductor.gathering import counting, gather
+
+        is_python = not any(compiler.config.get(name, getattr(config, name)) for name in ("cpp_wrapper", "fx_wrapper"))
+        if sites.current and is_python and (left := gather(graph)):
+            return partial(counting, gradients=left)
+    except Exception as error:  # the graph must still compile
+        warn(f"this PyTorch's Dynamo is not as expected ({error})", "No plan runs a compiled resize's gradient")
+    return lambda compiled: compiled
 
 
 @cache

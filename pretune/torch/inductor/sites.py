@@ -11,13 +11,15 @@ from pretune.torch.inductor.folding import Folder
 from pretune.torch.inductor.fused import FusedSite
 from pretune.torch.inductor.line import LineSite
 from pretune.torch.internals import hidden_from_dynamo, overload
-from pretune.torch.sites.site import Operator
+from pretune.torch.operators import pool
+from pretune.torch.operators.resize import GATHERED, pytorchs_gradient
+from pretune.torch.sites.site import Operator, Site
 
 PREFIX = "pretune__"  # of a site's name, which goes on with its kernel's name, "__", and a detail
 FIXED, TRAINING, FUSED = "fixed", "training", "fused"  # how a detail may begin, and end
 FOLDER = f"{PREFIX}folder__"  # and of the name of a site that folds several lines' batch norms
 _WITH_OUT = ("mm", "bmm", "addmm", "baddbmm", "bias_addmm", "_scaled_mm")
-_OPERATORS = ("convolution_backward", "_scaled_mm_v2", "_addmm_activation", *ATTENTION_OPERATORS)
+_OPERATORS = ("convolution_backward", "_scaled_mm_v2", "_addmm_activation", *pool.ADAPTERS, *ATTENTION_OPERATORS)
 # By a site's name, what Inductor would call there.
 KERNELS = {name: f"extern_kernels.{name}" for name in ("convolution", *_WITH_OUT)} | {
     name: f"torch.ops.aten.{name}.default" for name in _OPERATORS
@@ -44,7 +46,7 @@ def find(kernels: Any, name: str) -> Any:
 class CompiledSites:
     def __init__(self, operators: Mapping[str, Operator], attention: Operator, device: str) -> None:
         self._operators, self._attention, self._key = operators, attention, device.upper()
-        self.device = device
+        self.device, self.gathering = device, Site(operators[GATHERED], pytorchs_gradient)
         self._added: set[tuple[Any, str]] = set()
         self._sites: list[LineSite] = []
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from pretune.schema.aten.resize import operator_name
+from pretune.schema.aten.call import CallBinding, TensorMeta
+from pretune.schema.aten.resize import backward, operator_name
 from pretune.schema.resize import MODES
+from pretune.torch.internals import overload
 from pretune.torch.operators.adapter import Adapter, plain_switches, scattering_switches, whole_signature
+
+GATHERED = "gathered_resize_gradient"  # the call that compiled code makes in place of Inductor's kernels
+_ADDS_PER_US, _BYTES_PER_US = 6e5, 4e6  # on an H200, Inductor's kernels reach 5.3e5
 
 
 def _transposes_its_forward(
@@ -35,6 +41,22 @@ def _rounds_as_on_a_gpu(x: Tensor, size: Sequence[int], *scales: float | None) -
     return True
 
 
+def pytorchs_gradient(grad: Tensor, shape: Sequence[int], align_corners: bool, scales: Sequence[float] | None) -> Any:
+    """Of a linear resize of any number of axes."""
+    name = f"{operator_name('linear', grad.dim() - 2)}_backward"
+    return overload(name)(grad, grad.shape[2:], shape, align_corners, *scales or ())
+
+
+def _against_inductor(
+    tf32: bool, grad: TensorMeta, shape: Sequence[int], align_corners: bool, scales: Sequence[float] | None
+) -> list[CallBinding]:
+    """Inductor makes an atomic add for each neighbour. It computes `grad` on the way, which a plan needs stored."""
+    axes = len(shape) - 2
+    (posed,) = backward("linear", axes, tf32, grad, grad.shape[2:], shape, align_corners, *scales or ())
+    read = posed.problem.sources[0]
+    return [posed._replace(rival_us=read.size * 2**axes / _ADDS_PER_US - 2 * read.nbytes / _BYTES_PER_US)]
+
+
 _PLAIN = Adapter(whole_signature, plain_switches)
 _FORWARD = {"nearest": _PLAIN, "nearest_exact": _PLAIN._replace(matches_pytorch=_rounds_as_on_a_gpu), "linear": _PLAIN}
 _BACKWARD = {
@@ -48,3 +70,6 @@ ADAPTERS = {
     for axes in (1, 2, 3)
     for suffix, adapter in (("", _FORWARD[mode]), ("_backward", _BACKWARD[mode]))
 }
+ADAPTERS[GATHERED] = _BACKWARD["linear"]._replace(
+    stands_for="upsample_bilinear2d_backward", pose=_against_inductor, pytorchs=pytorchs_gradient
+)

@@ -5,6 +5,8 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
+from msgspec.structs import replace
+
 from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
 from pretune.schema.problem import Problem
@@ -21,6 +23,7 @@ from pretune.torch.binding import BoundProblem
 from pretune.torch.operators import ADAPTERS, AtenCall
 
 _USUAL_BUILD_US = 1e6  # PyTorch's, where it compiles and a record does not say
+_LONG_RUN_CALLS = 100_000  # over which a build that is spared at a fixed size is spread
 _RANGE_BUILD_US = 500.0  # the host's time for building a range's plan at one size
 _HIDDEN_SHARE = 0.1  # of the GPU's time for a call, which the host is taken to have to spare
 
@@ -50,7 +53,7 @@ class Route:
         self.calls = self.served = 0  # not locked: a lost count harms nothing
         self.build_at = inf  # the number of calls at which a plan that was not worth building yet is
         self.baseline_us = self.saved_us = 0.0  # of the GPU's time for a call; the saving is that of the built plans
-        self.worth_us = 0.0  # the saving of those on offer, with any build that is spared at a size of a range
+        self.worth_us = 0.0  # the saving of those on offer, with a call's share of any build that is spared
         self.spared_build_us = 0.0  # what PyTorch would spend compiling, once
         self._reported = (0, 0)
         self._posed = self._checked = False
@@ -116,6 +119,8 @@ class Route:
                     each.missed = executor.is_worth_tuning(plain)
                     continue
                 baseline = unfused_baseline(plain, each.unfused.spared_us, each.policy)
+            elif each.rival_us is not None:
+                baseline = replace(baseline, time_us=each.rival_us, flushed_us=inf, noise_us=0.0, wrong=False)
             baseline_us += baseline.time_us
             plans = admitted(found, each.policy) if baseline.source == "pytorch" else []
             each.missed = baseline.source != "pytorch" or any(ranked.is_unchecked for ranked in found.plans)
@@ -128,7 +133,7 @@ class Route:
                 better |= is_worth_serving(plans[0], baseline)
         in_range = all(each.in_range for each in offers)
         self.baseline_us, self.spared_build_us, self.build_at = baseline_us, spared_us, inf
-        self.worth_us = better * sum(it.saved_us for it in offers) + in_range * spared_us
+        self.worth_us = better * sum(it.saved_us for it in offers) + spared_us / (1 if in_range else _LONG_RUN_CALLS)
         if better and defer and self.frugal and in_range and not any(each.must_stay for each in offers):
             is_free = self._call and ADAPTERS[self._call.name].plans_each_size
             self.build_at, better = 0 if is_free else _RANGE_BUILD_US / max(1.0, self.worth_us) - 1, False

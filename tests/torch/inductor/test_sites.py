@@ -66,6 +66,18 @@ def test_convolutions_and_products_in_both_passes(device):
     assert (served, sum(problems.values())) == (10, 12)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_pooling_that_inductor_leaves_to_pytorch(device):
+    x = torch.randn(2, 8, 64, 64, device=device, requires_grad=True)
+    pooled = torch.compile(lambda: functional.adaptive_avg_pool2d(x, 6) + functional.adaptive_max_pool2d(x, 6))
+
+    def step():
+        return [(y := pooled(), torch.autograd.grad(y, x, y)) for _ in range(2)]
+
+    problems, served = serve(device, step)
+    assert {problem.op for problem in problems} == {"pool"} and served == sum(problems.values()) == 8
+
+
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_attention_whichever_pass_is_pytorchs(device, training):

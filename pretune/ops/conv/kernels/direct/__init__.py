@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from pretune.backends.kernels.library import OwnKernel
 from pretune.backends.kernels.occupancy import parts_of_a_slice
-from pretune.backends.program import ProgramSource
+from pretune.backends.program import Kernel, ProgramSource
 from pretune.backends.triton.planes import THREADS, WARPS, per_axis
-from pretune.backends.triton.source import Buffer, arguments_of, power_of_two, scratch, triton_kernel
+from pretune.backends.triton.source import arguments_of, power_of_two, scratch, triton_kernel
+from pretune.ops.conv.kernels.direct.tiling import axes_of, one_load_wide, terms_of, tiled
 from pretune.ops.conv.kernels.geometry import window
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
@@ -34,14 +35,6 @@ class Config(NamedTuple):
     barrier: int  # after a window's loads
 
 
-class _Axis(NamedTuple):
-    """A tile along one axis."""
-
-    step: int  # in the source, from one tile to the next
-    window: list[int]  # the elements of the source that it reads, counted from there
-    terms: list[list[int | None]]  # for each of its places and each tap, which of those
-
-
 def configs(problem: Conv) -> list[Config]:
     """For one and two axes, the CUDA kernels are faster."""
     if len(problem.stride) < 3 or problem.dtype == "f64" or problem.accumulate or problem.sm_count or problem.residual:
@@ -50,7 +43,7 @@ def configs(problem: Conv) -> list[Config]:
     is_few = min(problem.weight[1], pairs // problem.weight[1]) <= _FEW and pairs <= _MOST_PAIRS
     if problem.activation != "identity" or not is_few or weights > _MOST_WEIGHTS:
         return []
-    (batch, channels, depth, height, width), costs = _tiled(problem), dict[Config, float]()
+    (batch, channels, depth, height, width), costs = tiled(problem), dict[Config, float]()
     for config, each in _instructions(replace(problem, **next(problem.stand_ins())[1])).items():
         tiles = ceil_div(depth, config.tile_d) * ceil_div(height, config.tile_h) * ceil_div(width, config.tile_w)
         costs[config] = each * max(batch * tiles * channels // config.filters // config.lanes, _ENOUGH_THREADS)
@@ -66,13 +59,13 @@ def _instructions(problem: Conv) -> dict[Config, float]:
     """Roughly how many a thread issues, for each configuration that fits its registers. No size has a part in that."""
     strides = problem.stride if problem.direction == "backward_data" else (1, 1, 1)
     depths, heights, widths = (range(stride, 9, stride) for stride in strides)
-    is_last, channels, pairs = problem.layout == "channels_last", _tiled(problem)[1], prod(problem.weight[:2])
+    is_last, channels, pairs = problem.layout == "channels_last", tiled(problem)[1], prod(problem.weight[:2])
     vectors = [
         count for count in (1, 2, 4) if count == 1 or (is_last and pairs == problem.groups and not pairs % count)
     ]
     blocks, found = [count for count in (1, 2, 3, 4, 8) if _made(problem) % count == 0], {}
     for tile in product(sorted({1, *depths}), heights, widths):
-        axes, layers = _axes(problem, tile), _layers(problem, tile)
+        axes, layers = axes_of(problem, tile), _layers(problem, tile)
         places, taps, loads = prod(tile), prod(problem.weight[2:]) // layers, prod(len(axis.window) for axis in axes)
         products = prod(sum(at is not None for row in axis.terms for at in row) for axis in axes)
         sums, factors = (taps, places) if problem.direction == "backward_filter" else (places, taps)
@@ -86,64 +79,43 @@ def _instructions(problem: Conv) -> dict[Config, float]:
     return found
 
 
-def _tiled(problem: Conv) -> Shape:
-    return problem.input if problem.direction == "backward_data" else problem.output
-
-
 def _made(problem: Conv) -> int:
-    return _tiled(problem)[1] // problem.groups
+    return tiled(problem)[1] // problem.groups
 
 
 def _layers(problem: Conv, tile: Shape) -> int:
     return problem.weight[2] if tile[0] == 1 else 1
 
 
-def _axes(problem: Conv, tiles: Shape) -> list[_Axis]:
-    is_backward, axes = problem.direction == "backward_data", list[_Axis]()
-    for tile, taps, stride, gap, pad in zip(tiles, *window(problem).values(), strict=True):
-        if not axes and tile == 1:  # the kernel's loop finds each layer
-            axes.append(_Axis(1 if is_backward else stride, [0], [[0]]))
-            continue
-        reach = [
-            [
-                divmod(place + pad - tap * gap, stride) if is_backward else (place * stride + tap * gap - pad, 0)
-                for tap in range(taps)
-            ]
-            for place in range(tile)
-        ]
-        read = sorted({at for row in reach for at, between in row if not between})
-        terms = [[None if between else read.index(at) for at, between in row] for row in reach]
-        axes.append(_Axis(tile // stride if is_backward else tile * stride, read, terms))
-    return axes
-
-
 def source(problem: Conv, config: Config) -> ProgramSource:
-    given, (batch, channels, *sizes) = _arguments(problem, config), _tiled(problem)
+    given, (batch, channels, *sizes) = _arguments(problem, config), tiled(problem)
     tiles, blocks = batch * prod(map(ceil_div, sizes, config[:3])), channels // config.filters
     size, lanes = prod(problem.weight), given["LANES"]
     if problem.direction == "backward_filter":
         together = min(power_of_two(blocks + 1) // 2, 32 * config.lanes) if given["LAST"] else 1
         slices = ceil_div(blocks, together) * given["READ"] * given["LAYERS"]
         parts = parts_of_a_slice(ceil_div(tiles, lanes // together), slices, _PROGRAMS_PER_SM // config.lanes)
-        given |= {"partial": scratch(), "parts": parts, "BLOCKS": together, "SIZE": size}
-        summing = triton_kernel(__package__, "direct_sum", ceil_div(size, 8), WARPS, given | {"LANES": 8})
-        first = triton_kernel(__package__, "direct_filter", slices * parts, WARPS, given)
-        return ProgramSource((first, summing), 4 * parts * size)
+        given |= {"partial": scratch(), "parts": parts, "BLOCKS": together}
+        return then_summed(
+            triton_kernel(__package__, "direct_filter", slices * parts, WARPS, given), given, parts, size
+        )
     before = []
     if given["LAST"] and blocks > 4:  # neighbouring lanes have other filters, whose weights should be neighbours too
         moving = given | {"transposed": scratch(), "ROWS": problem.weight[0], "SIZE": size}
         before.append(triton_kernel(__package__, "direct_transpose", ceil_div(size, lanes), WARPS, moving))
         filters, strides = problem.weight[0], _weight_strides(problem)
-        given["w"] = _one_load_wide(scratch(), config)
+        given["w"] = one_load_wide(scratch(), config.lanes)
         group, made, read, tap = _by_roles(problem, 1, filters * strides[1], filters * strides[2])
         given["W_STRIDES"] = group, made * (given["MADE"] > 1), read, tap
     kernel = triton_kernel(__package__, "direct", ceil_div(tiles * blocks, lanes), WARPS, given)
     return ProgramSource((*before, kernel), 4 * size * len(before))
 
 
-def _one_load_wide(buffer: Buffer, config: Config) -> Buffer:
-    """Told of more alignment, Triton would load wider vectors, and spread a lane's columns over several threads."""
-    return buffer._replace(alignment=min(buffer.alignment, config.lanes * itemsize(buffer.dtype)))
+def then_summed(first: Kernel, given: dict[str, Any], parts: int, size: int) -> ProgramSource:
+    """After a kernel that leaves so many partial sums of a filter gradient in the workspace."""
+    summing = given | {"parts": parts, "SIZE": size, "LANES": 8}
+    second = triton_kernel(__package__, "direct_sum", ceil_div(size, 8), WARPS, summing)
+    return ProgramSource((first, second), 4 * parts * size)
 
 
 def _weight_strides(problem: Conv) -> Shape:
@@ -159,24 +131,18 @@ def _by_roles(problem: Conv, filters: int, channels: int, taps: int) -> Shape:
 
 
 def _arguments(problem: Conv, config: Config) -> dict[str, Any]:
-    given, axes, is_backward = arguments_of(problem), _axes(problem, config[:3]), problem.direction == "backward_data"
-    given |= {each.name: _one_load_wide(given[each.name], config) for each in problem.operands()}
+    given, axes, is_backward = arguments_of(problem), axes_of(problem, config[:3]), problem.direction == "backward_data"
+    given |= {each.name: one_load_wide(given[each.name], config.lanes) for each in problem.operands()}
     layers, read = _layers(problem, config), problem.sources[0].shape
     _, stride, gap, pad = (values[0] for values in window(problem).values())
     shift, gap, divisor = (0, 0, 1) if config.tile_d > 1 else (pad, -gap, stride) if is_backward else (-pad, gap, 1)
-    _, high, wide = (len(axis.window) for axis in axes)
-    terms = [
-        -1 if d is None or h is None or w is None else (d * high + h) * wide + w
-        for rows in product(*(axis.terms for axis in axes))
-        for d, h, w in product(*rows)
-    ]
     for name, tile, axis in zip("DHW", config, axes, strict=False):
         given |= {f"TILE_{name}": list(range(tile)), f"WINDOW_{name}": axis.window}
     return given | {
         "source": given[problem.sources[0].name],
         "result": given[problem.result.name],
         "batch": read[0],
-        **per_axis("depth height width", _tiled(problem)[2:]),
+        **per_axis("depth height width", tiled(problem)[2:]),
         **per_axis("source_depth source_height source_width", read[2:]),
         "GROUPS": problem.groups,
         "READ": read[1] // problem.groups,
@@ -185,7 +151,7 @@ def _arguments(problem: Conv, config: Config) -> dict[str, Any]:
         "W_STRIDES": _by_roles(problem, *_weight_strides(problem)),
         "STEPS": [axis.step for axis in axes],
         "TAPS": prod(problem.weight[2:]) // layers,
-        "TERMS": terms,
+        "TERMS": terms_of(axes),
         "TILE": power_of_two(prod(config[:3])),
         "WINDOW": power_of_two(prod(len(axis.window) for axis in axes)),
         "WEIGHTS": power_of_two(config.filters * prod(problem.weight[2:]) // layers),

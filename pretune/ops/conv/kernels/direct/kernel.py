@@ -18,7 +18,7 @@ from pretune.backends.triton.tiles import coordinates, load, program
 
 
 @triton.jit
-def _columns(values: tl.tensor) -> tl.tuple:
+def columns_of(values: tl.tensor) -> tl.tuple:
     parts = (values,)
     for level in tl.static_range(16):
         if values.shape[1] >> level > 1:
@@ -32,7 +32,7 @@ def _columns(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _joined(columns: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
+def joined(columns: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
     """COUNT is a power of two, and may be more than there are."""
     for level in tl.static_range(1, 16):
         if COUNT >> level > 0:
@@ -44,12 +44,17 @@ def _joined(columns: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _along(corner: tl.tensor, size: int, which: tl.tensor, AT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Along one axis: each column's index, held within the size, and all ones if it was inside, or else 0."""
+def picked(which: tl.tensor, AT: tl.constexpr) -> tl.tensor:
     at = tl.full(which.shape, AT[0], tl.int32)
     for each in tl.static_range(1, len(AT)):
         at = tl.where(which == each, AT[each], at)
-    index = corner[:, None] + at[None, :]
+    return at[None, :]
+
+
+@triton.jit
+def _along(corner: tl.tensor, size: int, which: tl.tensor, AT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Along one axis: each column's index, held within the size, and all ones if it was inside, or else 0."""
+    index = corner[:, None] + picked(which, AT)
     outside = (index | size - 1 - index) >> index.dtype.primitive_bitwidth - 1
     return tl.minimum(tl.maximum(index, 0), size - 1), ~outside.to(tl.int32)
 
@@ -81,7 +86,7 @@ def _window(box: tl.tuple, BARRIER: tl.constexpr) -> tl.tuple:
     if BARRIER:  # or the assembler may put loads off to save registers, and wait for memory dozens of times
         tl.debug_barrier()
     bits = values.to(tl.float32).to(tl.int32, bitcast=True)
-    return _columns((bits & box[2] & box[1]).to(tl.float32, bitcast=True))
+    return columns_of((bits & box[2] & box[1]).to(tl.float32, bitcast=True))
 
 
 @triton.jit
@@ -123,7 +128,7 @@ def direct(
             WINDOW_D, WINDOW_H, WINDOW_W, WINDOW, GROUPS * READ, LAST,
         ), BARRIER)  # fmt: skip
         loaded = tl.load(filters + (read * W_STRIDES[2] + layer * TAPS * W_STRIDES[3]), weight < FILTERS * TAPS)
-        weights, sums = _columns(loaded.to(tl.float32)), ()
+        weights, sums = columns_of(loaded.to(tl.float32)), ()
         for at in tl.static_range(FILTERS * places):
             total = totals[at]
             for tap in tl.static_range(TAPS):
@@ -136,7 +141,7 @@ def direct(
             result, sample, channel + each, (d * len(TILE_D), h * len(TILE_H), across * len(TILE_W)),
             (depth, height, width), TILE_D, TILE_H, TILE_W, TILE, GROUPS * MADE, LAST,
         )  # fmt: skip
-        values = _joined(totals[each * places : (each + 1) * places], TILE)
+        values = joined(totals[each * places : (each + 1) * places], TILE)
         tl.store(pointers, values, used & real[:, None] & (row & column != 0))
 
 
@@ -179,14 +184,14 @@ def direct_filter(
                 y, sample, channel + each, corner, (depth, height, width), TILE_D, TILE_H, TILE_W, TILE,
                 GROUPS * MADE, LAST,
             )  # fmt: skip
-            slopes = _columns(tl.load(tile[0], tile[3]).to(tl.float32))
+            slopes = columns_of(tl.load(tile[0], tile[3]).to(tl.float32))
             for tap in tl.static_range(TAPS):
                 total = totals[each * TAPS + tap]
                 for place in tl.static_range(places):  # past y's edge, 0 would not do: the window may hold an infinity
                     total = tl.where(counts[place], total + window[TERMS[place * TAPS + tap]] * slopes[place], total)
                 sums += (total,)
         totals = sums
-    total = tl.sum(tl.reshape(_joined(totals, WEIGHTS), (LANES // BLOCKS, BLOCKS, WEIGHTS)), 0)
+    total = tl.sum(tl.reshape(joined(totals, WEIGHTS), (LANES // BLOCKS, BLOCKS, WEIGHTS)), 0)
     block, weight = first + tl.arange(0, BLOCKS)[:, None], tl.arange(0, WEIGHTS)[None, :]
     offset = part * GROUPS * W_STRIDES[0] + (block * FILTERS + weight // TAPS) * W_STRIDES[1]
     offset += read * W_STRIDES[2] + (layer * TAPS + weight % TAPS) * W_STRIDES[3]
