@@ -57,12 +57,14 @@ class Trainer:
         self.synchronize()
         self.outside_before = self.outside_bytes()
 
-    def compile_s(self):
+    def compile_s(self, records):
         """The first step's time. Its memory is given back, since the process then waits."""
         self.load()
         self.model.compile(mode="max-autotune-no-cudagraphs" if self.mode == "max-autotune" else None)
-        with self.recording() if self.mode == "both" else nullcontext():
+        with self.recording() if records else nullcontext():
             taken = self.first_step_s()
+        if self.mode == "both" and not records:
+            self.off_over_on(1)  # which may compile another graph
         self.optimizer.zero_grad()
         self.torch.cuda.empty_cache()
         return taken
@@ -128,15 +130,14 @@ class Trainer:
         self.synchronize()
         return (time.perf_counter() - start) * 1e3 / steps
 
-    def switched_off_ms(self, steps):
-        """In the same process, since those that wait for the host differ more than pretune makes them."""
-        switch = sys.modules["pretune.torch.control"].current.switch
-        switch(on=False)
-        self.step_ms(1)
-        taken = self.step_ms(steps)
-        switch(on=True)
-        self.step_ms(1)
-        return taken
+    def off_over_on(self, steps):
+        """pretune's speedup within this process. Two that wait for the host can differ by more than that."""
+        taken = []
+        for on in (False, True):
+            sys.modules["pretune.torch.control"].current.switch(on=on)
+            self.step_ms(1)
+            taken.append(self.step_ms(steps))
+        return taken[0] / taken[1]
 
     def issue_ms(self):
         start = time.perf_counter()
@@ -237,7 +238,10 @@ def whole(arguments):
             compiled_before |= {(case, mode)} if caches and caches.exists() else set()
             everyone[case][mode] = Remote(stack, Trainer, case, mode, device, caches=caches)
         compiled = [(case, mode) for case in cases for mode in modes if mode in COMPILED_WARM_UP]
-        compiles = {(case, mode): pool.submit(everyone[case][mode], "compile_s") for case, mode in compiled}
+        recorder = "both" if arguments.tune else None
+        compiles = {
+            (case, mode): pool.submit(everyone[case][mode], "compile_s", mode == recorder) for case, mode in compiled
+        }
         eager = cases * bool(arguments.tune and arguments.eager)
         steps = list(pool.map(recorded, eager, [device] * len(eager)))
         wait(compiles.values(), arguments.compile_limit)
@@ -246,7 +250,7 @@ def whole(arguments):
                 print(f"{case} did not compile ({mode})", file=sys.stderr)
                 everyone[case].pop(mode).kill()
                 failed.append(case)
-            elif mode == "both":
+            elif mode == recorder:
                 steps.append(everyone[case][mode]("recorded"))
         for way in arguments.tune:
             tune(steps, device, *way.split(":"))
@@ -310,7 +314,7 @@ def contest(remotes, turns=ROUNDS, top=0):
             issued[mode].append(remotes[mode]("issue_ms"))
             times[mode].append(remotes[mode]("step_ms", steps))
             if mode == "both":
-                own_ratios.append(remotes[mode]("switched_off_ms", steps) / times[mode][-1])
+                own_ratios.append(remotes[mode]("off_over_on", steps))
     for mode, remote in remotes.items():
         ratios = [a / b for a, b in zip(times[first], times[mode], strict=True)]
         row["issue_ms"][mode], row["step_ms"][mode] = round(median(issued[mode]), 1), round(median(times[mode]), 2)

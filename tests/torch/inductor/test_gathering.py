@@ -64,7 +64,7 @@ def test_the_gradient_is_recorded_and_then_served(device, name):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_channels_last_under_autocast(device):
-    x = torch.randn(2, 8, 5, 6, device=device, dtype=torch.bfloat16).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 16, 5, 6, device=device, dtype=torch.bfloat16).to(memory_format=torch.channels_last)
     with torch.autocast(device, torch.bfloat16):
         step, eager = step_of(RESIZES["doubled"][0], x)
         assert plan(device, step).layout == "channels_last"

@@ -20,7 +20,7 @@ from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import ceil_div
 
-_MOST_REGISTERS, _MOST_PRODUCTS = 200, 1600  # of a thread
+_ROOMY_REGISTERS, _MOST_REGISTERS, _MOST_PRODUCTS = 130, 200, 1600  # of a thread
 _MOST_TILE, _MOST_ALONG_AN_AXIS = 14, 1 << 29
 
 
@@ -28,8 +28,7 @@ class Config(NamedTuple):
     tile_h: int
     tile_w: int
     lanes: int  # neighbouring channels to a thread
-    programs: int  # for each multiprocessor
-    barrier: int  # after a window's loads
+    programs: int  # at most, for each multiprocessor
 
 
 def configs(problem: Conv) -> list[Config]:
@@ -38,11 +37,11 @@ def configs(problem: Conv) -> list[Config]:
     if problem.residual or max(*problem.input[2:], *problem.output[2:]) > _MOST_ALONG_AN_AXIS:
         return []
     (height, width), costs = planar(tiled(problem)[2:], 1), dict[Config, float]()
+    # Each of a filter gradient's programs costs a partial sum. The others' many programs stream large tensors best.
+    programs = {3: 1.0, 2: 1.15} if problem.direction == "backward_filter" else {64: 1.0, 3: 1.0}
     for (tile_h, tile_w, lanes), each in _instructions(replace(problem, **next(problem.stand_ins())[1])).items():
-        for programs, barrier in product((4, 8, 16), (0, 1)):
-            costs[Config(tile_h, tile_w, lanes, programs, barrier)] = (
-                each * ceil_div(height, tile_h) * ceil_div(width, tile_w)
-            )
+        total = each * ceil_div(height, tile_h) * ceil_div(width, tile_w)
+        costs |= {Config(tile_h, tile_w, lanes, count): total * factor for count, factor in programs.items()}
     return sorted(costs, key=costs.__getitem__)
 
 
@@ -57,8 +56,9 @@ def _instructions(problem: Conv) -> dict[tuple[int, int, int], float]:
         loads = prod(len(axis.window) for axis in axes) + tile_h * tile_w * (problem.direction == "backward_filter")
         products = lanes * sum(term >= 0 for term in terms_of(axes))
         registers = ceil_div(lanes * itemsize(problem.dtype), 4) * loads + lanes * prod(problem.weight[2:])
+        crowded = max(1, registers / _ROOMY_REGISTERS)
         if together % lanes == 0 and loads and registers <= _MOST_REGISTERS and products <= _MOST_PRODUCTS:
-            found[tile_h, tile_w, lanes] = (products + loads * (3 + 1.5 * lanes) + 3 * tile_h * tile_w + 120) / lanes
+            found[tile_h, tile_w, lanes] = (products + 4 * lanes * loads + 3 * tile_h * tile_w + 120) / lanes * crowded
     return found
 
 
@@ -90,7 +90,6 @@ def source(problem: Conv, config: Config) -> ProgramSource:
         "TERMS": terms_of(axes),
         "WARP": warp,
         "WARPS": WARPS,
-        "BARRIER": config.barrier,
     }
     programs = ceil_div(slots * problem.groups, warp)
     if problem.direction != "backward_filter":

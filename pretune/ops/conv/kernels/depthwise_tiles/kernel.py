@@ -9,7 +9,7 @@ so none is idle whatever the number of channels. A program's warps have the same
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import coordinates, program
+from pretune.backends.triton.tiles import coordinates, load, program
 from pretune.ops.conv.kernels.direct.kernel import columns_of, joined, picked
 
 
@@ -44,15 +44,13 @@ def depthwise_tiles(
     CHANNELS: tl.constexpr, TILE_H: tl.constexpr, TILE_W: tl.constexpr, TILE: tl.constexpr, STEPS: tl.constexpr,
     WINDOW_H: tl.constexpr, WINDOW_W: tl.constexpr, WINDOW: tl.constexpr,
     TAPS: tl.constexpr, WEIGHTS: tl.constexpr, TERMS: tl.constexpr,
-    WARP: tl.constexpr, WARPS: tl.constexpr, BARRIER: tl.constexpr, WIDE: tl.constexpr,
+    WARP: tl.constexpr, WARPS: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Forward, or the data gradient."""
     channel, first = _lanes(CHANNELS, WARP, WARPS, WIDE)
     high, wide = tl.cdiv(height, len(TILE_H)), tl.cdiv(width, len(TILE_W))
     tap = tl.arange(0, WEIGHTS)[None, :]
-    weights = columns_of(
-        tl.load(w + channel[:, None] * TAPS + tl.max_contiguous(tap, (1, 1)), tap < TAPS).to(tl.float32)
-    )
+    weights = columns_of(load(w + channel[:, None] * TAPS + tl.max_contiguous(tap, (1, 1)), tap < TAPS))
     offset = tl.zeros(channel.shape, tl.float32) if bias is None else tl.load(bias + channel).to(tl.float32)
     for start in range(0, batch * high * wide, slots * WARPS):
         sample, _, h, across = coordinates(start + first, 1, high, wide)
@@ -61,10 +59,7 @@ def depthwise_tiles(
             source, channel, sample, h * STEPS[0], across * STEPS[1], real, source_height, source_width,
             WINDOW_H, WINDOW_W, WINDOW, CHANNELS,
         )  # fmt: skip
-        values = tl.load(pointers, inside, 0.0)
-        if BARRIER:
-            tl.debug_barrier()
-        window = columns_of(values.to(tl.float32))
+        window = columns_of(load(pointers, inside))
         for place in tl.static_range(len(TILE_H) * len(TILE_W)):
             total = offset
             for each in tl.static_range(TAPS):
@@ -85,7 +80,7 @@ def depthwise_tiles_filter(
     CHANNELS: tl.constexpr, TILE_H: tl.constexpr, TILE_W: tl.constexpr, TILE: tl.constexpr, STEPS: tl.constexpr,
     WINDOW_H: tl.constexpr, WINDOW_W: tl.constexpr, WINDOW: tl.constexpr,
     TAPS: tl.constexpr, WEIGHTS: tl.constexpr, TERMS: tl.constexpr,
-    WARP: tl.constexpr, WARPS: tl.constexpr, BARRIER: tl.constexpr, WIDE: tl.constexpr,
+    WARP: tl.constexpr, WARPS: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """It leaves a partial sum of the filters for each slot."""
     channel, first = _lanes(CHANNELS, WARP, WARPS, WIDE)
@@ -103,10 +98,7 @@ def depthwise_tiles_filter(
             y, channel, sample, h * len(TILE_H), across * len(TILE_W), real, height, width,
             TILE_H, TILE_W, TILE, CHANNELS,
         )  # fmt: skip
-        values, slopes = tl.load(pointers, inside, 0.0), tl.load(tile, present)
-        if BARRIER:
-            tl.debug_barrier()
-        window, slopes = columns_of(values.to(tl.float32)), columns_of(slopes.to(tl.float32))
+        window, slopes = columns_of(load(pointers, inside)), columns_of(tl.load(tile, present).to(tl.float32))
         rows, columns = tl.where(real, height - h * len(TILE_H), 0), width - across * len(TILE_W)
         for place in tl.static_range(len(TILE_H) * len(TILE_W)):
             counts, sums = place % len(TILE_W) < tl.where(place // len(TILE_W) < rows, columns, 0), ()
