@@ -260,7 +260,7 @@ def whole(arguments):
                 for mode in COMPILED_WARM_UP.keys() & remotes:
                     name = "cached_first_step_s" if (case, mode) in compiled_before else "first_step_s"
                     row.setdefault(name, {})[mode] = round(compiles[case, mode].result(), 1)
-                save("models", case, row, gpu)
+                save("models", case if arguments.eager else f"{case}, compiled", row, gpu)
             except (EOFError, OSError):  # its process has printed the cause
                 failed.append(case)
             for remote in remotes.values():

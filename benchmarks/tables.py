@@ -37,6 +37,32 @@ def headline(results):
         yield label, *cells, number(peer["default"] / peer["compile"]) if peer else ""
 
 
+_COMPILED = {
+    "resnet50-inference": "ResNet-50 inference",
+    "mobilenet_v2": "MobileNetV2 training",
+    "unet2d": "2-D U-Net training",
+    "gpt2-4-layers": "small GPT-2 training",
+}
+
+
+@table
+def compiled_steps(results):
+    yield "compiled step", "torch.compile, ms", "with pretune, ms", "speedup", "`max-autotune`'s"
+    paths = "step_ms.compile", "step_ms.both", "speedup.both", "speedup.max-autotune"
+    for case, label in _COMPILED.items():
+        yield label, *results("models", f"{case}, compiled").cells(*paths)
+
+
+@table
+def compiled_costs(results):
+    yield "without / with pretune", "kernels, ms", "issuing a step, ms", "compiling, s", "peak memory, MiB"
+    for case, label in _COMPILED.items():
+        step = results("models", f"{case}, compiled")
+        kernels, compiling = (results("experiments", name).part(case) for name in ("compiled-kernels", "compiling"))
+        parts = kernels, step.part("issue_ms"), compiling, step.part("peak_mib")
+        yield label, *(each.cell("compile", "both") for each in parts)
+
+
 @table
 def models(results):
     yield "training step, bf16", "PyTorch / pretune, ms", "speedup", "their first steps, s", "their peak memory, MiB"
@@ -181,6 +207,13 @@ def ranges(results):
         ("a stem, a depthwise filter and a 1-D filter", "convs"),
     ):
         yield label, *results("ranges", case).cells("enabled.mean", "enabled.least", "kept", "tuning_s")
+
+
+@table
+def random_lengths(results):
+    yield "GPT-2 at random lengths", "mean step, ms", "speedup", "at the median", "slowest step, ms"
+    paths = "step_ms.default / step_ms.pretune", "speedup.pretune", "median_speedup.pretune"
+    yield "PyTorch / pretune", *results("ranges", "train").cells(*paths, "worst_ms.default / worst_ms.pretune")
 
 
 @table
