@@ -77,11 +77,11 @@ def gather(module: Any) -> list[Gradient]:
         if not gradient.is_gathered:
             left.append(gradient)
             continue
-        with module.graph.inserting_before(node):
-            node.replace_input_with(x, module.graph.call_method("detach", (x,)))
         with module.graph.inserting_after(node):
             y = module.graph.call_function(torch.ops.pretune.with_gradient.default, (node, x, *gradient.options))
         node.replace_all_uses_with(y, lambda user, y=y: user is not y, propagate_meta=True)
+        with module.graph.inserting_before(node):  # last, so that no failure leaves x without its gradient
+            node.replace_input_with(x, module.graph.call_method("detach", (x,)))
         module.recompile()
     return left
 

@@ -34,7 +34,8 @@ class Config(NamedTuple):
 def configs(problem: Conv) -> list[Config]:
     if not is_depthwise(problem) or problem.layout != "channels_last" or problem.activation != "identity":
         return []
-    if problem.residual or max(*problem.input[2:], *problem.output[2:]) > _MOST_ALONG_AN_AXIS:
+    longest = max(*problem.input[2:], *problem.output[2:])
+    if problem.residual or longest > _MOST_ALONG_AN_AXIS or 2 * prod(problem.weight[2:]) > _MOST_REGISTERS:
         return []
     (height, width), costs = planar(tiled(problem)[2:], 1), dict[Config, float]()
     # Each of a filter gradient's programs costs a partial sum. The others' many programs stream large tensors best.

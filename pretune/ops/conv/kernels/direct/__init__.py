@@ -36,7 +36,7 @@ class Config(NamedTuple):
 
 
 def configs(problem: Conv) -> list[Config]:
-    """For one and two axes, the CUDA kernels are faster."""
+    """For one and two axes, the other kernels are faster."""
     if len(problem.stride) < 3 or problem.dtype == "f64" or problem.accumulate or problem.sm_count or problem.residual:
         return []
     weights, pairs = prod(problem.weight), prod(problem.weight[:2]) // problem.groups
@@ -96,9 +96,8 @@ def source(problem: Conv, config: Config) -> ProgramSource:
         slices = ceil_div(blocks, together) * given["READ"] * given["LAYERS"]
         parts = parts_of_a_slice(ceil_div(tiles, lanes // together), slices, _PROGRAMS_PER_SM // config.lanes)
         given |= {"partial": scratch(), "parts": parts, "BLOCKS": together}
-        return then_summed(
-            triton_kernel(__package__, "direct_filter", slices * parts, WARPS, given), given, parts, size
-        )
+        first = triton_kernel(__package__, "direct_filter", slices * parts, WARPS, given)
+        return then_summed(first, given, parts, size)
     before = []
     if given["LAST"] and blocks > 4:  # neighbouring lanes have other filters, whose weights should be neighbours too
         moving = given | {"transposed": scratch(), "ROWS": problem.weight[0], "SIZE": size}
