@@ -9,13 +9,15 @@
 with pretune enabled, and `pretune` is a `Runtime`'s. A result that differs from PyTorch's ends it.
 """
 
+import gc
 import json
 import os
 import random
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
-from operator import truediv
+from operator import sub, truediv
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
 
@@ -105,7 +107,11 @@ class Gpt2(models.Trainer):
 
     def load(self):
         super().load()
-        self.tokens = self.x
+        self.tokens, self.collections = self.x, []
+        gc.callbacks.append(lambda *_: self.collections.append(time.perf_counter()))
+
+    def longest_collection_ms(self):
+        return round(1e3 * max(map(sub, self.collections[1::2], self.collections[::2]), default=0), 1)
 
     def step_at(self, length):
         self.x = self.tokens[:, :length].contiguous()
@@ -144,6 +150,7 @@ def steps_in_turn(remotes, lengths):
         "steps": len(times["default"]),
         "step_ms": {mode: round(fmean(taken), 2) for mode, taken in times.items()},
         "worst_ms": {mode: round(max(taken), 1) for mode, taken in times.items()},
+        "longest_collection_ms": {mode: remote("longest_collection_ms") for mode, remote in remotes.items()},
         "speedup": {mode: round(sum(times["default"]) / sum(taken), 3) for mode, taken in times.items()},
         "median_speedup": {
             mode: round(median(map(truediv, times["default"], taken)), 3) for mode, taken in times.items()
