@@ -123,7 +123,7 @@ class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Any:
         dx = torch.ops.pretune.resize_gradient(grad.contiguous(memory_format=context.layout), *context.options)
-        return None, dx, *[None] * len(context.options)
+        return None, dx.contiguous(), *[None] * len(context.options)  # as the scattered gradient is
 
 
 def _resize_gradient(grad: Tensor, *options: Any) -> Tensor:
