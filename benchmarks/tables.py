@@ -133,6 +133,7 @@ def suites(results):
         ("pooling", "all", "maximum and average"),
         ("missed", "conv", "depthwise, channels first"),
         ("missed", "gemm", "384 vectors times one matrix"),
+        ("reported", "all", "tiny products, 3-D filters, f32 attention"),
         ("large", "all", "3-D layers, a 30 × 30 filter"),
         ("fused", "all", "epilogues, which only a `Runtime` fuses"),
     ):
@@ -160,7 +161,9 @@ def memory_bound(results):
 def problems(results):
     yield "problem, L2 warm", "speedup", "pretune, µs"
     for label, suite, pattern in (
+        ("1.8 million 3 × 3 matrices times vectors", "reported", "rotations"),
         ("a 3-D depthwise filter, each direction", "reported", "depthwise.3d"),
+        ("f32 attention with grouped heads", "reported", "grouped.f32"),
         ("f32 attention of five axes", "reported", "five.axes"),
         ("the 30 × 30 filter", "large", "large.filter"),
         ("ViT's patch embedding", "awkward", "vit.patch"),
