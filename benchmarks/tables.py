@@ -1,4 +1,4 @@
-"""Rewrite the tables of the README and the docs from benchmarks/results/.
+"""Rewrite the tables and the chart of the README and the docs from benchmarks/results/.
 
     python -m benchmarks.tables
 
@@ -10,11 +10,26 @@ A page marks a table with the lines `<!-- table: NAME -->` and `<!-- end -->`. N
 import re
 from pathlib import Path
 
-from benchmarks.cells import markdown, number
+from benchmarks.cells import Results, markdown, number
+from benchmarks.chart import svg
 
 ROOT = Path(__file__).parents[1]
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+CHART = ROOT / "docs" / "speedups.svg"
 TABLES = {}
+_EAGER = {
+    "mobilenet_v2": "MobileNetV2 training",
+    "unet2d": "2-D U-Net training",
+    "decoder": "diffusion decoder",
+    "convnext_t": "ConvNeXt-T training",
+    "llama-small": "small Llama training",
+}
+_COMPILED = {
+    "resnet50-inference": "ResNet-50 inference",
+    "mobilenet_v2": "MobileNetV2 training",
+    "unet2d": "2-D U-Net training",
+    "gpt2-4-layers": "small GPT-2 training",
+}
 
 
 def table(make_rows):
@@ -25,24 +40,11 @@ def table(make_rows):
 @table
 def headline(results):
     yield "eager step", "PyTorch, ms", "pretune, ms", "speedup", "torch.compile's, on an H100"
-    for label, case, has_peer in (
-        ("MobileNetV2 training", "mobilenet_v2", True),
-        ("2-D U-Net training", "unet2d", True),
-        ("diffusion decoder", "decoder", True),
-        ("small Llama training", "llama-small", False),
-        ("ConvNeXt-T training", "convnext_t", False),
-    ):
+    for case, label in _EAGER.items():
+        has_peer = case in ("mobilenet_v2", "unet2d", "decoder")
         cells = results("models", case).cells("step_ms.default", "step_ms.pretune", "speedup.pretune")
         peer = has_peer and results("experiments", case).figures[0]["step_ms"]
         yield label, *cells, number(peer["default"] / peer["compile"]) if peer else ""
-
-
-_COMPILED = {
-    "resnet50-inference": "ResNet-50 inference",
-    "mobilenet_v2": "MobileNetV2 training",
-    "unet2d": "2-D U-Net training",
-    "gpt2-4-layers": "small GPT-2 training",
-}
 
 
 @table
@@ -316,6 +318,13 @@ def readers(results):
         yield label, *results("readers", case).cells("cpu_s", "peak_mb")
 
 
+def chart():
+    results = Results()
+    eager = {label: results("models", case).values("speedup.pretune") for case, label in _EAGER.items()}
+    compiled = {label: results("models", f"{it}, compiled").values("speedup.both") for it, label in _COMPILED.items()}
+    return svg({"Speedup over eager PyTorch (bars start at 1)": eager, "Over torch.compile": compiled})
+
+
 def pages():
     return [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -325,5 +334,6 @@ def with_fresh_tables(text):
 
 
 if __name__ == "__main__":
+    CHART.write_text(chart())
     for page in pages():
         page.write_text(with_fresh_tables(page.read_text()))

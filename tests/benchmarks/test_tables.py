@@ -1,15 +1,25 @@
 import re
+from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks.cells import Case, markdown
+from benchmarks.chart import svg
 from benchmarks.saving import RESULTS, load
-from benchmarks.tables import MARKED, TABLES, pages, with_fresh_tables
+from benchmarks.tables import CHART, MARKED, TABLES, chart, pages, with_fresh_tables
 
 
 def test_the_manual_has_the_saved_figures():
     stale = [page.name for page in pages() if with_fresh_tables(page.read_text()) != page.read_text()]
-    assert not stale, "run python -m benchmarks.tables"
+    assert not stale and CHART.read_text() == chart(), "run python -m benchmarks.tables"
+
+
+def test_a_loss_points_left_and_a_gain_right():
+    picture = ElementTree.fromstring(svg({"a & b": {"loss": [0.5], "gain": [1.5, 2.0]}}))
+    _, _, loss, most, least = picture.iterfind("{*}rect")
+    assert [float(each.get("width")) for each in (loss, least, most)] == pytest.approx([144, 144, 288], abs=1)
+    assert float(loss.get("x")) < float(least.get("x")) == float(most.get("x"))
+    assert [each.text for each in picture.iterfind("{*}text")] == ["a & b", "loss", "0.5", "gain", "1.5 to 2.0"]
 
 
 def test_each_table_stands_once():
