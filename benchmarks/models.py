@@ -9,7 +9,7 @@
 `whole` records, tunes and times the steps of benchmarks/whole_steps.py: eager (`default`, `pretune`) and compiled
 (`compile`, and `both` with pretune). All compile at the same time, so first steps are longer than they would be alone.
 
-The processes stay alive and take turns, so their steady steps are interleaved. Each has empty compiler caches. The
+The processes stay alive and take turns, so their steady steps are interleaved. Each has its own compiler caches. The
 first step is timed from just before pretune is imported, with PyTorch, the model and the CUDA context ready.
 `issue_ms` is the host's time to issue one step: a case is GPU-bound where that is well below `step_ms`.
 """
@@ -23,7 +23,6 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext
-from itertools import product
 from operator import itemgetter
 from pathlib import Path
 from statistics import median, quantiles
@@ -231,13 +230,14 @@ def whole(arguments):
     gpu = gpu_target() if device == "cuda" else None
     modes = ["default", "pretune", *["again"] * arguments.control] * arguments.eager
     modes += ["compile", "both", *["max-autotune"] * arguments.max_autotune] * arguments.compile
+    compiled = [(case, mode) for case in cases for mode in modes if mode in COMPILED_WARM_UP]
+    caches = {side: arguments.caches.joinpath(*side) for side in compiled if arguments.caches}
+    compiled_before = {side for side, folder in caches.items() if folder.exists()}
     with ExitStack() as stack, ThreadPoolExecutor(4 * len(cases)) as pool:
-        everyone, compiled_before = defaultdict(dict), set()
-        for case, mode in product(cases, modes):
-            caches = arguments.caches / case / mode if arguments.caches and mode in COMPILED_WARM_UP else None
-            compiled_before |= {(case, mode)} if caches and caches.exists() else set()
-            everyone[case][mode] = Remote(stack, Trainer, case, mode, device, caches=caches)
-        compiled = [(case, mode) for case in cases for mode in modes if mode in COMPILED_WARM_UP]
+        everyone = {
+            case: {mode: Remote(stack, Trainer, case, mode, device, caches=caches.get((case, mode))) for mode in modes}
+            for case in cases
+        }
         recorder = "both" if arguments.tune else None
         compiles = {
             (case, mode): pool.submit(everyone[case][mode], "compile_s", mode == recorder) for case, mode in compiled
