@@ -14,9 +14,9 @@ from pretune.backends.cuda.compiler import Compiler, RangeCompiler
 from pretune.backends.cuda.driver import call, cu
 from pretune.backends.cuda.graphs import CudaGraph
 from pretune.backends.interface import Backend, CapturedGraph, Code, Compiling, Executable, Libraries, Library
-from pretune.backends.kernels.steps import program_for
 from pretune.backends.program import ProgramSource, program_key
 from pretune.backends.steps import KernelStep
+from pretune.backends.triton.steps import program_for
 from pretune.schema.errors import CacheWarning, PlanError
 from pretune.schema.plan import KernelPlan
 from pretune.schema.problem import Problem

@@ -143,8 +143,7 @@ class Backend(ABC):
         return []
 
     def for_any_size(self, code: Code | None = None) -> "Backend":
-        """The same, with our kernels taking their sizes as arguments. With `code` it never compiles one of them, and
-        refuses a plan that needs another."""
+        """The same, with our kernels taking their sizes as arguments. It compiles those that `code` lacks."""
         return self
 
     def machine_code(self, sources: Iterable[ProgramSource]) -> Code:

@@ -45,14 +45,11 @@ class Kernel(NamedTuple):
     blocks: int
     threads: int = THREADS
     shared_bytes: int = 0
-    range_form: Callable[[], tuple[str, Scalar]] | None = None  # if the source holds sizes: one that takes them first
+    range_form: Callable[["Kernel"], "Kernel"] | None = None  # if the source holds sizes
 
     def for_range(self) -> "Kernel":
         """The same launch, of a kernel that takes its sizes as arguments."""
-        if self.range_form is None:
-            return self
-        source, sizes = self.range_form()
-        return self._replace(source=source, arguments=(sizes, *self.arguments), range_form=None)
+        return self.range_form(self) if self.range_form else self
 
 
 class ProgramSource(NamedTuple):

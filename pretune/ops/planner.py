@@ -8,9 +8,9 @@ import msgspec
 
 from pretune.backends.composite import CompositeExecutable, scratch_bytes
 from pretune.backends.interface import Backend, Code, Compiling, Executable
-from pretune.backends.kernels.steps import program_for
 from pretune.backends.program import ProgramSource
 from pretune.backends.steps import Call, Recipe
+from pretune.backends.triton.steps import program_for
 from pretune.ops import rewrites
 from pretune.schema import wire
 from pretune.schema.errors import DamagedData, PlanError

@@ -1,6 +1,6 @@
 """Build the kernel that prepares fused problems' weights and biases."""
 
-from pretune.backends.kernels.fold_norm import MOST_LAYERS, FoldNorms, Layer
+from pretune.backends.triton.fold_norm import MOST_LAYERS, FoldNorms, Layer
 from pretune.runtime.choice import Choice
 from pretune.runtime.executor import Executor
 from pretune.schema.plan import KernelPlan

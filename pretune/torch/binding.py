@@ -35,7 +35,7 @@ address_of = getattr(Tensor, "const_data_ptr", _written_address)
 class BoundProblem:
     def __init__(self, posed: CallBinding, arguments: Sequence[Any], policy: Policy) -> None:
         """`arguments` are the call's, described. Any that are added at a launch must lie as the problem needs."""
-        self.problem, self.policy, self.unfused, self.rival_us = posed.problem, policy, posed.unfused, posed.rival_us
+        self.problem, self.policy, self.rival = posed.problem, policy, posed.rival
         self.results = [(each.shape, each.strides, TORCH_DTYPES[each.dtype]) for each in posed.returns.values()]
         self.relaid: dict[int, tuple[int, ...]] = {}  # arguments to copy first, as PyTorch would, and to what strides
         operands = self.problem.operands()

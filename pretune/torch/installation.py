@@ -119,7 +119,7 @@ class Installation:
             atexit.register(self.close)
         route = self.router.route(name, arguments, named, pose_now=self.recorder is not None)
         if self.recorder and route.bound:
-            is_fused = route.bound[0].unfused or route.bound[0].rival_us is not None or ADAPTERS[name].replaces
+            is_fused = route.bound[0].rival or ADAPTERS[name].replaces
             route.on_call = self.recorder([each.problem for each in route.bound], ALTERNATIVE if is_fused else "")
         return route
 

@@ -61,7 +61,9 @@ def test_scalars_offsets_and_dynamic_shared_memory_past_48_kib():
 @pytest.mark.parametrize("problem", [MAXIMUM, msgspec.structs.replace(DEPTHWISE, direction="backward_filter"), STEM])
 def test_stored_kernels_run_with_no_template_and_format_1s_with_no_compiler(problem, monkeypatch):
     from pretune.backends.cuda import compiler
-    from pretune.backends.kernels import library, source, steps
+    from pretune.backends.kernels import library, source
+    from pretune.backends.triton import source as triton_source
+    from pretune.backends.triton import steps
 
     backend, inputs = profiler_on(0).backend, oracle.random_inputs(problem)
     space = Space(backend, 1 << 30)
@@ -75,6 +77,7 @@ def test_stored_kernels_run_with_no_template_and_format_1s_with_no_compiler(prob
     )
     steps.program_for.cache_clear()
     monkeypatch.setattr(source, "_read", None)
+    monkeypatch.setattr(triton_source, "_read", None)
     monkeypatch.setattr(library, "_configs", None)
     oracle.check(
         problem, inputs, arrays.launch(0, problem, planner.build(open_backend(0), problem, plan, code), inputs)

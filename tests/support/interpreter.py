@@ -5,7 +5,7 @@ import os
 import struct
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 import msgspec
@@ -13,7 +13,7 @@ import numpy as np
 
 from pretune.backends.interface import Executable
 from pretune.backends.program import Scalar
-from pretune.backends.triton.source import TritonSource
+from pretune.backends.triton.source import TritonSource, nested
 from tests.support import arrays
 
 _FORMATS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
@@ -21,7 +21,12 @@ _FORMATS = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 
 def interpreted(problem, source, inputs):
     """The outputs of a program, launched with the very bytes that a GPU would be given."""
-    return _process().submit(_run, problem, source, inputs).result()
+    return interpreted_as(partial(Interpreted, source), problem, inputs)
+
+
+def interpreted_as(build, problem, inputs):
+    """The same for an executable that has `Interpreted` parts. It is built in the interpreter's process."""
+    return _process().submit(_run, problem, build, inputs).result()
 
 
 @cache
@@ -44,7 +49,7 @@ def _choose_interpreter():
             patch(function)
 
     def dot(builder, a, b, total, precision, *rest, exact=interpreter.InterpreterBuilder.create_dot):
-        if precision.name == "TF32":  # the tensor cores ignore the last 13 bits
+        if precision.name == "TF32" and a.data.dtype == np.float32:  # the tensor cores ignore the last 13 bits
             a, b = (type(it)((it.data.view(np.int32) & -(1 << 13)).view(np.float32), it.dtype) for it in (a, b))
         return exact(builder, a, b, total, precision, *rest)
 
@@ -52,12 +57,12 @@ def _choose_interpreter():
     interpreter._patch_lang_tensor, interpreter._patch_lang = patch_tensor, patch_once
 
 
-def _run(problem, source, inputs):
+def _run(problem, build, inputs):
     with np.errstate(all="ignore"):
-        return arrays.launch("cpu", problem, _Interpreted(source), inputs)
+        return arrays.launch("cpu", problem, build(), inputs)
 
 
-class _Interpreted(Executable):
+class Interpreted(Executable):
     def __init__(self, source):
         self._kernels, self.workspace_bytes = source.kernels, source.workspace_bytes
 
@@ -74,7 +79,7 @@ class _Interpreted(Executable):
                 (value,) = struct.unpack(_FORMATS.get(kind, "Q"), data)
                 assert multiple == 1 or value % multiple == 0, f"{name} is no multiple of {multiple}"
                 given[name] = _scalar(kind, value)
-            _launch(getattr(import_module(f"{source.package}.kernel"), source.function), kernel.blocks, given)
+            _launch(getattr(import_module(f"{source.package}.kernel"), source.function), kernel.blocks, nested(given))
 
 
 def _scalar(kind, value):

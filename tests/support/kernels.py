@@ -1,11 +1,13 @@
 """Our own kernels, by their names."""
 
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 
 import pytest
 
 from pretune.ops import planner
+from pretune.schema.errors import ProblemError
 from pretune.schema.plan import KernelPlan, options
 from tests.support import oracle
 from tests.support.arrays import launch
@@ -54,6 +56,14 @@ class OwnKernel:
             oracle.check(problem, inputs, first)
             assert first[result].tobytes() == second[result].tobytes()
             oracle.check_contained(problem, inputs, lambda given, built=executable: launch(0, problem, built, given))
+
+
+def drawn(configs, draw, rng, most=None):
+    """The first problem that is valid and has a configuration, with any of the `most` likeliest of those."""
+    while True:
+        with suppress(ProblemError):
+            if found := configs(problem := draw(rng)):
+                return problem, rng.choice(found[:most])
 
 
 WAYS = ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]

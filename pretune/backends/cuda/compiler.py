@@ -117,17 +117,14 @@ class Compiler:
 
 
 class RangeCompiler:
-    """Builds the form of each kernel that takes its sizes as arguments. Given a range's code, it compiles nothing."""
+    """Builds the form of each kernel that takes its sizes as arguments. It compiles only what a range's code lacks."""
 
     def __init__(self, exact: Compiler, code: Code | None) -> None:
-        self._exact, self._code = exact, code
+        self._exact, self._code = exact, code or {}
 
     def precompile(self, source: ProgramSource) -> Compiling:
         return self._exact.precompile(source.for_range())
 
     def build(self, key: str, generate: Callable[[], ProgramSource], code: Code) -> Executable:
         """A stored description is one size's. So each size generates the source, whose digest names the code."""
-        source = generate().for_range()
-        if self._code is not None and any(self._exact.digest(each.source) not in self._code for each in source.kernels):
-            raise PlanError("the range has no compiled form of its kernel for this size")
-        return self._exact.build("", lambda: source, self._code or {})
+        return self._exact.build("", lambda: generate().for_range(), self._code)

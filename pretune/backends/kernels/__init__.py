@@ -1,1 +1,1 @@
-"""CUDA source for the steps of rewrites, and what the ops' kernels share. Generating it needs no GPU."""
+"""What the ops' own kernels share, and the CUDA templates' plumbing. Generating a source needs no GPU."""

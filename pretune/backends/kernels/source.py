@@ -10,7 +10,7 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 from pretune.backends.kernels.sizes import CONSTANTS, Fields, SizeArguments
-from pretune.backends.program import THREADS, Argument, Kernel, Scalar
+from pretune.backends.program import THREADS, Argument, Kernel
 from pretune.schema.tensor import ceil_div
 
 _SHARED = ("epilogue", "wgmma")
@@ -29,7 +29,7 @@ class SizedSource(NamedTuple):
         text = assemble(self.package, self.templates, self.definitions, largest=self.largest)
         return Kernel(text, name, arguments, blocks, threads, range_form=self._range_form)
 
-    def _range_form(self) -> tuple[str, Scalar]:
+    def _range_form(self, kernel: Kernel) -> Kernel:
         sizes, definitions = SizeArguments(), dict(self.definitions)
         for name in self.varying.split():
             value = definitions[name]
@@ -37,7 +37,8 @@ class SizedSource(NamedTuple):
             if isinstance(value, Fields):
                 definitions[f"{name}_FIXED"] = Fields([0] * len(value.sizes), value.constants)
         text = assemble(self.package, self.templates, definitions, largest=self.largest, for_range=True)
-        return sizes.declarations() + text, sizes.argument()
+        arguments = sizes.argument(), *kernel.arguments
+        return kernel._replace(source=sizes.declarations() + text, arguments=arguments, range_form=None)
 
 
 def assemble(
@@ -57,6 +58,10 @@ def widest(limit: int, *multiples: int) -> int:
     for multiple in multiples:
         bits |= abs(multiple)
     return bits & -bits
+
+
+def real_type(dtype: str) -> str:
+    return "double" if dtype == "f64" else "float"
 
 
 def blocks_for(threads: int) -> int:

@@ -1,1 +1,1 @@
-"""Kernels written in Triton. Only compiling one imports Triton: listing and launching do not."""
+"""Kernels written in Triton, with those of rewrites' steps. Only compiling one imports Triton."""

@@ -12,10 +12,10 @@ from importlib.util import find_spec
 import msgspec
 
 from pretune.backends.program import with_shared_bytes
-from pretune.backends.triton.source import TritonSource
+from pretune.backends.triton.source import TritonSource, nested
 from pretune.schema.errors import PlanError
 
-_MISSING = "Triton is not installed, and many of pretune's own kernels, such as all its norms, need it to be compiled"
+_MISSING = "Triton is not installed, and most of pretune's own kernels need it to be compiled"
 
 
 def require_triton() -> None:
@@ -38,13 +38,17 @@ def compile_triton(text: str, compute_capability: tuple[int, int]) -> bytes:
 
     source = msgspec.json.decode(text, type=TritonSource)
     function = getattr(import_module(f"{source.package}.kernel"), source.function)
-    signature = {name: source.parameters.get(name, ("constexpr",))[0] for name in function.arg_names}
-    constants = {name: tuple(value) if isinstance(value, list) else value for name, value in source.constants.items()}
-    hints = {
-        (function.arg_names.index(name),): [["tt.divisibility", multiple]]
-        for name, (_, multiple) in source.parameters.items()
-        if multiple > 1
-    }
+    kinds = nested(
+        {path: source.parameters.get(path, ("constexpr",))[0] for path in (*source.parameters, *source.constants)}
+    )
+    signature = {name: kinds[name] for name in function.arg_names}
+
+    def place(path: str) -> tuple[int, ...]:
+        name, *inner = path.split(".")
+        return function.arg_names.index(name), *map(int, inner)
+
+    constants = {place(path): tuple(it) if isinstance(it, list) else it for path, it in source.constants.items()}
+    hints = {place(path): [["tt.divisibility", of]] for path, (_, of) in source.parameters.items() if of > 1}
     target = GPUTarget("cuda", 10 * compute_capability[0] + compute_capability[1], 32)
     options = {"num_warps": source.warps, "debug": True, "sanitize_overflow": False}  # debug keeps assertions
     try:

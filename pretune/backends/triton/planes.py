@@ -10,6 +10,7 @@ from pretune.schema.tensor import Shape, ceil_div
 
 WARPS = 4
 THREADS = 32 * WARPS
+_TILE, _TILE_WIDTH = 1024, 128
 
 
 class Planes(NamedTuple):
@@ -43,6 +44,13 @@ class Planes(NamedTuple):
             "TILE_P": elements // tile_c,
             "programs": ceil_div(channels, tile_c) * ceil_div(positions, elements // tile_c),
         }
+
+
+def row_tiles(rows: int, columns: int) -> dict[str, Any]:
+    """For a pass over a matrix whose rows are contiguous."""
+    tile_c = _TILE if rows == 1 else min(_TILE_WIDTH, max(8, power_of_two(columns)))
+    programs = ceil_div(columns, tile_c) * ceil_div(rows, _TILE // tile_c)
+    return {"TILE_C": tile_c, "TILE_P": _TILE // tile_c, "programs": programs}
 
 
 def per_axis(names: str, values: Sequence[Any], missing: Any = 1) -> dict[str, Any]:

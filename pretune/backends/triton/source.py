@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import struct
+from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -14,13 +15,16 @@ from pretune.backends.program import Argument, Kernel, Pointer, Scalar
 from pretune.schema.dtypes import itemsize
 from pretune.schema.problem import Problem
 
-_TYPES = {"f16": "fp16", "bf16": "bf16", "f32": "fp32", "f64": "fp64", "i64": "i64", "u8": "u8"}
+_TYPES = {"f16": "fp16", "f32": "fp32", "f64": "fp64", "e4m3": "u8", "e5m2": "u8"}  # where Triton's name differs
 _HIDDEN = (Scalar(bytes(8)),) * 2  # Triton's pointers to scratch, which these kernels do not use
 _MOST_IN_32_BITS = 2**31 - 2**26  # with room for a tile to hang over
 
 
 class TritonSource(msgspec.Struct, frozen=True):
-    """All that the machine code depends on. As JSON, it stands where a CUDA kernel has its text."""
+    """All that the machine code depends on. As JSON, it stands where a CUDA kernel has its text.
+
+    The parts of a tuple go by their paths, such as "extents.0.2".
+    """
 
     package: str
     function: str
@@ -61,7 +65,11 @@ def arguments_of(problem: Problem) -> dict[str, Any]:
         for place, each in enumerate(operands)
     }
     named |= {name: Pointer(place) for place, name in enumerate(problem.scalars, len(operands))}
-    return named | {"WIDE": max(each.span for each in operands) > _MOST_IN_32_BITS}
+    return named | {"WIDE": is_wide(*(each.span for each in operands))}
+
+
+def is_wide(*offsets: int) -> bool:
+    return max(offsets) > _MOST_IN_32_BITS
 
 
 def scratch(offset: int = 0) -> Buffer:
@@ -83,9 +91,8 @@ def triton_kernel(package: str, function: str, programs: int, warps: int, given:
     """The function takes what it names of `given`, and None for the rest. Names in capitals are constants."""
     revision, functions = _read(f"{package}.kernel")
     parameters, constants, arguments = {}, {}, list[Argument]()
-    for name in functions[function]:
-        value = given.get(name)
-        if value is None or name.isupper() or isinstance(value, Constant):
+    for name, value in (part for each in functions[function] for part in _parts(each, given.get(each))):
+        if value is None or value == () or name.isupper() or isinstance(value, Constant):
             constants[name] = value.value if isinstance(value, Constant) else value
         else:
             parameters[name], argument = _passed(value, given["WIDE"])
@@ -94,9 +101,26 @@ def triton_kernel(package: str, function: str, programs: int, warps: int, given:
     return Kernel(source.decode(), function, (*arguments, *_HIDDEN), programs, 32 * warps)
 
 
+def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
+    if type(value) is not tuple or not value or path.isupper():
+        return [(path, value)]
+    return [part for place, each in enumerate(value) for part in _parts(f"{path}.{place}", each)]
+
+
+def nested(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """The tuples whose parts go by those paths."""
+    names = {path.partition(".")[0] for path in parts}
+
+    def whole(name: str) -> Any:
+        inner = nested({path.partition(".")[2]: it for path, it in parts.items() if path.startswith(f"{name}.")})
+        return tuple(inner[place] for place in sorted(inner, key=int))
+
+    return {name: parts[name] if name in parts else whole(name) for name in names}
+
+
 def _passed(value: Buffer | Pointer | Multiple | float, wide: bool) -> tuple[tuple[str, int], Argument]:
     if isinstance(value, Buffer):
-        return (f"*{_TYPES[value.dtype]}", value.alignment), value.pointer
+        return (f"*{_TYPES.get(value.dtype, value.dtype)}", value.alignment), value.pointer
     if isinstance(value, Pointer):  # one of the problem's scalars
         return ("fp64", 1), value
     if isinstance(value, float):

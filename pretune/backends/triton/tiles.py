@@ -6,6 +6,9 @@ Channels first, a tile's channels run over all planes, and its positions over on
 over the pixels of all samples. Either way, what is worked out for a position serves all the tile's channels.
 """
 
+# Triton has no lists, so tuples grow, and it takes an annotation on a variable to mean a constant.
+# mypy: disable-error-code="assignment, var-annotated"
+
 import triton
 import triton.language as tl
 
@@ -87,3 +90,37 @@ def coordinates(position: tl.tensor, depth: int, height: int, width: int) -> tup
 def flat(sample: tl.tensor, d: tl.tensor, h: tl.tensor, w: tl.tensor, sizes: tl.tuple) -> tl.tensor:
     """The position of those coordinates."""
     return ((sample * sizes[0] + d) * sizes[1] + h) * sizes[2] + w
+
+
+@triton.jit
+def columns_of(values: tl.tensor) -> tl.tuple:
+    parts = (values,)
+    for level in tl.static_range(16):
+        if values.shape[1] >> level > 1:
+            even, odd = (), ()
+            for at in tl.static_range(len(parts)):
+                pair = tl.split(tl.reshape(parts[at], (values.shape[0], values.shape[1] >> level + 1, 2)))
+                even += (pair[0],)
+                odd += (pair[1],)
+            parts = even + odd
+    return [tl.reshape(part, (values.shape[0],)) for part in parts]
+
+
+@triton.jit
+def joined(columns: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
+    """COUNT is a power of two, and may be more than there are."""
+    for level in tl.static_range(1, 16):
+        if COUNT >> level > 0:
+            pairs = ()
+            for at in tl.static_range(COUNT >> level):
+                pairs += (tl.join(columns[at], columns[(at + (COUNT >> level)) % len(columns)]),)
+            columns = pairs
+    return tl.reshape(columns[0], (columns[0].shape[0], COUNT))
+
+
+@triton.jit
+def picked(which: tl.tensor, AT: tl.constexpr) -> tl.tensor:
+    at = tl.full(which.shape, AT[0], tl.int32)
+    for each in tl.static_range(1, len(AT)):
+        at = tl.where(which == each, AT[each], at)
+    return at[None, :]

@@ -6,12 +6,11 @@ from pretune.backends.interface import Libraries
 from pretune.backends.kernels.library import OwnKernels
 from pretune.backends.triton import strips
 from pretune.ops.pool.cudnn import CudnnPooling
-from pretune.ops.pool.kernels import any_window
-from pretune.ops.pool.kernels.windows import loop, tiled
+from pretune.ops.pool.kernels import any_window, windows
 from pretune.schema.plan import (
     CudnnPoolPlan,
     KernelPlan,
 )
 
-KERNELS = (tiled.KERNEL, loop.KERNEL, strips.KERNEL, any_window.KERNEL)
+KERNELS = (windows.KERNEL, strips.KERNEL, any_window.KERNEL, any_window.LOOP)
 LIBRARIES: Libraries = {KernelPlan: partial(OwnKernels, KERNELS), CudnnPoolPlan: lambda backend: CudnnPooling()}

@@ -29,11 +29,11 @@ class TensorMeta(NamedTuple):
         return all(size == 1 or own == other for size, own, other in zip(*self.strided, strides, strict=True))
 
 
-class Unfused(NamedTuple):
-    """What compiled code runs if a fused problem is not served: a plain problem, and then a kernel of its own."""
+class Rival(NamedTuple):
+    """What compiled code runs if a problem is not served: kernels of its own, and perhaps a plainer problem."""
 
-    problem: Problem
-    spared_us: float  # by fusing: the least time of that kernel, less that of any which fusing adds
+    own_us: float  # the least time of those kernels, less that of any which serving adds
+    problem: Problem | None = None
 
 
 class CallBinding(NamedTuple):
@@ -42,8 +42,7 @@ class CallBinding(NamedTuple):
     problem: Problem
     reads: dict[str, tuple[int, Shape]]  # the argument's place, and the strides that it must have or be copied to
     returns: dict[str, TensorMeta]  # as PyTorch would lay them out
-    unfused: Unfused | None = None
-    rival_us: float | None = None  # the least time of a compiler's own kernels, where a plan has to beat those
+    rival: Rival | None = None  # which a plan has to beat in place of PyTorch's call
 
 
 def float_dtype(tf32: bool, *tensors: TensorMeta) -> str:

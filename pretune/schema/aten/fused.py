@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pretune.schema.aten.call import CallBinding, NotServed, Unfused
+from pretune.schema.aten.call import CallBinding, NotServed, Rival
 from pretune.schema.conv import DEFAULT_SLOPE, Conv
 from pretune.schema.gemm import EPILOGUES, Epilogue, Gemm
 from pretune.schema.problem import Problem
@@ -34,8 +34,8 @@ class Pointwise(NamedTuple):
         reads = plain.reads | {"residual": (arguments + 1, problem.result.strides)}
         reads |= {"bias": (arguments, (1,))} if self.bias or self.folds else {}
         reads = {each.name: reads[each.name] for each in problem.operands() if each.role == "in"}
-        unfused = Unfused(plain.problem, moved / _BYTES_PER_US + (0 if self.folds else _LAUNCH_US))
-        return CallBinding(problem, reads, plain.returns, unfused)
+        rival = Rival(moved / _BYTES_PER_US + (0 if self.folds else _LAUNCH_US), plain.problem)
+        return CallBinding(problem, reads, plain.returns, rival)
 
     def _problem(self, plain: Problem) -> Problem:
         has_norm = self.norm_eps is not None

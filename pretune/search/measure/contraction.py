@@ -2,10 +2,10 @@
 
 from math import prod
 
-from pretune.backends.kernels.sizes import counting, inside, linear
+from pretune.backends.kernels.sizes import counting
 from pretune.backends.kernels.source import assemble
 from pretune.backends.profiler import Contraction
-from pretune.backends.steps import Access
+from pretune.backends.steps import Access, Axis, Index
 
 
 def contraction_source(contraction: Contraction) -> str:
@@ -17,7 +17,7 @@ def contraction_source(contraction: Contraction) -> str:
         "KEPT_COUNTERS": counting(kept, "point"),
         "SUMMED_COUNTERS": counting(summed, "term", first=len(kept)),
         "TERMS": prod(summed),
-        "INSIDE": inside([(axis.at, axis.extent) for factor in factors for axis in factor.bounds(extents)]),
+        "INSIDE": " && ".join(_inside(axis) for factor in factors for axis in factor.bounds(extents)) or "true",
         "TERM": f"exp({product})" if exponential else product,
     }
     spans = (sum(axis.extent * axis.stride for axis in factor.axes) for factor in factors)
@@ -25,4 +25,14 @@ def contraction_source(contraction: Contraction) -> str:
 
 
 def _offset(access: Access) -> str:
-    return " + ".join(f"{linear(axis.at)} / {axis.at.divisor} * {axis.stride}" for axis in access.axes)
+    return " + ".join(f"{_linear(axis.at)} / {axis.at.divisor} * {axis.stride}" for axis in access.axes)
+
+
+def _linear(index: Index) -> str:
+    terms = [f"i{loop} * {weight}" for loop, weight in enumerate(index.weights) if weight]
+    return f"({' + '.join([*terms, str(index.shift)])})"
+
+
+def _inside(axis: Axis) -> str:
+    at, divisor = _linear(axis.at), axis.at.divisor
+    return f"(position_t){at} < {axis.extent * divisor}u && {at} % {divisor} == 0"

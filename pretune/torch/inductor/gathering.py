@@ -71,8 +71,8 @@ def gather(module: Any) -> list[Gradient]:
         tracer = InstructionTranslator.current_tx()
         if tracer.output.package is not None:  # it is stored with its guards, for processes that may have no pretune
             break
+        source = AttrSource(tracer.import_source(__name__), f"{_GUARDED}{len(_gradients)}")
         _gradients.append(gradient)
-        source = AttrSource(tracer.import_source(__name__), f"{_GUARDED}{_gradients.index(gradient)}")
         install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
         if not gradient.is_gathered:
             left.append(gradient)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pretune.schema.aten.call import CallBinding, TensorMeta
+from pretune.schema.aten.call import CallBinding, Rival, TensorMeta
 from pretune.schema.aten.resize import backward, operator_name
 from pretune.schema.resize import MODES
 from pretune.torch.internals import overload
@@ -54,7 +54,7 @@ def _against_inductor(
     axes = len(shape) - 2
     (posed,) = backward("linear", axes, tf32, grad, grad.shape[2:], shape, align_corners, *scales or ())
     read = posed.problem.sources[0]
-    return [posed._replace(rival_us=read.size * 2**axes / _ADDS_PER_US - 2 * read.nbytes / _BYTES_PER_US)]
+    return [posed._replace(rival=Rival(read.size * 2**axes / _ADDS_PER_US - 2 * read.nbytes / _BYTES_PER_US))]
 
 
 _PLAIN = Adapter(whole_signature, plain_switches)

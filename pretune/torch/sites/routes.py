@@ -65,7 +65,7 @@ class Route:
     @property
     def problems(self) -> list[Problem]:
         """Those whose records it needs."""
-        return [each.problem for each in self.bound] + [each.unfused.problem for each in self.bound if each.unfused]
+        return [it.problem for each in self.bound for it in (each, each.rival) if it and it.problem]
 
     @property
     def is_planned(self) -> bool:
@@ -113,14 +113,14 @@ class Route:
                 each.missed, each.in_range = executor.is_worth_tuning(found), False
                 continue
             baseline = baseline_of(found)
-            if each.unfused:
-                (plain,) = executor.fetch([each.unfused.problem], timeout_s)
+            if each.rival and each.rival.problem:
+                (plain,) = executor.fetch([each.rival.problem], timeout_s)
                 if not isinstance(plain, Record):
                     each.missed = executor.is_worth_tuning(plain)
                     continue
-                baseline = unfused_baseline(plain, each.unfused.spared_us, each.policy)
-            elif each.rival_us is not None:
-                baseline = replace(baseline, time_us=each.rival_us, flushed_us=inf, noise_us=0.0, wrong=False)
+                baseline = unfused_baseline(plain, each.rival.own_us, each.policy)
+            elif each.rival:
+                baseline = replace(baseline, time_us=each.rival.own_us, flushed_us=inf, noise_us=0.0, wrong=False)
             baseline_us += baseline.time_us
             plans = admitted(found, each.policy) if baseline.source == "pytorch" else []
             each.missed = baseline.source != "pytorch" or any(ranked.is_unchecked for ranked in found.plans)

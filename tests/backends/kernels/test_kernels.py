@@ -5,19 +5,18 @@ import hashlib
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends.kernels.copy import copy_kernel
-from pretune.backends.kernels.copy.loop_nest import Nest
 from pretune.backends.kernels.source import assemble
-from pretune.backends.kernels.steps import program_for
 from pretune.backends.knobs import in_turn, nearest_first
 from pretune.backends.steps import Call, Copy
+from pretune.backends.triton.copy import copy_kernel
+from pretune.backends.triton.copy.loop_nest import Nest
+from pretune.backends.triton.steps import program_for
 from pretune.ops import planner, rewrites
 from pretune.ops.conv.kernels.depthwise import filter_gradient as depthwise_filter
 from pretune.ops.conv.kernels.depthwise import forward as depthwise
 from pretune.ops.conv.kernels.repair import repair_kernel
 from pretune.ops.conv.reference import contraction_of
-from pretune.ops.pool.kernels.windows import loop as pool_loop
-from pretune.ops.pool.kernels.windows import tiled as pool
+from pretune.ops.pool.kernels import windows as pool
 from pretune.schema.conv import DIRECTIONS, Conv
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import options
@@ -56,7 +55,7 @@ def test_a_crop_visits_only_what_it_keeps():
 
 def test_a_change_of_layout_is_a_transposition():
     wide = replace(PLAIN, input=(3, 64, 12, 16), weight=(64, 64, 3, 3))
-    assert {copy_kernel(step).name for step in copies(wide, "layout")[::2]} == {"pretune_transpose"}
+    assert {copy_kernel(step).name for step in copies(wide, "layout")[::2]} == {"transpose"}
 
 
 def test_knobs_are_tried_nearest_first_and_in_turn():
@@ -72,7 +71,11 @@ def sources_of_plans():
     sources = {
         program_for(step).kernels[0].source for recipe in recipes for step in recipe.steps if not isinstance(step, Call)
     }
-    return sources | {depthwise.source(DEPTHWISE_KINDS[0], depthwise.Config(2, 2, 2)).kernels[0].source}
+    return sources | {depthwise_source()}
+
+
+def depthwise_source():
+    return depthwise.source(DEPTHWISE_KINDS[0], depthwise.Config(2, 2, 2)).kernels[0].source
 
 
 @pytest.mark.slow
@@ -87,18 +90,14 @@ def test_every_template_compiles(capability):
         depthwise_filter.source(DEPTHWISE_KINDS[-1], depthwise_filter.Config(256, 2, 2, 2)).kernels[0].source,
         *(repair_kernel(replace(STEM, direction=direction)).source for direction in DIRECTIONS),
     }
-    for problem in POOLS[:4]:
-        sources |= {
-            each.kernels[0].source
-            for each in (pool.source(problem, pool.Config(2, 1, 2)), pool_loop.source(problem, pool_loop.Config()))
-        }
+    sources |= {pool.source(problem, pool.Config(2, 1, 2)).kernels[0].source for problem in POOLS[:4]}
     assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources | sources_of_plans())
 
 
 def test_format_1s_machine_code_is_still_found():
     """It has no description, and is found by a digest of its source. After an edit to these templates, runtimes compile
     the kernels of such records until `tune` completes them: so change this digest knowingly."""
-    assert hashlib.sha256("".join(sorted(sources_of_plans())).encode()).hexdigest()[:16] == "621c74efb1631221"
+    assert hashlib.sha256(depthwise_source().encode()).hexdigest()[:16] == "6f7446fb23b2a006"
 
 
 @pytest.mark.gpu

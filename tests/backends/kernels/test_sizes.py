@@ -9,13 +9,16 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.backends.kernels.sizes import division
-from pretune.backends.kernels.steps import program_for
 from pretune.backends.steps import Call
+from pretune.backends.triton.steps import program_for
 from pretune.ops import planner, rewrites, table
 from pretune.ops.moving import moved
-from pretune.schema.errors import PlanError
+from pretune.ops.table import open_backend
+from pretune.schema.box import Box
 from pretune.schema.family import families
 from pretune.schema.plan import KernelPlan, options
+from pretune.search.ranges.sizes import Cell
+from pretune.search.ranges.tuning import _KINDS_OF_SIZE
 from pretune.search.space import Space
 from tests.support import arrays, oracle
 from tests.support.cases import AVERAGE, DEPTHWISE, MATRICES, MAXIMUM, PLAIN, STEM
@@ -64,16 +67,10 @@ REWRITTEN = [
 ]
 RELEASED = {
     "depthwise": "4b15689f",
-    "sum": "e17a1d45",
     "depthwise_rows": "9484e13e",
     "halo": "f8dc67f4",
     "halo_filter": "9ec8858c",
     "pool": "c896f128",
-    "pool_loop": "58048d89",
-    "copy": "b65ab495",
-    "transpose": "52d6816a",
-    "finish": "64847a68",
-    "pieces": "cd65eb79",
 }
 
 
@@ -114,6 +111,18 @@ def test_a_few_compilations_serve_all_sizes(problem, maker, chosen):
     assert all(compile_source(source, (9, 0)).startswith(b"\x7fELF") for source in sources[0])
 
 
+@pytest.mark.parametrize(("problem", "maker", "chosen"), REWRITTEN, ids=name_of)
+def test_a_worker_foresees_the_forms_that_a_range_needs(problem, maker, chosen):
+    family, rng = next(families(problem)), random.Random(0)
+    box = Box.around([resized(problem, rng, 100).sizes(family.places) for _ in range(20)])
+
+    def forms(sizes):
+        return {kernel.for_range().source for each in sizes for kernel in kernels(family.at(each), maker, chosen)}
+
+    foreseen = forms(Cell(box, (1,) * len(box.low)).variety(_KINDS_OF_SIZE))
+    assert forms(tuple(map(rng.randint, *box)) for _ in range(100)) <= foreseen
+
+
 def digests_of_range_forms():
     digests, rng = defaultdict(hashlib.sha256), random.Random(0)
     for problem, maker, chosen in (OWN + REWRITTEN) * 4:
@@ -124,7 +133,7 @@ def digests_of_range_forms():
 
 def test_stored_ranges_still_find_their_machine_code_and_launch_it_as_before():
     """These are of the sources and launches that 9c07b97 generated. A range finds its code by a digest of the source,
-    so after any edit to one of these kernels its stored ranges fall back: change a digest knowingly."""
+    so after any edit to one of these kernels runtimes compile it: change a digest knowingly."""
     assert digests_of_range_forms().items() >= RELEASED.items()
 
 
@@ -148,16 +157,22 @@ def test_division_by_multiplying_is_exact():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("problem", "maker", "chosen"), OWN + REWRITTEN, ids=name_of)
-def test_they_are_right_and_a_runtime_compiles_none(problem, maker, chosen):
+def test_they_are_right_and_a_runtime_compiles_only_what_a_range_lacks(problem, maker, chosen, monkeypatch):
+    from pretune.backends.cuda import compiler
+
     backend, rng = profiler_on(0).backend.for_any_size(), random.Random(1)
     if not is_own(problem, maker):
         plan = next(Space(backend, 1 << 30)._around(problem, maker, options(**chosen), ()))
     else:
         plan = KernelPlan(maker, options(**chosen))
     uses = [(each, moved(plan, each)) for each in (resized(problem, rng) for _ in range(3))]
-    with pytest.raises(PlanError, match="no compiled form"):
-        planner.build(backend.for_any_size({}), *uses[0])
-    runtimes = backend.for_any_size(planner.machine_code(backend, uses))
-    for each, its_plan in uses:
-        inputs = oracle.random_inputs(each)
-        oracle.check(each, inputs, arrays.launch(0, each, planner.build(runtimes, each, its_plan), inputs))
+    code = planner.machine_code(backend, uses)
+
+    def check(code, problem, plan):
+        inputs, built = oracle.random_inputs(problem), planner.build(open_backend(0).for_any_size(code), problem, plan)
+        oracle.check(problem, inputs, arrays.launch(0, problem, built, inputs))
+
+    check({f"of another release's {name}": cubin for name, cubin in code.items()}, *uses[0])
+    monkeypatch.setattr(compiler, "compile_source", None)
+    for use in uses:
+        check(code, *use)

@@ -14,7 +14,7 @@ from torch._inductor.utils import get_code, run_and_get_code
 from torch.nn import functional
 
 import pretune.torch
-from pretune.backends.kernels.fold_norm import MOST_LAYERS, FoldNorms, Layer
+from pretune.backends.triton.fold_norm import MOST_LAYERS, FoldNorms, Layer
 from pretune.schema.aten.fused import Pointwise
 from pretune.schema.between import covering
 from pretune.schema.plan import plan_id

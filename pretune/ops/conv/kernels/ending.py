@@ -1,8 +1,8 @@
 """How our convolution kernels end: with the epilogue, or with a second kernel that adds up partial sums."""
 
-from pretune.backends.kernels.finish import sum_kernel
 from pretune.backends.program import Kernel, Pointer, ProgramSource
 from pretune.backends.steps import Sum
+from pretune.backends.triton.sum import sum_kernel
 from pretune.schema.conv import RESIDUALS, Conv
 from pretune.schema.tensor import Operand
 
@@ -24,7 +24,10 @@ def partial_sums(problem: Conv, parts: int) -> Operand:
 
 def then_summed(problem: Conv, kernel: Kernel, partial: Operand) -> ProgramSource:
     """The kernel's last argument, the filter gradient, gives way to its partial sums."""
+    return summed_after(problem, kernel._replace(arguments=(*kernel.arguments[:-1], Pointer(None))), partial)
+
+
+def summed_after(problem: Conv, kernel: Kernel, partial: Operand) -> ProgramSource:
     size = problem.result.size
-    total = sum_kernel(Sum(partial, Operand("w", problem.result.dtype, (1, size), (size, 1))))
-    first = kernel._replace(arguments=(*kernel.arguments[:-1], Pointer(None)))
-    return ProgramSource((first, total._replace(arguments=(Pointer(None), Pointer(2)))), partial.nbytes)
+    step = Sum(partial, Operand("w", problem.result.dtype, (1, size), (size, 1)))
+    return ProgramSource((kernel, sum_kernel(step, Pointer(None), Pointer(2), 16)), partial.nbytes)

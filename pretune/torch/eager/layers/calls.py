@@ -30,6 +30,7 @@ class LayerCall:
     inputs: ClassVar[int]  # so many arguments come up to the last that may have a gradient
     host_us: ClassVar[tuple[float, float]] = 6.0, 80.0  # that serving it adds: in inference, and to both passes
     scalars: Sequence[int] | None = ()  # the forward problem's, as words; None if they vary
+    varying: ClassVar[int | None] = None  # the place of an argument whose value may differ at each call
     is_reshaped: ClassVar[bool] = False  # the operator sees another shape than the input's, which the output must have
 
     def forward(self, *arguments: Any) -> tuple[Any, ...]:
@@ -138,7 +139,7 @@ class BatchNorm(LayerCall):
 
     operators = ("native_batch_norm", "native_batch_norm_backward", "cudnn_batch_norm", "cudnn_batch_norm_backward")
     inputs, host_us = 5, (0.0, 30.0)  # PyTorch launches more kernels for it than a plan does
-    varying = 6  # the place of the momentum, which changes at every step of a cumulative average
+    varying = 6  # the momentum, of a cumulative average
 
     def __init__(self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, *rest: Any) -> None:
         self._training, _, self._eps = rest

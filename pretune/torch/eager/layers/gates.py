@@ -20,7 +20,7 @@ from torch.nn import Parameter, functional
 from pretune.schema.aten import NotServed
 from pretune.schema.errors import BadInput
 from pretune.torch.eager.layers import casts
-from pretune.torch.eager.layers.calls import GATED, BatchNorm, LayerCall
+from pretune.torch.eager.layers.calls import GATED, LayerCall
 from pretune.torch.eager.layers.layer import Layer
 from pretune.torch.eager.registration import is_contested
 from pretune.torch.internals import (
@@ -37,6 +37,7 @@ from pretune.torch.operators.adapter import plain_switches
 from pretune.torch.sites.site import MOST_ROUTES, Arguments, Operator, Site, are_plain
 
 _CALLS = {name: call for gated in GATED.values() for name, call in gated.items()}
+_KINDS: dict[str, Any] = {name: getattr(call, "func", call) for name, call in _CALLS.items()}
 _MODULES = [getattr(torch.nn.modules, name) for name in GATED]
 _PYTORCHS = {name: getattr(functional, name) for name in _CALLS}
 _SWITCHES = {"linear": gemm_switches} | dict.fromkeys(GATED["conv"], conv_switches)
@@ -152,8 +153,7 @@ class Gates:
             tensors = [each for each in arguments if isinstance(each, Tensor)]
             if not (are_plain(map(type, arguments)) and all(map(is_plain, tensors))):
                 return None
-            varying = BatchNorm.varying if name == "batch_norm" else None
-            layer = Layer(arguments, state, varying)
+            layer = Layer(arguments, state, _KINDS[name].varying)
             if not layer.matches(arguments):  # as with one tensor in two places
                 return None
             if all(each.device.type == self.device for each in tensors) and _is_dispatched_as_usual(layer.trains):
@@ -168,8 +168,7 @@ class Gates:
         return layer
 
     def _cast_to(self, name: str, narrow: torch.dtype | None) -> torch.dtype | None:
-        call: Any = getattr(_CALLS[name], "func", _CALLS[name])
-        policy = call.autocast
+        policy = _KINDS[name].autocast
         if narrow is None or policy == "narrow":
             return narrow
         if not C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{self.device.upper()}"):

@@ -1,21 +1,21 @@
 """Attention by plain loops, for the types and sizes that cuDNN refuses."""
 
-import struct
 from collections.abc import Iterable
-from functools import lru_cache
+from typing import Any
 
 from pretune.backends.cuda.compiler import Compiler
 from pretune.backends.interface import Code, Compiling, Executable, Library
-from pretune.backends.kernels.source import assemble
 from pretune.backends.passes import Passes
-from pretune.backends.program import Kernel, Pointer, ProgramSource, Scalar, program_key
-from pretune.schema.attention import MASKS, Attention
+from pretune.backends.program import Pointer, ProgramSource, program_key
+from pretune.backends.triton.source import Buffer, power_of_two, triton_kernel
+from pretune.ops.attention.kernels.staging import broadcast_strides
+from pretune.schema.attention import Attention
 from pretune.schema.plan import AttentionLoopPlan, Plan
 from pretune.schema.record import Policy
-from pretune.schema.tensor import ceil_div
+from pretune.schema.tensor import Operand, ceil_div
 
-_TENSORS = ("q", "k", "v", "mask", "dy", "y", "dq", "dk", "dv")  # as the kernel orders them
-_THREADS = 64
+_ROLES = {"given": ("q", "k", "v", "mask", "seed"), "made": ("y", "stats", "dy")}
+_WARPS = 8
 _MOST_LISTED_FLOPS = 5e9  # a larger problem takes it too long for it to be tried beside cuDNN
 
 
@@ -30,7 +30,7 @@ class AttentionLoop(Library[Attention]):
         return [AttentionLoopPlan()] if problem.flops < _MOST_LISTED_FLOPS else []
 
     def precompile(self, problem: Attention, plan: AttentionLoopPlan) -> Compiling:
-        return self._compiler.precompile(sources(problem)[0])
+        return [future for source in sources(problem) for future in self._compiler.precompile(source)]
 
     def build(self, problem: Attention, plan: AttentionLoopPlan, code: Code) -> Executable:
         def built(number: int, source: ProgramSource) -> Executable:
@@ -41,28 +41,31 @@ class AttentionLoop(Library[Attention]):
 
 def sources(problem: Attention) -> list[ProgramSource]:
     """For each pass."""
-    operands, dropout = {operand.name: operand for operand in problem.operands()}, problem.dropout or 0.0
-    sizes = [problem.batch, problem.heads, problem.key_heads, problem.q_len, problem.keys, problem.causal]
-    sizes += [MASKS.index(problem.mask), problem.training]
-    for operand in (operands.get(name, operands["q"]) for name in _TENSORS):
-        sizes += [stride * (extent > 1) for extent, stride in zip(operand.shape[:3], operand.strides, strict=False)]
-    scalar = Scalar(struct.pack(f"2d{len(sizes)}q", problem.factor, dropout, *sizes))
-    text = _source(problem.dtype, problem.head_dim, problem.value_dim or problem.head_dim)
-    rows, keys = problem.batch * problem.heads * problem.q_len, problem.batch * problem.key_heads * problem.keys
+    sizes = problem.head_dim, problem.value_dim or problem.head_dim
+    tile = 16 if problem.dtype == "f64" else 32
+    chunk = max(16, min(2 * tile, power_of_two(max(sizes))))
+    shared = {
+        "sizes": (problem.heads, problem.key_heads, problem.q_len, problem.keys),
+        "FORM": [*sizes, problem.factor, problem.dropout or 0.0, problem.causal],
+        "TILE": tile,
+        "CHUNK": chunk,
+        "WIDE": True,
+    }
+    queries, keys = problem.heads * ceil_div(problem.q_len, tile), problem.key_heads * ceil_div(problem.keys, tile)
+    launches = ([("", queries, sizes[1])], [("_dq", queries, sizes[0]), ("_dkv", keys, max(sizes))])
     programs = []
-    for taken, entries in zip(problem.passes(), ({"y": rows}, {"dq": rows, "dkv": keys}), strict=False):
-        places = {operand.name: place for place, operand in enumerate(taken)}
-        pointers = [Pointer(places.get(name)) for name in (*_TENSORS, "stats", "seed")]
-        kernels = (
-            Kernel(text, f"pretune_attention_{entry}", (*pointers, scalar), ceil_div(threads, _THREADS), _THREADS)
-            for entry, threads in entries.items()
-        )
+    for operands, entries in zip(problem.passes(), launches, strict=False):
+        named = {each.name: _passed(place, each) for place, each in enumerate(operands)}
+        given = shared | named | {role: tuple(map(named.get, names)) for role, names in _ROLES.items()}
+        kernels = []
+        for suffix, tiles, size in entries:
+            given["CHUNKS"] = chunks = ceil_div(size, chunk)
+            count = problem.batch * tiles * chunks
+            kernels.append(triton_kernel(__package__, f"attention_loop{suffix}", count, _WARPS, given))
         programs.append(ProgramSource(tuple(kernels)))
     return programs
 
 
-@lru_cache(maxsize=64)
-def _source(dtype: str, head_dim: int, value_dim: int) -> str:
-    real = "double" if dtype == "f64" else "float"
-    definitions = {"ELEMENT": dtype, "REAL": real, "SIZE": head_dim, "VALUE_SIZE": value_dim, "BLOCK": _THREADS}
-    return assemble(__package__, "attention_loop", definitions, largest=0)
+def _passed(place: int, operand: Operand) -> Any:
+    buffer = Buffer(Pointer(place), operand.dtype, 1)
+    return buffer if operand.name in ("stats", "seed") else (buffer, *broadcast_strides(operand))

@@ -4,11 +4,11 @@ A plan with a capacity is compiled once, so nothing that it is told may follow t
 tables of offsets. Where heads lie outside tokens, their stride does follow, and each counts as a sequence of its own.
 """
 
-import struct
-from functools import lru_cache
+from typing import Any
 
-from pretune.backends.kernels.source import assemble, blocks_for
-from pretune.backends.program import Argument, Kernel, Pointer, ProgramSource, Scalar
+from pretune.backends.kernels.source import blocks_for
+from pretune.backends.program import THREADS, Pointer, ProgramSource
+from pretune.backends.triton.source import Buffer, triton_kernel
 from pretune.schema.attention import Attention
 from pretune.schema.errors import PlanError
 from pretune.schema.tensor import Operand, Shape, packed_strides, round_up
@@ -54,12 +54,12 @@ class Staging:
         backward = any(each.name == "dy" for each in operands)
         mask, stats = (self.staged.get(name) for name in ("mask", "stats"))
         threads = max(self.sequences + 1, mask.size // _PACK if mask else 0, stats.size if stats and backward else 0)
-        return self._program("pretune_attention_stage", operands, threads, backward) if self.staged else None
+        return self._program("attention_stage", operands, threads, backward) if self.staged else None
 
     def after(self, operands: tuple[Operand, ...]) -> ProgramSource | None:
         if "stats" not in self.staged or any(each.name == "dy" for each in operands):
             return None
-        return self._program("pretune_attention_unstage", operands, self.operands["stats"].size, False)
+        return self._program("attention_unstage", operands, self.operands["stats"].size, True)
 
     def _staged(self) -> list[Operand]:
         problem, axes, staged = self.problem, self.problem.mask_axes, []
@@ -77,30 +77,35 @@ class Staging:
             add("stats", "f32", self.sequences, self.heads, self.q_len, 1)
         return staged
 
-    def _program(self, entry: str, operands: tuple[Operand, ...], threads: int, backward: bool) -> ProgramSource:
-        problem, places = self.problem, {each.name: place for place, each in enumerate(operands)}
-        given, staged = self.operands.get("mask"), self.staged.get("mask")
-        sizes = [problem.batch, problem.q_len, problem.keys, self.fold, self.sequences, self.heads, self.q_len]
-        sizes += [self.starts.get("kv_lengths", 0) // 4, backward and "stats" in self.staged]
-        sizes += [*staged.shape, *_broadcast(given)] if given and staged else [0] * 7
-        for name in RAGGED:
-            operand = self.operands.get(name, self.operands["q"])
-            sizes += [operand.shape[1], *operand.strides[:2]]
-        arguments: tuple[Argument, ...] = (
-            *(Pointer(places.get(name)) for name in ("mask", "stats")),
-            *(Pointer(None, self.starts.get(name, 0)) for name in ("q_lengths", "mask", "stats")),
-            Scalar(struct.pack(f"{len(sizes)}q", *sizes)),
-        )
-        if threads >= 2**32:
+    def _program(self, entry: str, operands: tuple[Operand, ...], threads: int, with_stats: bool) -> ProgramSource:
+        if threads >= 2**31:
             raise PlanError("the mask is too large to be staged")
-        source = _source(problem.dtype, problem.mask == "bool")
-        return ProgramSource((Kernel(source, entry, arguments, blocks_for(threads)),))
+        problem, mask, staged = self.problem, self.operands.get("mask"), self.staged
+        users = {it.name: Buffer(Pointer(place), it.dtype, 1) for place, it in enumerate(operands) if it.name in staged}
+        ours = {name: Buffer(Pointer(None, self.starts[name]), it.dtype) for name, it in staged.items()}
+        tensors = (self.operands.get(name, self.operands["q"]) for name in RAGGED)
+        given: dict[str, Any] = {name: getattr(problem, name) for name in ("batch", "q_len", "keys")} | {
+            "fold": self.fold,
+            "sequences": self.sequences,
+            "heads": self.heads,
+            "q_capacity": self.q_len,
+            "stats": users.get("stats") if with_stats else None,
+            "padded": ours.get("stats"),
+            "LANES": THREADS,
+            "PACK": _PACK,
+            "WIDE": True,
+        }
+        if self.ragged:
+            given["tables"] = ours["q_lengths"]._replace(dtype="i32")
+            given["table_pitch"] = self.starts["kv_lengths"] // 4
+            given["tensors"] = tuple((each.shape[1], *each.strides[:2]) for each in tensors)
+        if mask and "mask" in staged:
+            *outer, keys = staged["mask"].shape
+            given |= {"mask": users["mask"], "bias": ours["mask"], "mask_strides": broadcast_strides(mask)}
+            given["bias_shape"] = *outer, keys // _PACK
+        return ProgramSource((triton_kernel(__package__, entry, blocks_for(threads), THREADS // 32, given),))
 
 
-def _broadcast(mask: Operand) -> Shape:
-    return tuple(stride * (extent > 1) for extent, stride in zip(mask.shape[:3], mask.strides, strict=False))
-
-
-@lru_cache
-def _source(dtype: str, boolean: bool) -> str:
-    return assemble(__package__, "attention_staging", {"ELEMENT": dtype, "BOOLEAN": boolean}, largest=0)
+def broadcast_strides(operand: Operand) -> Shape:
+    """Of batch, head and token."""
+    return tuple(stride * (extent > 1) for extent, stride in zip(operand.shape[:3], operand.strides, strict=False))

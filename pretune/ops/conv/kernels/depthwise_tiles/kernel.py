@@ -9,8 +9,7 @@ so none is idle whatever the number of channels. A program's warps have the same
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import coordinates, load, program
-from pretune.ops.conv.kernels.direct.kernel import columns_of, joined, picked
+from pretune.backends.triton.tiles import columns_of, coordinates, joined, load, picked, program
 
 
 @triton.jit

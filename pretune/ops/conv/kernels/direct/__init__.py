@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from pretune.backends.kernels.library import OwnKernel
 from pretune.backends.kernels.occupancy import parts_of_a_slice
-from pretune.backends.program import Kernel, ProgramSource
+from pretune.backends.program import ProgramSource
 from pretune.backends.triton.planes import THREADS, WARPS, per_axis
 from pretune.backends.triton.source import arguments_of, power_of_two, scratch, triton_kernel
 from pretune.ops.conv.kernels.direct.tiling import axes_of, one_load_wide, terms_of, tiled
+from pretune.ops.conv.kernels.ending import partial_sums, summed_after
 from pretune.ops.conv.kernels.geometry import window
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
@@ -97,7 +98,7 @@ def source(problem: Conv, config: Config) -> ProgramSource:
         parts = parts_of_a_slice(ceil_div(tiles, lanes // together), slices, _PROGRAMS_PER_SM // config.lanes)
         given |= {"partial": scratch(), "parts": parts, "BLOCKS": together}
         first = triton_kernel(__package__, "direct_filter", slices * parts, WARPS, given)
-        return then_summed(first, given, parts, size)
+        return summed_after(problem, first, partial_sums(problem, parts))
     before = []
     if given["LAST"] and blocks > 4:  # neighbouring lanes have other filters, whose weights should be neighbours too
         moving = given | {"transposed": scratch(), "ROWS": problem.weight[0], "SIZE": size}
@@ -108,13 +109,6 @@ def source(problem: Conv, config: Config) -> ProgramSource:
         given["W_STRIDES"] = group, made * (given["MADE"] > 1), read, tap
     kernel = triton_kernel(__package__, "direct", ceil_div(tiles * blocks, lanes), WARPS, given)
     return ProgramSource((*before, kernel), 4 * size * len(before))
-
-
-def then_summed(first: Kernel, given: dict[str, Any], parts: int, size: int) -> ProgramSource:
-    """After a kernel that leaves so many partial sums of a filter gradient in the workspace."""
-    summing = given | {"parts": parts, "SIZE": size, "LANES": 8}
-    second = triton_kernel(__package__, "direct_sum", ceil_div(size, 8), WARPS, summing)
-    return ProgramSource((first, second), 4 * parts * size)
 
 
 def _weight_strides(problem: Conv) -> Shape:

@@ -14,41 +14,7 @@ names an element of the window, or has -1. LAYERS of a filter along the depth ar
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import coordinates, load, program
-
-
-@triton.jit
-def columns_of(values: tl.tensor) -> tl.tuple:
-    parts = (values,)
-    for level in tl.static_range(16):
-        if values.shape[1] >> level > 1:
-            even, odd = (), ()
-            for at in tl.static_range(len(parts)):
-                pair = tl.split(tl.reshape(parts[at], (values.shape[0], values.shape[1] >> level + 1, 2)))
-                even += (pair[0],)
-                odd += (pair[1],)
-            parts = even + odd
-    return [tl.reshape(part, (values.shape[0],)) for part in parts]
-
-
-@triton.jit
-def joined(columns: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
-    """COUNT is a power of two, and may be more than there are."""
-    for level in tl.static_range(1, 16):
-        if COUNT >> level > 0:
-            pairs = ()
-            for at in tl.static_range(COUNT >> level):
-                pairs += (tl.join(columns[at], columns[(at + (COUNT >> level)) % len(columns)]),)
-            columns = pairs
-    return tl.reshape(columns[0], (columns[0].shape[0], COUNT))
-
-
-@triton.jit
-def picked(which: tl.tensor, AT: tl.constexpr) -> tl.tensor:
-    at = tl.full(which.shape, AT[0], tl.int32)
-    for each in tl.static_range(1, len(AT)):
-        at = tl.where(which == each, AT[each], at)
-    return at[None, :]
+from pretune.backends.triton.tiles import columns_of, coordinates, joined, load, picked, program
 
 
 @triton.jit
@@ -196,15 +162,6 @@ def direct_filter(
     offset = part * GROUPS * W_STRIDES[0] + (block * FILTERS + weight // TAPS) * W_STRIDES[1]
     offset += read * W_STRIDES[2] + (layer * TAPS + weight % TAPS) * W_STRIDES[3]
     tl.store(partial + offset, total, (block >= piece * BLOCKS) & (weight < FILTERS * TAPS))
-
-
-@triton.jit
-def direct_sum(partial: tl.tensor, w: tl.tensor, parts: int, SIZE: tl.constexpr, LANES: tl.constexpr) -> None:
-    element, total = tl.program_id(0) * LANES + tl.arange(0, LANES), tl.zeros((128, LANES), tl.float32)
-    for start in range(0, parts, 128):
-        part = start + tl.arange(0, 128)[:, None]
-        total += load(partial + part * SIZE + element[None, :], (part < parts) & (element[None, :] < SIZE))
-    tl.store(w + element, tl.sum(total, 0), element < SIZE)
 
 
 @triton.jit

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pretune.backends.kernels.finish import real_type
-from pretune.backends.kernels.source import assemble
+from pretune.backends.kernels.source import assemble, real_type
 from pretune.backends.program import Argument, Kernel, pointers
 from pretune.ops.conv import cpu
 from pretune.ops.conv.kernels.ending import epilogue

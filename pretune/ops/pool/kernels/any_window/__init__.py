@@ -21,7 +21,7 @@ class Config(NamedTuple):
 
 def configs(problem: Pool) -> list[Config]:
     window = prod(problem.taps)
-    if not (problem.size or window >= _LARGE) or prod(problem.input[2:]) >= MOST_IN_32_BITS:
+    if not (problem.size or window >= _LARGE):
         return []
     if problem.direction == "backward":
         return [Config(*each, 1) for each in ((2048, 16), (1024, 8), (4096, 32), (4096, 16), (1024, 32), (1024, 2))]
@@ -86,4 +86,14 @@ def _readers(problem: Pool) -> tuple[int, ...]:
     return tuple(map(min, map(ceil_div, problem.window, problem.stride), problem.output[2:]))
 
 
+class NoChoice(NamedTuple):
+    """One tile serves all problems."""
+
+
+def _loop_configs(problem: Pool) -> list[NoChoice]:
+    return [] if problem.size else [NoChoice()]
+
+
 KERNEL = OwnKernel("pool_any_window", configs, source, is_default=True)
+# It takes small windows too, and is the witness of the kernel that unrolls them.
+LOOP = OwnKernel("pool_loop", _loop_configs, lambda problem, _: source(problem, Config(1024, 8, 1)), is_default=True)

@@ -9,8 +9,6 @@ import triton.language as tl
 
 from pretune.backends.triton.tiles import coordinates, flat, load, offsets, sources, store, tile
 
-_NONE = tl.constexpr(2**31 - 1)  # after every index
-
 
 @triton.jit
 def _window(
@@ -59,7 +57,7 @@ def pool_windows(
     real: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     nothing: tl.constexpr = 0.0 if indices is None else -float("inf")
     held = tl.full((LANES, TILE_P, TILE_C), nothing, real)
-    where = tl.zeros(held.shape, tl.int32) + flat(0, first_d, first_h, first_w, sizes).to(tl.int32)
+    where = tl.zeros(held.shape, position.dtype) + flat(0, first_d, first_h, first_w, sizes)
     plane, taps = source_depth * source_height * source_width, taps_d * taps_h * taps_w
     for start in range(0, taps, LANES * UNROLL):
         for turn in tl.static_range(UNROLL):
@@ -75,14 +73,14 @@ def pool_windows(
                 held += values
             else:
                 wins = (values > held) | (values != values)
-                held, where = tl.where(wins, values, held), tl.where(wins, pixel.to(tl.int32), where)
+                held, where = tl.where(wins, values, held), tl.where(wins, pixel, where)
     to = offsets(channel, position, channels, positions, LAST)
     if indices is None:
         tl.store(y + to, tl.sum(held, 0, keep_dims=True) / (count_d * count_h * count_w), inside)
     else:
         last_nan = tl.max(tl.where(held != held, where, -1), 0, keep_dims=True)
         best = tl.max(tl.where(held != held, -float("inf"), held), 0, keep_dims=True)
-        first_best = tl.min(tl.where(held == best, where, _NONE), 0, keep_dims=True)
+        first_best = tl.min(tl.where(held == best, where, plane), 0, keep_dims=True)
         tl.store(y + to, tl.where(last_nan < 0, best, float("nan")), inside)
         if indices.to(tl.int64) != 0:
             tl.store(indices + to, tl.where(last_nan < 0, first_best, last_nan), inside)
@@ -119,6 +117,6 @@ def pool_gradient(
             else:
                 chosen = tl.load(sources(indices, channel, channels, source_positions, LAST)[0] + at, mask, -1)
                 total += tl.where(
-                    chosen.to(tl.int32) == flat(0, d, h, w, (depth, height, width)), load(planes + at, mask), 0
+                    chosen.to(position.dtype) == flat(0, d, h, w, (depth, height, width)), load(planes + at, mask), 0
                 )
     store(x, total, channel, position, channels, positions, LAST)

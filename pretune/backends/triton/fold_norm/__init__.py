@@ -1,15 +1,16 @@
 """The kernel that folds evaluation-mode batch norms into convolutions' filters and biases. Sizes are arguments."""
 
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from pretune.backends.kernels.source import assemble, blocks_for, widest
+from pretune.backends.kernels.source import widest
 from pretune.backends.numpy.steps import flat_view
-from pretune.backends.program import Argument, Kernel, Pointer, Scalar
+from pretune.backends.program import THREADS, Kernel, Pointer
+from pretune.backends.triton.source import Buffer, triton_kernel
 from pretune.schema.dtypes import itemsize
+from pretune.schema.tensor import ceil_div
 
 MOST_LAYERS = 40  # whose arguments fit the 4 KiB of one launch
 _DEFAULTS = {"bias": 0, "mean": 0, "variance": 1, "gamma": 1, "beta": 0}
@@ -37,17 +38,16 @@ class FoldNorms(NamedTuple):
         return _BUFFERS * len(self.layers)
 
     def kernel(self) -> Kernel:
-        arguments, calls, blocks = list[Argument](), [], 0
-        for number, layer in enumerate(self.layers):
-            width = widest(16 // itemsize(layer.dtype), layer.filter_size) if layer.filter_size else 0
-            per_filter = layer.filter_size // width if width else 1
-            first, blocks = blocks, blocks + blocks_for(threads := layer.filters * per_filter)
-            arguments.append(Scalar(struct.pack("4If", first, blocks, threads, per_filter, layer.eps)))
-            arguments += (Pointer(number * len(_BUFFERS) + place) for place in range(len(_BUFFERS)))
-            calls.append(f"FOLD({number}, {layer.dtype}, {width}, {', '.join(it or 'Absent' for it in layer.vectors)})")
-        parameters = ", ".join(f"OF({number})" for number in range(len(calls)))
-        source = assemble(__package__, "fold_norm", {"PARAMETERS": parameters, "LAYERS": " ".join(calls)}, largest=0)
-        return Kernel(source, "pretune_fold_norm", tuple(arguments), blocks)
+        starts, sizes, widths, dtypes = [0], [], [], list[str | None]()
+        for dtype, filters, filter_size, vectors, eps in self.layers:
+            weights, size = dtype if filter_size else None, filter_size or 1
+            widths.append(widest(16 // itemsize(dtype), size))
+            starts.append(starts[-1] + ceil_div(filters * size, widths[-1] * THREADS))
+            sizes.append((filters, size, float(eps)))
+            dtypes += weights, *vectors, weights, dtype
+        buffers = tuple(dtype and Buffer(Pointer(place), dtype, 1) for place, dtype in enumerate(dtypes))
+        given = {"starts": tuple(starts), "sizes": tuple(sizes), "buffers": buffers, "WIDTHS": widths, "WIDE": False}
+        return triton_kernel(__package__, "fold_norms", starts[-1], THREADS // 32, given | {"LANES": THREADS})
 
     def on_host(self, pointers: Sequence[int]) -> None:
         for number, (dtype, filters, filter_size, dtypes, eps) in enumerate(self.layers):

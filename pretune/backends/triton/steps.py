@@ -2,11 +2,12 @@
 
 from functools import lru_cache
 
-from pretune.backends.kernels.copy import copy_kernel
-from pretune.backends.kernels.finish import finish_kernel, sum_kernel
-from pretune.backends.kernels.pieces import pieces_kernel
-from pretune.backends.program import Kernel, ProgramSource
+from pretune.backends.program import Kernel, Pointer, ProgramSource
 from pretune.backends.steps import Copy, Finish, KernelStep, Split, Sum
+from pretune.backends.triton.copy import copy_kernel
+from pretune.backends.triton.finish import finish_kernel
+from pretune.backends.triton.pieces import pieces_kernel
+from pretune.backends.triton.sum import sum_kernel
 
 
 @lru_cache(maxsize=256)
@@ -21,7 +22,7 @@ def _kernel_for(step: KernelStep) -> Kernel:
         case Finish():
             return finish_kernel(step)
         case Sum():
-            return sum_kernel(step)
+            return sum_kernel(step, Pointer(0), Pointer(1))
         case Split():
             return pieces_kernel(step)
     return step.kernel()
