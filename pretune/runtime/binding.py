@@ -1,6 +1,7 @@
 """Bind a caller's arrays to a problem's operands, copying those that cannot be used where they lie."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,7 +119,7 @@ def launch(
         if operand.role == "inout" and operand.name != binding.problem.result.name:  # running statistics
             kept.append((used, memory.new(operand, temporary=True)))
             memory.copy(kept[-1][1], used)
-        pointers.append(memory.address(used))
+        pointers.append(given[operand.name][0] if used is arrays.get(operand.name) else memory.address(used))
     alignment = pointer_alignment(*pointers)
     problem = binding.problem if alignment == 16 else replace(binding.problem, alignment=alignment)
     policy = replace(policy, capturable=True) if memory.capturing else policy
@@ -136,14 +137,21 @@ def _copy_each(memory: HostMemory, pairs: Iterable[tuple[Any, Any]]) -> None:
 def _unusable(operand: Operand, given: Mapping[str, tuple[int, Any]]) -> bool:
     """Whether it is off its elements' alignment, or is an output that shares memory with another operand."""
     start, array = given[operand.name]
-    if start % array.itemsize:
-        return True
-    for name, (address, other) in given.items() if operand.role != "in" else ():
-        reaches = [(extent - 1) * step for extent, step in zip(other.shape, other.strides, strict=True)]
-        low, high = (address + sum(pick(0, reach) for reach in reaches) for pick in (min, max))
-        if name != operand.name and low < start + operand.nbytes and start < high + other.itemsize:
+    if start % array.itemsize or operand.role == "in":
+        return bool(start % array.itemsize)
+    end = start + _reach(array.shape, array.strides)[1] + array.itemsize
+    for name, (address, other) in given.items():
+        low, high = _reach(other.shape, other.strides)
+        if name != operand.name and address + low < end and start < address + high + other.itemsize:
             return True
     return False
+
+
+@lru_cache(maxsize=4096)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """From an array's address to its lowest element and its highest, in bytes."""
+    reaches = [(extent - 1) * step for extent, step in zip(shape, strides, strict=True)]
+    return sum(min(0, each) for each in reaches), sum(max(0, each) for each in reaches)
 
 
 def _argument(operand: Operand, problem: Problem) -> str:

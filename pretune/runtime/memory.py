@@ -1,7 +1,7 @@
 """What differs between NumPy's arrays and CuPy's: where they are, and how to get memory and a stream for a call."""
 
 import sys
-from contextlib import ExitStack
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,24 @@ def device_of(name: str, array: Any) -> Device:
     raise BadInput(f"{name} must be a CuPy or NumPy array, not {type(array).__module__}.{type(array).__name__}")
 
 
-class HostMemory(ExitStack):
-    """One call's temporaries, which go when it is left."""
+@lru_cache(maxsize=4096)
+def _layout(operand: Operand) -> tuple[int, Any, list[int]]:
+    """Its bytes, dtype and strides in bytes."""
+    dtype = numpy_dtype(operand.dtype)
+    return operand.nbytes, dtype, [step * dtype.itemsize for step in operand.strides]
+
+
+class HostMemory:
+    """One call's temporaries, which go when it is closed."""
 
     stream = 0
     capturing = False
+
+    def __init__(self) -> None:
+        self._held: list[Any] = []
+
+    def close(self) -> None:
+        self._held.clear()
 
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
@@ -34,9 +47,9 @@ class HostMemory(ExitStack):
         return start + -start % 256
 
     def new(self, operand: Operand, *, temporary: bool = False) -> Any:
-        dtype, memory = numpy_dtype(operand.dtype), np.empty(operand.nbytes, np.uint8)
-        self.callback(id, memory)  # holds it until the call ends
-        return np.ndarray(operand.shape, dtype, memory, strides=[step * dtype.itemsize for step in operand.strides])
+        nbytes, dtype, strides = _layout(operand)
+        self._held.append(memory := np.empty(nbytes, np.uint8))
+        return np.ndarray(operand.shape, dtype, memory, strides=strides)
 
     def copy(self, target: Any, source: Any) -> None:
         bits = f"u{source.itemsize}"  # so that no library needs to know bf16 or FP8
@@ -45,34 +58,45 @@ class HostMemory(ExitStack):
 
 class GpuMemory(HostMemory):
     def __init__(self, device: int) -> None:
-        import cupy
-
-        from pretune.backends.cuda import driver
-
-        super().__init__()
-        self._cupy, self._driver, self._device = cupy, driver, device
-        self.enter_context(cupy.cuda.Device(device))
+        cupy, driver = self._cupy, self._driver = _gpu_modules()
+        self._held, self._in_graph, self._device = [], list[Any](), device
+        self._device_before = cupy.cuda.runtime.getDevice()
+        if device != self._device_before:
+            cupy.cuda.runtime.setDevice(device)
         self.stream = cupy.cuda.get_current_stream().ptr
         self.capturing = driver.is_capturing(self.stream)
+
+    def close(self) -> None:
+        self._held.clear()
+        for pointer in self._in_graph:
+            self._driver.cu.cuMemFreeAsync(pointer, self.stream)
+        if self._device != self._device_before:
+            self._cupy.cuda.runtime.setDevice(self._device_before)
 
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
     def workspace(self, nbytes: int) -> int:
         if not self.capturing:
-            memory = self._cupy.cuda.alloc(nbytes)  # the pool reuses it only on this stream, and so after the launch
-            self.callback(id, memory)
+            self._held.append(memory := self._cupy.cuda.alloc(nbytes))  # the pool reuses it only on this stream
             return int(memory.ptr)
         # The pool would hand its memory out again while the graph still used it. This belongs to the graph.
-        pointer = self._driver.call(self._driver.cu.cuMemAllocAsync(nbytes, self.stream))
-        self.callback(self._driver.cu.cuMemFreeAsync, pointer, self.stream)
+        self._in_graph.append(pointer := self._driver.call(self._driver.cu.cuMemAllocAsync(nbytes, self.stream)))
         return int(pointer)
 
     def new(self, operand: Operand, *, temporary: bool = False) -> Any:
-        cuda, dtype = self._cupy.cuda, numpy_dtype(operand.dtype)
+        cuda, (nbytes, dtype, strides) = self._cupy.cuda, _layout(operand)
         if temporary:
-            unowned = cuda.UnownedMemory(self.workspace(operand.nbytes), operand.nbytes, None, self._device)
-            memory = cuda.MemoryPointer(unowned, 0)
+            memory = cuda.MemoryPointer(cuda.UnownedMemory(self.workspace(nbytes), nbytes, None, self._device), 0)
         else:
-            memory = cuda.alloc(operand.nbytes)
-        return self._cupy.ndarray(operand.shape, dtype, memory, [step * dtype.itemsize for step in operand.strides])
+            memory = cuda.alloc(nbytes)
+        return self._cupy.ndarray(operand.shape, dtype, memory, strides)
+
+
+@cache
+def _gpu_modules() -> tuple[Any, Any]:
+    import cupy
+
+    from pretune.backends.cuda import driver
+
+    return cupy, driver

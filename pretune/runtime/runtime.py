@@ -260,11 +260,14 @@ class Runtime:
             raise BadInput(f"the arrays must be on one device, and are on {devices}")
         signature = (
             repr(options),
-            *((name, array.shape, array.strides, array.dtype) for name, array in arrays.items()),
+            *[(name, array.shape, array.strides, array.dtype) for name, array in arrays.items()],
         )
         binding = self._bindings.get(signature) or self._bindings.add(signature, binder(arrays, **options))
-        with HostMemory() if device == "cpu" else GpuMemory(device) as memory:
+        memory = HostMemory() if device == "cpu" else GpuMemory(device)
+        try:
             return launch(self._executor(device), self._policy, binding, arrays, memory, scalars)
+        finally:
+            memory.close()
 
     def _executor(self, device: Device | None) -> Executor:
         if device is None:

@@ -10,7 +10,7 @@ from pretune.schema.tensor import Shape, ceil_div
 
 WARPS = 4
 THREADS = 32 * WARPS
-_TILE, _TILE_WIDTH = 1024, 128
+_TILE, _TILE_WIDTH = 2048, 256
 
 
 class Planes(NamedTuple):

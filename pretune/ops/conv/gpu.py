@@ -14,7 +14,7 @@ from pretune.ops.conv.kernels.depthwise_tiles import KERNEL as TILES
 from pretune.ops.conv.kernels.direct import KERNEL as DIRECT
 from pretune.ops.conv.kernels.halo.filter_gradient import KERNEL as HALO_FILTER
 from pretune.ops.conv.kernels.halo.forward import KERNEL as HALO
-from pretune.ops.conv.kernels.product import KERNEL as PRODUCT
+from pretune.ops.conv.kernels.implicit import KERNEL as IMPLICIT
 from pretune.ops.conv.kernels.thin.filter_gradient import KERNEL as THIN_FILTER
 from pretune.ops.conv.kernels.thin.forward import KERNEL as THIN
 from pretune.schema.plan import (
@@ -34,7 +34,7 @@ KERNELS = (
     THIN_FILTER,
     DIRECT,
     TILES,
-    PRODUCT,
+    IMPLICIT,
 )
 
 

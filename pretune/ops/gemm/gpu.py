@@ -5,14 +5,14 @@ from typing import Any
 
 from pretune.backends.interface import Libraries, Library
 from pretune.backends.kernels.library import OwnKernels
-from pretune.ops.gemm.kernels import product, small
+from pretune.ops.gemm.kernels import small
 from pretune.ops.gemm.kernels.decode import columns, staged
 from pretune.schema.plan import (
     CublasLtPlan,
     KernelPlan,
 )
 
-KERNELS = (columns.KERNEL, staged.KERNEL, small.KERNEL, product.KERNEL)
+KERNELS = (columns.KERNEL, staged.KERNEL, small.KERNEL)
 
 
 def _cublaslt(backend: Any) -> Library[Any]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from pretune.runtime.executor import Executor
 from pretune.schema.errors import BadInput
+from pretune.schema.plan import CublasLtPlan, CudnnPlan, KernelPlan
 from pretune.schema.problem import Problem
 from pretune.schema.ranges import RangedRecord
 from pretune.schema.record import Policy, Ranked, Record
@@ -25,6 +26,7 @@ from pretune.torch.operators import ADAPTERS, AtenCall
 _USUAL_BUILD_US = 1e6  # PyTorch's, where it compiles and a record does not say
 _LONG_RUN_CALLS = 100_000  # over which a build that is spared at a fixed size is spread
 _RANGE_BUILD_US = 500.0  # the host's time for building a range's plan at one size
+_LIBRARY_PLANS, _LIBRARY_LAUNCH_US = (CudnnPlan, CublasLtPlan), 6.0  # that their launches take more than our kernels'
 _HIDDEN_SHARE = 0.1  # of the GPU's time for a call, which the host is taken to have to spare
 
 
@@ -36,6 +38,7 @@ def toll_us(host_us: float, gpu_us: float) -> float:
 def repays(routes: Sequence["Route"], host_us: float) -> bool:
     """Whether their plans are worth so much more host time for a call of each."""
     planned = [route for route in routes if route.is_planned]
+    host_us -= sum(route.spared_host_us for route in planned)
     pays = sum(route.worth_us for route in planned) > toll_us(host_us, sum(route.baseline_us for route in routes))
     return pays or any(route.must_stay or not route.frugal for route in planned)
 
@@ -55,6 +58,7 @@ class Route:
         self.baseline_us = self.saved_us = 0.0  # of the GPU's time for a call; the saving is that of the built plans
         self.worth_us = 0.0  # the saving of those on offer, with a call's share of any build that is spared
         self.spared_build_us = 0.0  # what PyTorch would spend compiling, once
+        self.spared_host_us = 0.0  # by plans that are cheaper to launch than a library's
         self._reported = (0, 0)
         self._posed = self._checked = False
 
@@ -106,7 +110,7 @@ class Route:
     def resolve(self, executor: Executor, device: str, timeout_s: float | None = None, *, defer: bool = False) -> None:
         """Look the problems up, and build their plans if one of them has beaten PyTorch's own call. With `defer`, a
         size in a range, which may never come again, waits until a site has forgone as much as its build takes."""
-        bound, better, baseline_us, spared_us = self.bound, False, 0.0, 0.0
+        bound, better, baseline_us, spared_us, unlike_libraries = self.bound, False, 0.0, 0.0, 0
         offers: dict[BoundProblem, list[Ranked]] = {}
         for each, found in zip(bound, executor.fetch([each.problem for each in bound], timeout_s), strict=True):
             if not isinstance(found, Record):
@@ -131,7 +135,9 @@ class Route:
                 each.must_stay |= baseline.wrong
                 spared_us += (baseline.build_us or _USUAL_BUILD_US) * baseline.compiled
                 better |= is_worth_serving(plans[0], baseline)
+                unlike_libraries += type(plans[0].plan) is KernelPlan and type(found.heuristic) in _LIBRARY_PLANS
         in_range = all(each.in_range for each in offers)
+        self.spared_host_us = _LIBRARY_LAUNCH_US * unlike_libraries
         self.baseline_us, self.spared_build_us, self.build_at = baseline_us, spared_us, inf
         self.worth_us = better * sum(it.saved_us for it in offers) + spared_us / (1 if in_range else _LONG_RUN_CALLS)
         if better and defer and self.frugal and in_range and not any(each.must_stay for each in offers):

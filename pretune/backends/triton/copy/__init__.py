@@ -17,7 +17,7 @@ from pretune.schema.tensor import ceil_div
 _WORDS = {1: "u8", 2: "i16", 4: "i32", 8: "i64"}
 _SECTOR_BYTES = 32
 _SMALL_LOOP, _ENOUGH_LANES = 16, 1 << 19
-_TILE_BYTES, _TILE_SIDE, _WARPS = 8192, 64, 4
+_TILE_BYTES, _TILE_SIDE, _WARPS = 16384, 64, 8
 
 
 def copy_kernel(copy: Copy) -> Kernel:

@@ -25,11 +25,11 @@ def _read(matrix: tl.tuple, place: tl.tuple, is_line: tl.tensor, inside: tl.tens
 @triton.jit
 def _widened(codes: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     """By way of f16, on GPUs with no FP8 too."""
-    codes = codes.to(tl.int16)
+    codes = codes.to(tl.int8, bitcast=True).to(tl.int16)
     if FP8 == "e5m2":
         values = (codes << 8).to(tl.float16, bitcast=True).to(tl.float32)
     else:
-        values = 256 * (codes >> 7 << 15 | (codes & 127) << 7).to(tl.float16, bitcast=True).to(tl.float32)
+        values = 256 * (codes << 7 & -16385).to(tl.float16, bitcast=True).to(tl.float32)
         values = tl.where(codes & 127 == 127, float("nan"), values)
     return values
 

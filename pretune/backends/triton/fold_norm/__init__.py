@@ -13,6 +13,7 @@ from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import ceil_div
 
 MOST_LAYERS = 40  # whose arguments fit the 4 KiB of one launch
+_LANES = 4 * THREADS  # of a program, which looks for its layer among all
 _DEFAULTS = {"bias": 0, "mean": 0, "variance": 1, "gamma": 1, "beta": 0}
 _BUFFERS = ("w", *_DEFAULTS, "folded_w", "folded_bias")
 
@@ -42,12 +43,12 @@ class FoldNorms(NamedTuple):
         for dtype, filters, filter_size, vectors, eps in self.layers:
             weights, size = dtype if filter_size else None, filter_size or 1
             widths.append(widest(16 // itemsize(dtype), size))
-            starts.append(starts[-1] + ceil_div(filters * size, widths[-1] * THREADS))
+            starts.append(starts[-1] + ceil_div(filters * size, widths[-1] * _LANES))
             sizes.append((filters, size, float(eps)))
             dtypes += weights, *vectors, weights, dtype
         buffers = tuple(dtype and Buffer(Pointer(place), dtype, 1) for place, dtype in enumerate(dtypes))
         given = {"starts": tuple(starts), "sizes": tuple(sizes), "buffers": buffers, "WIDTHS": widths, "WIDE": False}
-        return triton_kernel(__package__, "fold_norms", starts[-1], THREADS // 32, given | {"LANES": THREADS})
+        return triton_kernel(__package__, "fold_norms", starts[-1], THREADS // 32, given | {"LANES": _LANES})
 
     def on_host(self, pointers: Sequence[int]) -> None:
         for number, (dtype, filters, filter_size, dtypes, eps) in enumerate(self.layers):

@@ -1,4 +1,4 @@
-"""The kernel that adds up a bias's gradient, or a filter gradient's partial sums."""
+"""The kernel that adds up a bias's gradient, or the partial sums of another kernel."""
 
 from pretune.backends.kernels.source import widest
 from pretune.backends.program import Kernel, Pointer
@@ -7,27 +7,27 @@ from pretune.backends.triton.source import Buffer, Constant, Multiple, is_wide, 
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import ceil_div
 
-_ROW_BYTES, _TILE_ROWS, _WARPS = 32, 256, 4
+# A tile's rows and columns, and its warps: by the most rows that it is for, and where the rows are neighbours.
+_TILES = {16: (4, 512, 4), 384: (128, 16, 4), 2048: (512, 16, 4), 1 << 63: (1024, 16, 8)}
+_ALONG_ROWS = 1024, 4, 4
 
 
-def sum_kernel(step: Sum, source: Pointer, target: Pointer, alignment: int = 1, *, few_rows: bool = False) -> Kernel:
-    """`alignment` is the source's, in bytes."""
+def sum_kernel(step: Sum, source: Pointer, target: Pointer) -> Kernel:
     (batch, rows, columns), (batch_stride, row_stride, column_stride) = step.source.shape, step.source.strides
-    size = itemsize(step.source.dtype)
-    width = widest(alignment // size, columns, row_stride, batch_stride) if column_stride == 1 else 1
-    tile_r, tile_c = (4, 512) if few_rows else (_TILE_ROWS, max(8, _ROW_BYTES // size))
+    size, is_aligned, is_turned = itemsize(step.source.dtype), source.operand is None, column_stride != 1
+    width = widest(16 // size, batch_stride, *((rows, column_stride) if is_turned else (columns, row_stride)))
+    tile_r, tile_c, warps = _ALONG_ROWS if is_turned else next(it for most, it in _TILES.items() if rows <= most)
     given = {
-        "source": Buffer(source, step.source.dtype, max(alignment, size)),
+        "source": Buffer(source, step.source.dtype, 16 if is_aligned else 1),
         "target": Buffer(target, step.target.dtype, 1),
-        "rows": rows,
-        "columns": Multiple(columns, width),
+        "rows": Multiple(rows, width if is_turned else 1),
+        "columns": Multiple(columns, 1 if is_turned else width),
         "batch_stride": Multiple(batch_stride, width),
-        "row_stride": Constant(1) if row_stride == 1 else Multiple(row_stride, width),
-        "column_stride": Constant(1) if column_stride == 1 else column_stride,
+        "row_stride": Constant(1) if row_stride == 1 else Multiple(row_stride, 1 if is_turned else width),
+        "column_stride": Multiple(column_stride, width) if is_turned else Constant(1),
         "TILE_R": tile_r,
         "TILE_C": tile_c,
+        "ALIGNED": is_aligned,
         "WIDE": is_wide(step.source.span, step.target.span),
     }
-    return triton_kernel(
-        __package__, "column_sums", batch * ceil_div(columns, tile_c), 4 if few_rows else _WARPS, given
-    )
+    return triton_kernel(__package__, "column_sums", batch * ceil_div(columns, tile_c), warps, given)

@@ -17,7 +17,7 @@ def epilogue(problem: Conv) -> dict[str, object]:
 
 
 def partial_sums(problem: Conv, parts: int) -> Operand:
-    """Of a filter gradient, in the workspace."""
+    """Of the result, in the workspace."""
     size = problem.result.size
     return Operand("partial", "f32", (1, parts, size), (0, size, 1))
 
@@ -29,5 +29,5 @@ def then_summed(problem: Conv, kernel: Kernel, partial: Operand) -> ProgramSourc
 
 def summed_after(problem: Conv, kernel: Kernel, partial: Operand) -> ProgramSource:
     size = problem.result.size
-    step = Sum(partial, Operand("w", problem.result.dtype, (1, size), (size, 1)))
-    return ProgramSource((kernel, sum_kernel(step, Pointer(None), Pointer(2), 16)), partial.nbytes)
+    step = Sum(partial, Operand("total", problem.result.dtype, (1, size), (size, 1)))
+    return ProgramSource((kernel, sum_kernel(step, Pointer(None), Pointer(2))), partial.nbytes)
