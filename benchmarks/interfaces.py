@@ -29,7 +29,7 @@ from pretune.torch import control
 from pretune.torch.measure.stopwatch import when_idle
 from tests.support.pytorch import recorded
 
-TURNS, TURN_S, WARM_UP = 15, 0.004, 2200  # the last in calls, within which an override is judged
+TURNS, TURN_S, WARM_UP = 15, 0.004, 5200  # the last in calls, within which an override is judged
 
 
 def calls(runtime, array, device, *, large):

@@ -252,20 +252,20 @@ class Runtime:
         scalars: Iterable[float] = (),
     ) -> dict[str, Any]:
         """The first `needed` arrays may not be None."""
-        given = enumerate(arrays.items())
-        arrays = {name: array for place, (name, array) in given if array is not None or place < needed}
-        devices = {name: device_of(name, array) for name, array in arrays.items()}
+        given, devices, facts = {}, {}, list[Any]((repr(options),))
+        for place, (name, array) in enumerate(arrays.items()):
+            if array is not None or place < needed:
+                given[name], devices[name] = array, device_of(name, array)
+                facts += name, array.shape, array.strides, array.dtype
         device, *others = set(devices.values())
         if others:
             raise BadInput(f"the arrays must be on one device, and are on {devices}")
-        signature = (
-            repr(options),
-            *[(name, array.shape, array.strides, array.dtype) for name, array in arrays.items()],
+        binding = self._bindings.get(signature := tuple(facts)) or self._bindings.add(
+            signature, binder(given, **options)
         )
-        binding = self._bindings.get(signature) or self._bindings.add(signature, binder(arrays, **options))
         memory = HostMemory() if device == "cpu" else GpuMemory(device)
         try:
-            return launch(self._executor(device), self._policy, binding, arrays, memory, scalars)
+            return launch(self._executor(device), self._policy, binding, given, memory, scalars)
         finally:
             memory.close()
 

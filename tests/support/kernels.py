@@ -1,10 +1,12 @@
 """Our own kernels, by their names."""
 
+import random
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
 
 import pytest
+from msgspec.structs import replace
 
 from pretune.ops import planner
 from pretune.schema.errors import ProblemError
@@ -45,6 +47,12 @@ class OwnKernel:
 
         return compile_source(self.source(problem, self.configs(problem)[0]), capability).startswith(b"\x7fELF")
 
+    def has_one_code(self, problem, larger_input):
+        """For both sizes, and it compiles."""
+        need_module("triton")
+        config, larger = self.configs(problem)[0], replace(problem, input=larger_input)
+        return self.source(problem, config) == self.source(larger, config) and self.compiles(problem, (8, 0))
+
     def check(self, problem, *configs):
         """Each is right, repeats bit for bit, and keeps NaN and infinity to the results that depend on them."""
         backend, inputs, result = profiler_on(0).backend, oracle.random_inputs(problem), problem.result.name
@@ -58,12 +66,17 @@ class OwnKernel:
             oracle.check_contained(problem, inputs, lambda given, built=executable: launch(0, problem, built, given))
 
 
-def drawn(configs, draw, rng, most=None):
-    """The first problem that is valid and has a configuration, with any of the `most` likeliest of those."""
-    while True:
-        with suppress(ProblemError):
-            if found := configs(problem := draw(rng)):
-                return problem, rng.choice(found[:most])
+def redrawn(draw):
+    """Makes a function of a seed. It calls `draw(rng, seed)` until that has a valid problem, and gives something."""
+
+    def of_seed(seed):
+        rng = random.Random(seed)
+        while True:
+            with suppress(ProblemError):
+                if found := draw(rng, seed):
+                    return found
+
+    return of_seed
 
 
 WAYS = ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -50,7 +50,8 @@ def compile_triton(text: str, compute_capability: tuple[int, int]) -> bytes:
     constants = {place(path): tuple(it) if isinstance(it, list) else it for path, it in source.constants.items()}
     hints = {place(path): [["tt.divisibility", of]] for path, (_, of) in source.parameters.items() if of > 1}
     target = GPUTarget("cuda", 10 * compute_capability[0] + compute_capability[1], 32)
-    options = {"num_warps": source.warps, "debug": True, "sanitize_overflow": False}  # debug keeps assertions
+    options = {"num_warps": source.warps, "enable_fp_fusion": True, "sanitize_overflow": False}
+    options["debug"] = True  # which keeps assertions
     try:
         compiled = triton.compile(triton.compiler.ASTSource(function, signature, constants, hints), target, options)
     except (triton.TritonError, RuntimeError, OSError) as error:

@@ -76,7 +76,7 @@ class HandBack:
         if self._allowed and (is_due or self._calls >= PERIOD_CALLS):
             self._calls, self._first_weight = 0, self._first_weight if is_due else 0
             for override in self.overrides:
-                if (reason := override.judge()) and (self._new_layers or not override.must_return):
+                if reason := override.judge(may_return=self._new_layers > 0):
                     self._hand_back(override, reason)
 
     def note_new_layer(self) -> None:

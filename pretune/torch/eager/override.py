@@ -18,7 +18,7 @@ OnCall = Callable[[Arguments, bool], None]  # takes a call's arguments, and whet
 
 
 class Override(Site):
-    must_return = False  # at new sizes, which only gates can tell of once it is handed back
+    stake_us = 0.0  # what it may lose while waiting for new sizes, where no gate could call it back for them
 
     def __init__(self, operator: Operator, device: str, on_call: OnCall) -> None:
         self.name, self._on_call = operator.name, on_call
@@ -42,10 +42,11 @@ class Override(Site):
             self.registration.remove()
         self._use(self.registration, on=on)
 
-    def judge(self) -> str | None:
+    def judge(self, *, may_return: bool) -> str | None:
         """Why the operator should be handed back now, if it should."""
         is_warming_up, self._has_news = self._has_news and len(self._met) < MOST_SIGNATURES_AWAITED, False
-        if self.handed_back or not self._met or is_warming_up or self._must_stay or self.balance_us > 0:
+        pays = self.balance_us > (0 if may_return else -self.stake_us)
+        if self.handed_back or not self._met or is_warming_up or self._must_stay or pays:
             return None
         if any(route.is_planned for route in self._met):
             return _TOO_LITTLE
@@ -65,7 +66,7 @@ class Override(Site):
         self.balance_us -= toll_us(_CALL_US, route.baseline_us)
         if served:
             self.balance_us += route.saved_us
-            if route.spared_build_us and (self.must_return or route.bound[0].in_range):  # more sizes will come
+            if route.spared_build_us and route.sizes_vary:
                 self.balance_us, route.spared_build_us = self.balance_us + route.spared_build_us, 0.0
             self._must_stay |= route.must_stay
         is_new = len(self._met) < MOST_SIGNATURES_AWAITED and route not in self._met

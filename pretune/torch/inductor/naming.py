@@ -19,6 +19,7 @@ from pretune.torch.inductor.attention import ATTENTION_OPERATORS
 from pretune.torch.internals import overload
 from pretune.torch.sites.router import warn
 
+_OTHER_WRAPPERS = ("cpp_wrapper", "fx_wrapper")  # than Python's
 _SITES = {kernel: name for name, kernel in sites.KERNELS.items()}
 
 
@@ -48,11 +49,11 @@ def _with_gathering(compiler: Any, graph: Any) -> Callable[[Any], Any]:
     try:
         from torch._inductor import config
 
-        from pretune.torch.inductor.gathering import counting, gather
+        if sites.current and not any(compiler.config.get(name, getattr(config, name)) for name in _OTHER_WRAPPERS):
+            from pretune.torch.inductor.gathering import counting, gather
 
-        is_python = not any(compiler.config.get(name, getattr(config, name)) for name in ("cpp_wrapper", "fx_wrapper"))
-        if sites.current and is_python and (left := gather(graph)):
-            return partial(counting, gradients=left)
+            if left := gather(graph):
+                return partial(counting, gradients=left)
     except Exception as error:  # the graph must still compile
         warn(f"this PyTorch's Dynamo is not as expected ({error})", "No plan runs a compiled resize's gradient")
     return lambda compiled: compiled
@@ -142,7 +143,7 @@ def _with_skips(write: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]
 
 
 def _is_python(graph: Any) -> bool:
-    return not (graph.cpp_wrapper or graph.fx_wrapper or graph.aot_mode)
+    return not (graph.aot_mode or any(getattr(graph, name) for name in _OTHER_WRAPPERS))
 
 
 def _site_name(name: str, call: Any, graph: Any, *more: Any) -> str:

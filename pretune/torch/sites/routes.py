@@ -76,6 +76,11 @@ class Route:
         return self.serving or self.wants_check or self.build_at < inf
 
     @property
+    def sizes_vary(self) -> bool:
+        """Whether more sizes are likely to come: as in a range, and as attention's lengths do."""
+        return self.dispatch is not None or self.bound[0].in_range
+
+    @property
     def must_stay(self) -> bool:
         return self.serving and any(each.must_stay for each in self.bound)
 

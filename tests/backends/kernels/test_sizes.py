@@ -111,7 +111,7 @@ def test_a_few_compilations_serve_all_sizes(problem, maker, chosen):
     assert all(compile_source(source, (9, 0)).startswith(b"\x7fELF") for source in sources[0])
 
 
-@pytest.mark.parametrize(("problem", "maker", "chosen"), REWRITTEN, ids=name_of)
+@pytest.mark.parametrize(("problem", "maker", "chosen"), OWN + REWRITTEN, ids=name_of)
 def test_a_worker_foresees_the_forms_that_a_range_needs(problem, maker, chosen):
     family, rng = next(families(problem)), random.Random(0)
     box = Box.around([resized(problem, rng, 100).sizes(family.places) for _ in range(20)])

@@ -8,10 +8,16 @@ from pretune.backends.triton.tiles import load, program
 
 @triton.jit
 def _sums(
-    source: tl.tensor, first: tl.tensor, real: tl.tensor, rows: int, row_stride: int, TILE_R: tl.constexpr
+    source: tl.tensor,
+    first: tl.tensor,
+    real: tl.tensor,
+    rows: int,
+    row_stride: int,
+    TILE_R: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros((TILE_R, first.shape[0]), tl.float64 if source.dtype.element_ty == tl.float64 else tl.float32)
-    for start in range(0, rows, TILE_R):
+    for start in tl.range(0, rows, TILE_R, num_stages=STAGES):
         row = start + tl.arange(0, TILE_R)[:, None]
         total += load(source + first[None, :] + row * row_stride, (row < rows) & real[None, :])
     return tl.sum(total, 0)
@@ -20,16 +26,17 @@ def _sums(
 @triton.jit
 def column_sums(
     source: tl.tensor, target: tl.tensor, rows: int, columns: int, batch_stride: int, row_stride: int,
-    column_stride: int, TILE_R: tl.constexpr, TILE_C: tl.constexpr, ALIGNED: tl.constexpr, WIDE: tl.constexpr,
+    column_stride: int, TILE_R: tl.constexpr, TILE_C: tl.constexpr, STAGES: tl.constexpr,
+    ALIGNED: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Unless the source is known to be ALIGNED, its address tells whether it can be loaded in vectors."""
     across = tl.cdiv(columns, TILE_C)
     batch, column = program(WIDE) // across, program(WIDE) % across * TILE_C + tl.arange(0, TILE_C)
     first, real, address = batch * batch_stride + column * column_stride, column < columns, source.to(tl.int64)
     if ALIGNED:
-        total = _sums(source, first, real, rows, row_stride, TILE_R)
+        total = _sums(source, first, real, rows, row_stride, TILE_R, STAGES)
     elif address % 16 == 0:
-        total = _sums(tl.multiple_of(address.to(source.dtype), 16), first, real, rows, row_stride, TILE_R)
+        total = _sums(tl.multiple_of(address.to(source.dtype), 16), first, real, rows, row_stride, TILE_R, STAGES)
     else:
-        total = _sums(source, first, real, rows, row_stride, TILE_R // 4)
+        total = _sums(source, first, real, rows, row_stride, TILE_R, 1)
     tl.store(target + batch * columns + column, total, real)

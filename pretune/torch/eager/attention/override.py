@@ -67,7 +67,8 @@ class AttentionOverride(CompositeOverride):
 
     def _add_dispatch(self, known: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Route:
         dispatch = AttentionDispatch(self._lengths, given, named.get("enable_gqa", False), known[-1])
-        self.must_return |= dispatch.visits is not None  # or cuDNN would build a plan for each
+        if dispatch.visits:  # cuDNN would build a plan for each new length
+            self.stake_us = BUILD_US
         if dispatch.run and (shared := self._runs.get(dispatch.run)):
             self.balance_us += BUILD_US
             return self.operator.routes.add(known, shared)

@@ -6,9 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
-from pretune.schema.errors import ProblemError
 from pretune.schema.problem import describe_problem
-from tests.support.kernels import OwnKernel
+from tests.support.kernels import OwnKernel, redrawn
 
 KERNEL = OwnKernel("depthwise_rows", "depthwise_rows_filter")
 
@@ -32,29 +31,25 @@ KINDS = [replace(shape, direction=direction) for shape in SHAPES for direction i
 ]
 
 
-def random_planes(seed):
-    rng = random.Random(seed)
-    while True:
-        rank, fused = rng.choice((1, 2)), rng.random() < 0.3
-        sizes, taps = ((7, 40, 64, 257, 600), (1, 2, 4, 31, 70)) if rank == 1 else ((1, 7, 14, 16, 33), (1, 2, 3, 5, 9))
-        try:
-            return planes(
-                rng.choice(("f16", "bf16", "f32")),
-                rng.choices(sizes, k=rank),
-                rng.choices(taps, k=rank),
-                rng.randint(1, 5),
-                rng.choice((1, 2, 5)),
-                direction=rng.choice(DIRECTIONS),
-                stride=rng.choices((1, 1, 2, 3), k=rank),
-                dilation=rng.choices((1, 1, 1, 2, 12), k=rank),
-                padding=rng.choices((0, 1, 2, 11, (3, 0), (0, 1)), k=rank),
-                alignment=rng.choice((16, 16, 8, 4, 2)),
-                bias=fused,
-                activation=rng.choice(ACTIVATIONS) if fused else "identity",
-                residual=rng.choice((None, "before_activation", "after_activation")) if fused else None,
-            )
-        except ProblemError:
-            continue
+@redrawn
+def random_planes(rng, seed):
+    rank, fused = rng.choice((1, 2)), rng.random() < 0.3
+    sizes, taps = ((7, 40, 64, 257, 600), (1, 2, 4, 31, 70)) if rank == 1 else ((1, 7, 14, 16, 33), (1, 2, 3, 5, 9))
+    return planes(
+        rng.choice(("f16", "bf16", "f32")),
+        rng.choices(sizes, k=rank),
+        rng.choices(taps, k=rank),
+        rng.randint(1, 5),
+        rng.choice((1, 2, 5)),
+        direction=rng.choice(DIRECTIONS),
+        stride=rng.choices((1, 1, 2, 3), k=rank),
+        dilation=rng.choices((1, 1, 1, 2, 12), k=rank),
+        padding=rng.choices((0, 1, 2, 11, (3, 0), (0, 1)), k=rank),
+        alignment=rng.choice((16, 16, 8, 4, 2)),
+        bias=fused,
+        activation=rng.choice(ACTIVATIONS) if fused else "identity",
+        residual=rng.choice((None, "before_activation", "after_activation")) if fused else None,
+    )
 
 
 @pytest.mark.gpu

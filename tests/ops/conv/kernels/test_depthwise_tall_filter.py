@@ -6,9 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.schema.conv import Conv
-from pretune.schema.errors import ProblemError
 from pretune.schema.problem import describe_problem
-from tests.support.kernels import OwnKernel
+from tests.support.kernels import OwnKernel, redrawn
 
 KERNEL = OwnKernel("depthwise_tall_filter")
 
@@ -21,25 +20,20 @@ def gradient(dtype, batch, channels, size, taps, **fields):
 CONVNEXT = gradient("bf16", 24, 96, (28, 28), (7, 7), padding=3)
 
 
-def random_gradient(seed):
-    rng = random.Random(seed)
-    while True:
-        try:
-            problem = gradient(
-                rng.choice(("f16", "bf16", "f32")),
-                rng.choice((1, 3, 40)),
-                rng.choice((3, 16, 70, 136)),
-                rng.choices((5, 14, 16, 33), k=2),
-                (rng.choice((4, 5, 7, 13, 31)), rng.choice((1, 5, 7, 13))),
-                stride=rng.choices((1, 1, 2, 3), k=2),
-                dilation=rng.choices((1, 1, 1, 2), k=2),
-                padding=rng.choices((0, 3, 15, (3, 0), (0, 1)), k=2),
-                alignment=rng.choice((16, 16, 8, 4, 2)),
-            )
-        except ProblemError:
-            continue
-        if problem.flops < 1e8:
-            return problem
+@redrawn
+def random_gradient(rng, seed):
+    problem = gradient(
+        rng.choice(("f16", "bf16", "f32")),
+        rng.choice((1, 3, 40)),
+        rng.choice((3, 16, 70, 136)),
+        rng.choices((5, 14, 16, 33), k=2),
+        (rng.choice((4, 5, 7, 13, 31)), rng.choice((1, 5, 7, 13))),
+        stride=rng.choices((1, 1, 2, 3), k=2),
+        dilation=rng.choices((1, 1, 1, 2), k=2),
+        padding=rng.choices((0, 3, 15, (3, 0), (0, 1)), k=2),
+        alignment=rng.choice((16, 16, 8, 4, 2)),
+    )
+    return problem.flops < 1e8 and problem
 
 
 @pytest.mark.gpu

@@ -1,16 +1,12 @@
 """The Triton kernel for depthwise convolutions, channels last: in Triton's interpreter, and compiled on a GPU."""
 
-import random
-
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends.triton import compiler, source
+from pretune.backends.triton import source
 from pretune.ops.conv.kernels.depthwise_tiles import KERNEL
 from pretune.schema.conv import DIRECTIONS, Conv
-from pretune.schema.errors import ProblemError
-from tests.support.kernels import WAYS, check_triton
-from tests.support.programs import need_module
+from tests.support.kernels import WAYS, OwnKernel, check_triton, redrawn
 
 STRIDED = Conv(
     dtype="bf16", input=(3, 24, 9, 11), weight=(24, 1, 3, 3), groups=24, stride=2, padding=1, layout="channels_last"
@@ -18,28 +14,25 @@ STRIDED = Conv(
 on_both = pytest.mark.parametrize("way", WAYS)
 
 
-def random_problem(seed):
-    rng, direction = random.Random(seed), DIRECTIONS[seed % 3]
-    while True:
-        channels, axes = rng.choice((3, 8, 20, 72, 144)), rng.choice((1, 2, 2, 2))
-        try:
-            problem = Conv(
-                dtype=rng.choice(("f16", "bf16", "f32", "tf32")),
-                input=(rng.randint(1, 3), channels, *rng.choices((1, 4, 7, 10), k=axes)),
-                weight=(channels, 1, *rng.choices((1, 2, 3, 3, 5), k=axes)),
-                groups=channels,
-                direction=direction,
-                layout="channels_last",
-                stride=rng.choices((1, 1, 2, 3), k=axes),
-                dilation=rng.choices((1, 1, 2), k=axes),
-                padding=rng.choices((0, 1, 1, 4, (2, 0), (0, 1)), k=axes),
-                alignment=rng.choice((16, 16, 4)),
-                bias=direction != "backward_filter" and rng.random() < 0.5,
-            )
-        except ProblemError:
-            continue
-        if configs := KERNEL.configs(problem):
-            return problem, rng.choice(configs[:60])
+@redrawn
+def random_problem(rng, seed):
+    direction = DIRECTIONS[seed % 3]
+    channels, axes = rng.choice((3, 8, 20, 72, 144)), rng.choice((1, 2, 2, 2))
+    problem = Conv(
+        dtype=rng.choice(("f16", "bf16", "f32", "tf32")),
+        input=(rng.randint(1, 3), channels, *rng.choices((1, 4, 7, 10), k=axes)),
+        weight=(channels, 1, *rng.choices((1, 2, 3, 3, 5), k=axes)),
+        groups=channels,
+        direction=direction,
+        layout="channels_last",
+        stride=rng.choices((1, 1, 2, 3), k=axes),
+        dilation=rng.choices((1, 1, 2), k=axes),
+        padding=rng.choices((0, 1, 1, 4, (2, 0), (0, 1)), k=axes),
+        alignment=rng.choice((16, 16, 4)),
+        bias=direction != "backward_filter" and rng.random() < 0.5,
+    )
+    configs = KERNEL.configs(problem)
+    return configs and (problem, rng.choice(configs[:60]))
 
 
 @on_both
@@ -60,13 +53,7 @@ def test_lanes_that_take_several_tiles_with_offsets_of_64_bits(way, direction, m
 @pytest.mark.slow
 @pytest.mark.parametrize("direction", DIRECTIONS[1:])
 def test_every_size_has_the_same_code_and_it_compiles(direction):
-    need_module("triton")
-    problem = replace(STRIDED, direction=direction)
-    small, large = (
-        [kernel.source for kernel in KERNEL.source(each, KERNEL.configs(problem)[0]).kernels]
-        for each in (problem, replace(problem, input=(9, 24, 112, 111)))
-    )
-    assert small == large and all(compiler.compile_triton(each, (8, 0)).startswith(b"\x7fELF") for each in small)
+    assert OwnKernel(KERNEL.name).has_one_code(replace(STRIDED, direction=direction), (9, 24, 112, 111))
 
 
 @pytest.mark.parametrize(

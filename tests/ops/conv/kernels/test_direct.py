@@ -1,45 +1,37 @@
 """The Triton kernel for depthwise and few-channel convolutions: in Triton's interpreter, and compiled on a GPU."""
 
-import random
-
 import pytest
 from msgspec.structs import replace
 
-from pretune.backends.triton import compiler, source
-from pretune.ops.conv.kernels.direct import KERNEL, Config
+from pretune.backends.triton import source
+from pretune.ops.conv.kernels.direct import KERNEL
 from pretune.schema.conv import DIRECTIONS, Conv
-from pretune.schema.errors import ProblemError
 from pretune.schema.tensor import LAYOUTS
-from tests.support.kernels import WAYS, check_triton
-from tests.support.programs import need_module
+from tests.support.kernels import WAYS, OwnKernel, check_triton, redrawn
 
 DEPTHWISE = Conv(dtype="f16", input=(2, 6, 3, 5, 7), weight=(6, 1, 3, 3, 3), groups=6, padding=1)
 on_both = pytest.mark.parametrize("way", WAYS)
 
 
-def random_problem(seed):
-    rng = random.Random(seed)
-    while True:
-        groups, channels, filters = rng.choice(((6, 1, 1), (5, 1, 1), (2, 1, 2), (1, 1, 6), (1, 3, 2), (2, 2, 3)))
-        direction = DIRECTIONS[seed % 3]
-        try:
-            problem = Conv(
-                dtype=rng.choice(("f16", "bf16", "f32", "tf32")),
-                input=(rng.randint(1, 3), groups * channels, *rng.choices((1, 3, 4, 9), k=3)),
-                weight=(groups * filters, channels, *rng.choices((1, 2, 3), k=3)),
-                groups=groups,
-                direction=direction,
-                layout=rng.choice(LAYOUTS),
-                stride=rng.choices((1, 1, 2, 3), k=3),
-                dilation=rng.choices((1, 1, 2), k=3),
-                padding=rng.choices((0, 1, 1, 4, (2, 0), (0, 1)), k=3),
-                alignment=rng.choice((16, 16, 4)),
-                bias=direction != "backward_filter" and rng.random() < 0.5,
-            )
-        except ProblemError:
-            continue
-        if configs := KERNEL.configs(problem):
-            return problem, rng.choice(configs[:40])
+@redrawn
+def random_problem(rng, seed):
+    groups, channels, filters = rng.choice(((6, 1, 1), (5, 1, 1), (2, 1, 2), (1, 1, 6), (1, 3, 2), (2, 2, 3)))
+    direction = DIRECTIONS[seed % 3]
+    problem = Conv(
+        dtype=rng.choice(("f16", "bf16", "f32", "tf32")),
+        input=(rng.randint(1, 3), groups * channels, *rng.choices((1, 3, 4, 9), k=3)),
+        weight=(groups * filters, channels, *rng.choices((1, 2, 3), k=3)),
+        groups=groups,
+        direction=direction,
+        layout=rng.choice(LAYOUTS),
+        stride=rng.choices((1, 1, 2, 3), k=3),
+        dilation=rng.choices((1, 1, 2), k=3),
+        padding=rng.choices((0, 1, 1, 4, (2, 0), (0, 1)), k=3),
+        alignment=rng.choice((16, 16, 4)),
+        bias=direction != "backward_filter" and rng.random() < 0.5,
+    )
+    configs = KERNEL.configs(problem)
+    return configs and (problem, rng.choice(configs[:40]))
 
 
 @on_both
@@ -60,13 +52,9 @@ def test_depthwise_with_offsets_of_64_bits(way, layout, direction, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("direction", DIRECTIONS[1:])
 def test_every_size_has_the_same_code_and_it_compiles(direction):
-    need_module("triton")
-    problem = replace(DEPTHWISE, direction=direction, layout="channels_last")
-    small, large = (
-        [kernel.source for kernel in KERNEL.source(each, Config(1, 2, 2, 1, 2, 1)).kernels]
-        for each in (problem, replace(problem, input=(9, 6, 16, 112, 111)))
+    assert OwnKernel(KERNEL.name).has_one_code(
+        replace(DEPTHWISE, direction=direction, layout="channels_last"), (9, 6, 16, 112, 111)
     )
-    assert small == large and all(compiler.compile_triton(each, (8, 0)).startswith(b"\x7fELF") for each in small)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
-from pretune.schema.errors import ProblemError
 from pretune.schema.problem import describe_problem
-from tests.support.kernels import OwnKernel
+from tests.support.kernels import OwnKernel, redrawn
 
 KERNEL = OwnKernel("halo", "halo_filter", needs_hopper=True)
 LAYER = Conv(dtype="bf16", input=(2, 64, 19, 59), weight=(64, 64, 3, 3), padding=1, layout="channels_last")
@@ -20,29 +19,24 @@ SHAPES = [
 KINDS = [replace(shape, direction=direction) for shape in SHAPES for direction in ("forward", "backward_filter")]
 
 
-def random_problem(seed):
-    rng = random.Random(seed)
-    while True:
-        groups, is_forward = rng.choice((1, 1, 2, 3)), rng.random() < 0.5
-        channels, fused = rng.choice((32, 40, 64, 64, 72, 128)), is_forward and rng.random() < 0.6
-        try:
-            problem = Conv(
-                dtype=rng.choice(("f16", "bf16")),
-                input=(rng.randint(1, 5), groups * channels, *rng.choices((1, 7, 16, 33, 57), k=2)),
-                weight=(groups * rng.choice((32, 56, 64, 136)), channels, *rng.choices((1, 2, 3, 3), k=2)),
-                groups=groups,
-                direction="forward" if is_forward else "backward_filter",
-                layout="channels_last",
-                dilation=rng.choices((1, 1, 1, 2, 5), k=2),
-                padding=rng.choices((0, 1, 2, 11, (3, 0), (0, 1)), k=2),
-                bias=fused,
-                activation=rng.choice(ACTIVATIONS) if fused else "identity",
-                residual=rng.choice((None, "before_activation", "after_activation")) if fused else None,
-            )
-        except ProblemError:
-            continue
-        if KERNEL.configs(problem):
-            return problem
+@redrawn
+def random_problem(rng, seed):
+    groups, is_forward = rng.choice((1, 1, 2, 3)), rng.random() < 0.5
+    channels, fused = rng.choice((32, 40, 64, 64, 72, 128)), is_forward and rng.random() < 0.6
+    problem = Conv(
+        dtype=rng.choice(("f16", "bf16")),
+        input=(rng.randint(1, 5), groups * channels, *rng.choices((1, 7, 16, 33, 57), k=2)),
+        weight=(groups * rng.choice((32, 56, 64, 136)), channels, *rng.choices((1, 2, 3, 3), k=2)),
+        groups=groups,
+        direction="forward" if is_forward else "backward_filter",
+        layout="channels_last",
+        dilation=rng.choices((1, 1, 1, 2, 5), k=2),
+        padding=rng.choices((0, 1, 2, 11, (3, 0), (0, 1)), k=2),
+        bias=fused,
+        activation=rng.choice(ACTIVATIONS) if fused else "identity",
+        residual=rng.choice((None, "before_activation", "after_activation")) if fused else None,
+    )
+    return KERNEL.configs(problem) and problem
 
 
 @pytest.mark.gpu

@@ -1,20 +1,19 @@
 """The kernel for small convolutions: in Triton's interpreter, and compiled on a GPU."""
 
-import random
-
 import pytest
 from msgspec.structs import replace
 
 from pretune.ops.conv.kernels.implicit import KERNEL
 from pretune.schema.conv import RESIDUALS, Conv
-from tests.support.kernels import WAYS, OwnKernel, check_triton, drawn
+from tests.support.kernels import WAYS, OwnKernel, check_triton, redrawn
 
 LAST_STAGE = Conv(dtype="bf16", input=(1, 512, 7, 7), weight=(512, 512, 3, 3), padding=1, layout="channels_last")
 
 
-def random_problem(rng):
+@redrawn
+def random_problem(rng, seed):
     axes, channels, fused = rng.choice((1, 2, 2, 2)), rng.choice((16, 40, 136, 21)), rng.random() < 0.4
-    return Conv(
+    problem = Conv(
         dtype="f16",
         input=(rng.randint(1, 3), channels, *rng.choices((1, 4, 7, 10), k=axes)),
         weight=(rng.choice((16, 72, 19)), channels, *rng.choices((1, 1, 2, 3), k=axes)),
@@ -28,12 +27,14 @@ def random_problem(rng):
         activation=rng.choice(("relu", "swish")) if fused else "identity",
         residual=rng.choice(RESIDUALS) if fused else None,
     )
+    configs = KERNEL.configs(problem)
+    return configs and (problem, rng.choice(configs))
 
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("seed", range(24))
 def test_any_tile_of_any_problem(way, seed):
-    problem, config = drawn(KERNEL.configs, random_problem, random.Random(seed))
+    problem, config = random_problem(seed)
     if way == "gpu" and seed % 2:  # the interpreter has no product of those
         problem = replace(problem, dtype="bf16")
     check_triton(way, KERNEL, problem, config)

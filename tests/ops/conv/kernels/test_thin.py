@@ -6,9 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.schema.conv import ACTIVATIONS, DIRECTIONS, Conv
-from pretune.schema.errors import ProblemError
 from pretune.schema.problem import describe_problem
-from tests.support.kernels import OwnKernel
+from tests.support.kernels import OwnKernel, redrawn
 
 KERNEL = OwnKernel("thin", "thin_filter", needs_hopper=True)
 STEM = Conv(dtype="bf16", input=(2, 3, 37, 48), weight=(64, 3, 7, 7), stride=2, padding=3, layout="channels_last")
@@ -22,32 +21,27 @@ SHAPES = [
 KINDS = [replace(shape, direction=direction) for shape in SHAPES for direction in ("forward", "backward_filter")]
 
 
-def random_problem(seed):
-    rng = random.Random(seed)
-    while True:
-        rank, groups, is_forward = rng.choice((1, 2, 2, 3)), rng.choice((1, 1, 2, 3)), rng.random() < 0.5
-        channels, fused = rng.choice((1, 2, 3, 5, 8) if is_forward else (1, 3, 4, 6, 16)), rng.random() < 0.4
-        sizes = ((7, 64, 257, 600), (1, 7, 16, 33, 40), (1, 3, 8, 18))[rank - 1]
-        try:
-            problem = Conv(
-                dtype=rng.choice(("f16", "bf16", "tf32")),
-                input=(rng.randint(1, 4), groups * channels, *rng.choices(sizes, k=rank)),
-                weight=(groups * rng.choice((2, 3, 8, 20, 32, 72)), channels, *rng.choices((1, 2, 3, 5), k=rank)),
-                groups=groups,
-                direction="forward" if is_forward else "backward_filter",
-                layout=rng.choice(("channels_first", "channels_last")),
-                stride=rng.choices((1, 1, 2, 3), k=rank),
-                dilation=rng.choices((1, 1, 1, 2), k=rank),
-                padding=rng.choices((0, 1, 2, 11, (3, 0), (0, 1)), k=rank),
-                alignment=rng.choice((16, 16, 8, 4, 2)),
-                bias=is_forward and fused,
-                activation=rng.choice(ACTIVATIONS) if is_forward and fused else "identity",
-                residual=rng.choice((None, "before_activation", "after_activation")) if is_forward and fused else None,
-            )
-        except ProblemError:
-            continue
-        if KERNEL.configs(problem):
-            return problem
+@redrawn
+def random_problem(rng, seed):
+    rank, groups, is_forward = rng.choice((1, 2, 2, 3)), rng.choice((1, 1, 2, 3)), rng.random() < 0.5
+    channels, fused = rng.choice((1, 2, 3, 5, 8) if is_forward else (1, 3, 4, 6, 16)), rng.random() < 0.4
+    sizes = ((7, 64, 257, 600), (1, 7, 16, 33, 40), (1, 3, 8, 18))[rank - 1]
+    problem = Conv(
+        dtype=rng.choice(("f16", "bf16", "tf32")),
+        input=(rng.randint(1, 4), groups * channels, *rng.choices(sizes, k=rank)),
+        weight=(groups * rng.choice((2, 3, 8, 20, 32, 72)), channels, *rng.choices((1, 2, 3, 5), k=rank)),
+        groups=groups,
+        direction="forward" if is_forward else "backward_filter",
+        layout=rng.choice(("channels_first", "channels_last")),
+        stride=rng.choices((1, 1, 2, 3), k=rank),
+        dilation=rng.choices((1, 1, 1, 2), k=rank),
+        padding=rng.choices((0, 1, 2, 11, (3, 0), (0, 1)), k=rank),
+        alignment=rng.choice((16, 16, 8, 4, 2)),
+        bias=is_forward and fused,
+        activation=rng.choice(ACTIVATIONS) if is_forward and fused else "identity",
+        residual=rng.choice((None, "before_activation", "after_activation")) if is_forward and fused else None,
+    )
+    return KERNEL.configs(problem) and problem
 
 
 @pytest.mark.gpu

@@ -397,6 +397,18 @@ def test_a_plan_that_saves_less_than_its_host_time_is_not_served(device, hand_ba
     assert pretune.torch.stats()["served"] == (not hand_back)
 
 
+@pytest.mark.gpu
+def test_with_no_layer_to_call_it_back_the_override_waits_until_it_has_cost_a_build():
+    inputs = tensors("cuda", grad=False)
+    if kernels(partial(sdpa, *inputs)) != {"cudnn"}:
+        pytest.skip("on this GPU, PyTorch does not choose cuDNN")
+    pretune.torch.enable()
+    for calls, is_handed_back in ((3000, False), (1200, True)):
+        for _ in range(calls):
+            sdpa(*inputs)
+        assert bool(pretune.torch.stats()["handed_back"]) == is_handed_back
+
+
 @on_each_device
 def test_a_gradient_penalty_gets_pytorchs_value_or_its_error(device):
     def penalized(*inputs):
