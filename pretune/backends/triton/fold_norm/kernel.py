@@ -19,8 +19,9 @@ def _fold(
     scale = load_or(gamma, which, real, 1) * tl.rsqrt(load_or(variance, which, real, 1) + eps)
     if w is not None:
         at = first + tl.arange(0, WIDTH)[None, :]
-        values = load(tl.multiple_of(w + at, (1, 16)), real)
-        tl.store(tl.multiple_of(folded_w + at, (1, 16)), values * scale, real)
+        alignment: tl.constexpr = WIDTH * w.dtype.element_ty.primitive_bitwidth // 8
+        values = load(tl.multiple_of(w + at, (1, alignment)), real)
+        tl.store(tl.multiple_of(folded_w + at, (1, alignment)), values * scale, real)
     centred = load_or(bias, which, real, 0) - load_or(mean, which, real, 0)
     tl.store(
         folded_bias + which, centred * scale + load_or(beta, which, real, 0), real & (first == which * filter_size)
