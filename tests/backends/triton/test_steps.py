@@ -7,14 +7,15 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.backends.composite import CompositeExecutable
-from pretune.backends.triton.source import is_triton
+from pretune.backends.triton import source
 from pretune.backends.triton.steps import program_for
 from pretune.ops import planner, rewrites
 from pretune.ops.table import open_backend
 from pretune.schema.plan import options
 from pretune.schema.problem import describe_problem
 from pretune.schema.record import Policy
-from tests.support import oracle
+from pretune.search.space import Space
+from tests.support import arrays, oracle
 from tests.support.cases import EVERY_KIND, MATRICES, PLAIN, random_problem
 from tests.support.interpreter import Interpreted, interpreted_as
 from tests.support.programs import need_module
@@ -22,8 +23,8 @@ from tests.support.programs import need_module
 
 def built(problem, variant, for_range):
     def kernel(step, code):
-        source = program_for(step).for_range() if for_range else program_for(step)
-        return Interpreted(source) if is_triton(source.kernels[0].source) else backend.kernel(step, code)
+        program = program_for(step).for_range() if for_range else program_for(step)
+        return Interpreted(program) if source.is_triton(program.kernels[0].source) else backend.kernel(step, code)
 
     recipe, backend = rewrites.recipe(*variant, problem), open_backend("cpu")
     inner = {each: next(planner.defaults(backend, each, Policy())).executable for each in recipe.inner_problems}
@@ -63,3 +64,37 @@ def test_transpositions_of_several_tiles(shape, layout):
 @pytest.mark.parametrize("epilogue", ["relu_aux_bias", "gelu_aux_bias", "drelu_bgrad", "dgelu_bgrad", "bgrada"])
 def test_epilogues_of_several_tiles(epilogue):
     check(replace(MATRICES, m=300, n=168, k=16, epilogue=epilogue), [("unfuse", options(widen=0))], for_range=False)
+
+
+def built_wide(device, problem, variant, for_range):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source, "_MOST_IN_32_BITS", 0)
+        program_for.cache_clear()
+        try:
+            if device == "cpu":
+                return built(problem, variant, for_range)
+            backend = open_backend(device).for_any_size() if for_range else open_backend(device)
+            backend.activate()
+            plan = next(Space(backend, 1 << 30)._around(problem, *variant, ()))
+            return planner.build(backend, problem, plan)
+        finally:
+            program_for.cache_clear()
+
+
+@pytest.mark.parametrize("device", arrays.DEVICES)
+@pytest.mark.parametrize("for_range", [False, True])
+@pytest.mark.parametrize(
+    ("problem", "variant"),
+    [
+        (replace(PLAIN, input=(2, 32, 9, 11), weight=(24, 32, 3, 3)), ("layout", ())),
+        (replace(MATRICES, n=35, k=99), ("pad", options(row_bytes=128))),
+        (replace(MATRICES, m=2100, n=24, k=16, epilogue="dgelu_bgrad"), ("unfuse", options(widen=0))),
+        (replace(MATRICES, dtype="f32", bf16_products=True), ("bf16_products", options(size=64))),
+    ],
+    ids=["transposing", "gathering", "finishing and summing", "splitting"],
+)
+def test_offsets_of_64_bits(device, for_range, problem, variant):
+    need_module("triton")
+    build, inputs = partial(built_wide, device, problem, variant, for_range), oracle.random_inputs(problem)
+    found = interpreted_as(build, problem, inputs) if device == "cpu" else arrays.launch(0, problem, build(), inputs)
+    oracle.check(problem, inputs, found)
