@@ -31,6 +31,21 @@ def load(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0.0) -> tl.
 
 
 @triton.jit
+def load_as(pointers: tl.tensor, mask: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The same, also for FP8. That comes as bytes and goes by way of f16, since older GPUs have no such type."""
+    if pointers.dtype.element_ty != tl.uint8:
+        values = load(pointers, mask)
+    else:
+        codes = tl.load(pointers, mask, 0).to(tl.int8, bitcast=True).to(tl.int16)
+        if DTYPE == "e5m2":
+            values = (codes << 8).to(tl.float16, bitcast=True).to(tl.float32)
+        else:
+            values = 256 * (codes << 7 & ~0x4000).to(tl.float16, bitcast=True).to(tl.float32)
+            values = tl.where(codes & 127 == 127, float("nan"), values)
+    return values
+
+
+@triton.jit
 def load_or(vector: tl.tensor, index: tl.tensor, mask: tl.tensor, default: tl.constexpr) -> tl.tensor:
     """From a vector that the problem may not have."""
     return tl.full(index.shape, default, tl.float32) if vector is None else load(vector + index, mask)

@@ -16,7 +16,7 @@ from pretune.schema.problem import describe_problem
 from pretune.schema.record import Policy
 from pretune.search.space import Space
 from tests.support import arrays, oracle
-from tests.support.cases import EVERY_KIND, MATRICES, PLAIN, random_problem
+from tests.support.cases import EVERY_KIND, MATRICES, PLAIN, STEM, random_problem
 from tests.support.interpreter import Interpreted, interpreted_as
 from tests.support.programs import need_module
 
@@ -64,6 +64,17 @@ def test_transpositions_of_several_tiles(shape, layout):
 @pytest.mark.parametrize("epilogue", ["relu_aux_bias", "gelu_aux_bias", "drelu_bgrad", "dgelu_bgrad", "bgrada"])
 def test_epilogues_of_several_tiles(epilogue):
     check(replace(MATRICES, m=300, n=168, k=16, epilogue=epilogue), [("unfuse", options(widen=0))], for_range=False)
+
+
+@pytest.mark.parametrize("dtype", ["e4m3", "e5m2"])
+def test_the_sum_of_an_fp8_factor(dtype):
+    problem = replace(MATRICES, dtype=dtype, b_dtype="e4m3", epilogue="bgrada")
+    check(problem, [("unfuse", options(widen=1))], for_range=False)
+
+
+def test_the_last_lanes_of_a_crop_write_nothing_past_it():
+    problem = replace(STEM, direction="backward_data", input=(3, 3, 27, 36))
+    check(problem, [("space_to_depth", options(fold=1, unroll=0, vectors=1))], for_range=True)
 
 
 def built_wide(device, problem, variant, for_range):

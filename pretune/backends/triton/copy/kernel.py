@@ -67,7 +67,7 @@ def gather(
     pointers = target + tl.multiple_of(at[:, None] * WORDS + word, (1, WIDTH * WORDS))
     tl.store(pointers, values, whole[:, None])
     if RAGGED and (program(WIDE) + 1) * (LANES * WIDTH) > total:
-        tl.store(pointers, values, ~whole[:, None] & (first[:, None] + word < total))
+        tl.store(pointers, values, (first[:, None] + WIDTH > total) & (first[:, None] + word < total))
 
 
 @triton.jit

@@ -23,7 +23,7 @@ def finish_kernel(step: Finish) -> Kernel:
         "columns": Multiple(columns, width),
         "ACTIVATION": step.activation,
         "NEGATIVE_SLOPE": step.negative_slope,
-        "FP8": step.source.dtype if itemsize(step.source.dtype) == 1 else None,
+        "DTYPE": step.source.dtype,
         "WIDE": is_wide(*(each.span for each in step.operands.values())),
     }
     for place, (role, each) in enumerate(step.operands.items()):

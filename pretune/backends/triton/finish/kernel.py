@@ -6,7 +6,7 @@ A matrix is its pointer and its strides of batch, row and column.
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import load, tile
+from pretune.backends.triton.tiles import load, load_as, tile
 
 _GELU, _CUBIC = tl.constexpr(1.5957691216057308), tl.constexpr(0.044715)  # of its tanh form
 
@@ -20,18 +20,6 @@ def _at(matrix: tl.tuple, place: tl.tuple) -> tl.tensor:
 def _read(matrix: tl.tuple, place: tl.tuple, is_line: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """A value that a whole row shares is loaded once."""
     return load(_at(matrix, (place[0], place[1], 0)), is_line) if matrix[3] == 0 else load(_at(matrix, place), inside)
-
-
-@triton.jit
-def _widened(codes: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    """By way of f16, on GPUs with no FP8 too."""
-    codes = codes.to(tl.int8, bitcast=True).to(tl.int16)
-    if FP8 == "e5m2":
-        values = (codes << 8).to(tl.float16, bitcast=True).to(tl.float32)
-    else:
-        values = 256 * (codes << 7 & -16385).to(tl.float16, bitcast=True).to(tl.float32)
-        values = tl.where(codes & 127 == 127, float("nan"), values)
-    return values
 
 
 @triton.jit
@@ -63,14 +51,14 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr, NEGATIVE_SLOPE: tl.constex
 def finish(
     source: tl.tuple, target: tl.tuple, scale_a: tl.tuple, scale_b: tl.tuple, before: tl.tuple, bias: tl.tuple,
     aux: tl.tuple, after: tl.tuple, lines: int, rows: int, columns: int,
-    ACTIVATION: tl.constexpr, NEGATIVE_SLOPE: tl.constexpr, FP8: tl.constexpr,
+    ACTIVATION: tl.constexpr, NEGATIVE_SLOPE: tl.constexpr, DTYPE: tl.constexpr,
     TILE_C: tl.constexpr, TILE_P: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`lines` are the rows of the whole batch. A ReLU's `aux` has a bit for each column."""
+    """`lines` are the rows of the whole batch. A ReLU's `aux` has a bit for each column. DTYPE is the source's."""
     column, line = tile(columns, lines, TILE_C, TILE_P, True, WIDE)
     batch, row, is_line = line // rows, line % rows, line < lines
     place, inside = (batch, row, column), is_line & (column < columns)
-    values = load(_at(source, place), inside) if FP8 is None else _widened(tl.load(_at(source, place), inside, 0), FP8)
+    values = load_as(_at(source, place), inside, DTYPE)
     if scale_a is not None:
         values *= _read(scale_a, place, is_line, inside) * _read(scale_b, place, is_line, inside)
     if before is not None:

@@ -26,6 +26,7 @@ def sum_kernel(step: Sum, source: Pointer, target: Pointer) -> Kernel:
         "batch_stride": Multiple(batch_stride, width),
         "row_stride": Constant(1) if row_stride == 1 else Multiple(row_stride, 1 if is_turned else width),
         "column_stride": Multiple(column_stride, width) if is_turned else Constant(1),
+        "DTYPE": step.source.dtype,
         "TILE_R": tile_r,
         "TILE_C": tile_c,
         "STAGES": stages,

@@ -107,7 +107,8 @@ class _Pass(Executable):
         return Traits(deterministic=self.repeats)
 
     def code(self) -> Code:
-        return {**self._compiled.code, **(self._before.code() if self._before else {})}
+        before, after = (each.code() if each else {} for each in (self._before, self._after))
+        return {**self._compiled.code, **before, **after}
 
 
 def _others(problem: Attention, plan: CudnnAttentionPlan, count: int) -> list[Plan]:
