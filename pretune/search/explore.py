@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pretune.ops import rewrites
-from pretune.ops.moving import moved
+from pretune.ops.moving import is_library_compiled, moved
 from pretune.schema.errors import PlanError
 from pretune.schema.plan import Composite, Inner, KernelPlan, Plan, PyTorchPlan
 from pretune.schema.problem import Problem, moved_bytes
@@ -98,11 +98,21 @@ def explore(
             break
         screen.offer(plan)
     if moves_s:
+        _time_first_rewrites(screen, started + _FIRST_PLAN_S)
         moves_end = max(started + excused_s + moves_s, time.monotonic() + _LEAST_SHARE * moves_s + more_s)
         _climb(screen, space, moves_end, moves_s)
     while screen.time_when_compiled(required, lists_end if screen.timed else started + _FIRST_PLAN_S):
         pass
     screen.time_backlog(0)
+
+
+def _time_first_rewrites(screen: Screen, until: float) -> None:
+    """One plan of each. Triton's processes take seconds to start, in which a worker's first job would lose them all."""
+    backend, problem = screen.arena.profiler.backend, screen.arena.problem
+    rewritten = (plan for plan in reversed(screen.backlog) if isinstance(plan, Composite))
+    first = {(it.rewrite, it.options): it for it in rewritten if not is_library_compiled(backend, problem, it)}
+    while screen.time_when_compiled(first.values(), until):
+        pass
 
 
 def _is_far_ahead(screen: Screen, ours: Plan, until: float) -> bool:
@@ -125,7 +135,7 @@ def _climb(screen: Screen, space: Space, deadline: float, budget_s: float) -> No
         hopeful = [c for c in leaders if c.plan not in exhausted and c.time_us < _HOPELESS * leaders[0].time_us]
         gained_at, timed_by_then = screen.last_gain
         stalled = time.monotonic() - gained_at > _STALL_SHARE * budget_s and len(leaders) - timed_by_then > _STALL_TRIES
-        if stalled or not hopeful or screen.backlog > _MOST_BACKLOG:
+        if stalled or not hopeful or len(screen.backlog) > _MOST_BACKLOG:
             if not screen.time_when_compiled(None, deadline):
                 return
             continue

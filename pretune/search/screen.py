@@ -66,8 +66,9 @@ class Screen:
         return len(self._seen) - len(self._compiling)
 
     @property
-    def backlog(self) -> int:
-        return len(self._compiling)
+    def backlog(self) -> list[Plan]:
+        """The plans that are queued and not yet timed."""
+        return list(self._compiling)
 
     def leaders(self) -> list[Candidate]:
         return sorted(self.timed.values(), key=lambda candidate: candidate.time_us)
