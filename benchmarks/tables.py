@@ -9,27 +9,27 @@ A page marks a table with the lines `<!-- table: NAME -->` and `<!-- end -->`. N
 
 import re
 from pathlib import Path
+from statistics import geometric_mean
 
-from benchmarks.cells import Results, markdown, number
+from benchmarks.cells import Case, Results, markdown, number
 from benchmarks.chart import svg
 
 ROOT = Path(__file__).parents[1]
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 CHART = ROOT / "docs" / "speedups.svg"
 TABLES = {}
-_EAGER = {
+_STEPS = {
     "mobilenet_v2": "MobileNetV2 training",
     "unet2d": "2-D U-Net training",
-    "decoder": "diffusion decoder",
     "convnext_t": "ConvNeXt-T training",
-    "llama-small": "small Llama training",
-}
-_COMPILED = {
     "resnet50-inference": "ResNet-50 inference",
-    "mobilenet_v2": "MobileNetV2 training",
-    "unet2d": "2-D U-Net training",
+    "decoder": "diffusion decoder",
+    "wav2vec2": "wav2vec 2.0 inference",
+    "llama-small": "small Llama training",
     "gpt2-4-layers": "small GPT-2 training",
 }
+_WAYS = {"pretune": "with pretune", "compile": "torch.compile", "both": "both"}
+_COMPILED = {case: _STEPS[case] for case in ("resnet50-inference", "mobilenet_v2", "unet2d", "gpt2-4-layers")}
 
 
 def table(make_rows):
@@ -37,14 +37,48 @@ def table(make_rows):
     return make_rows
 
 
+def _speedups(results, suffix=""):
+    yield "speedup over eager PyTorch", "its step, ms", *_WAYS.values()
+    steps = {label: results("models", case + suffix) for case, label in _STEPS.items()}
+    paths = [f"speedup.{way}" for way in _WAYS]
+    yield from ((label, *runs.cells("step_ms.default", *paths)) for label, runs in steps.items())
+    means = (geometric_mean(each for runs in steps.values() for each in runs.values(path)) for path in paths)
+    yield "geometric mean", "", *map(number, means)
+
+
 @table
 def headline(results):
-    yield "eager step", "PyTorch, ms", "pretune, ms", "speedup", "torch.compile's, on an H100"
-    for case, label in _EAGER.items():
-        has_peer = case in ("mobilenet_v2", "unet2d", "decoder")
-        cells = results("models", case).cells("step_ms.default", "step_ms.pretune", "speedup.pretune")
-        peer = has_peer and results("experiments", case).figures[0]["step_ms"]
-        yield label, *cells, number(peer["default"] / peer["compile"]) if peer else ""
+    return _speedups(results)
+
+
+@table
+def quick_effort(results):
+    return _speedups(results, ", quick effort")
+
+
+@table
+def step_costs(results):
+    yield "without / with pretune", "first step, s", "issuing a step, ms", "peak memory, MiB", "compiling, s"
+    for case, label in _STEPS.items():
+        runs = results("models", case)
+        eager = (runs.part(name).cell("default", "pretune") for name in ("first_step_s", "issue_ms", "peak_mib"))
+        yield label, *eager, runs.part("first_step_s").cell("compile", "both")
+
+
+@table
+def interfaces(results):
+    yield "speedup of a small / large call", "PyTorch's, µs", "eager", "compiled", "`Runtime`"
+    for op in ("conv", "gemm", "norm", "pool", "resize", "cross_entropy", "attention"):
+        paths = "us.eager", "speedup.eager", "speedup.compiled", "speedup.runtime"
+        small, large = (results("interfaces", f"{op}, {size}").cells(*paths) for size in ("small", "large"))
+        yield op, *map(" / ".join, zip(small, large, strict=True))
+
+
+@table
+def ports(results):
+    yield "Triton's time over CUDA's", "shapes", "geometric mean", "least and most"
+    for figures in results("experiments", "ports").figures:
+        yield from ((name, *Case([each]).cells("shapes", "mean", "each")) for name, each in figures.items())
 
 
 @table
@@ -53,16 +87,6 @@ def compiled_steps(results):
     paths = "step_ms.compile", "step_ms.both", "speedup.both", "speedup.max-autotune"
     for case, label in _COMPILED.items():
         yield label, *results("models", f"{case}, compiled").cells(*paths)
-
-
-@table
-def compiled_costs(results):
-    yield "without / with pretune", "kernels, ms", "issuing a step, ms", "compiling, s", "peak memory, MiB"
-    for case, label in _COMPILED.items():
-        step = results("models", f"{case}, compiled")
-        kernels, compiling = (results("experiments", name).part(case) for name in ("compiled-kernels", "compiling"))
-        parts = kernels, step.part("issue_ms"), compiling, step.part("peak_mib")
-        yield label, *(each.cell("compile", "both") for each in parts)
 
 
 @table
@@ -320,9 +344,9 @@ def readers(results):
 
 def chart():
     results = Results()
-    eager = {label: results("models", case).values("speedup.pretune") for case, label in _EAGER.items()}
-    compiled = {label: results("models", f"{it}, compiled").values("speedup.both") for it, label in _COMPILED.items()}
-    return svg({"Speedup over eager PyTorch (bars start at 1)": eager, "Over torch.compile": compiled})
+    rows = {label: results("models", case).figures[-1]["speedup"] for case, label in _STEPS.items()}
+    bars = {label: [speedups[way] for way in _WAYS] for label, speedups in rows.items()}
+    return svg("Speedup over eager PyTorch (bars start at 1)", _WAYS.values(), bars)
 
 
 def pages():

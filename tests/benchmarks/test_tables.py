@@ -15,11 +15,11 @@ def test_the_manual_has_the_saved_figures():
 
 
 def test_a_loss_points_left_and_a_gain_right():
-    picture = ElementTree.fromstring(svg({"a & b": {"loss": [0.5], "gain": [1.5, 2.0]}}))
-    _, _, loss, most, least = picture.iterfind("{*}rect")
-    assert [float(each.get("width")) for each in (loss, least, most)] == pytest.approx([144, 144, 288], abs=1)
-    assert float(loss.get("x")) < float(least.get("x")) == float(most.get("x"))
-    assert [each.text for each in picture.iterfind("{*}text")] == ["a & b", "loss", "0.5", "gain", "1.5 to 2.0"]
+    picture = ElementTree.fromstring(svg("a & b", ["ours", "theirs"], {"model": [0.5, 2.0]}))
+    *_, loss, gain = picture.iterfind("{*}rect")
+    assert [float(each.get("width")) for each in (loss, gain)] == pytest.approx([161, 321], abs=1)
+    assert float(loss.get("x")) < float(gain.get("x"))
+    assert [each.text for each in picture.iterfind("{*}text")] == ["a & b", "ours", "theirs", "model", "0.5", "2.0"]
 
 
 def test_each_table_stands_once():
