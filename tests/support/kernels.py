@@ -8,6 +8,7 @@ from importlib import import_module
 import pytest
 from msgspec.structs import replace
 
+from pretune.backends.triton.compiler import compile_triton
 from pretune.ops import planner
 from pretune.schema.errors import ProblemError
 from pretune.schema.plan import KernelPlan, options
@@ -47,11 +48,14 @@ class OwnKernel:
 
         return compile_source(self.source(problem, self.configs(problem)[0]), capability).startswith(b"\x7fELF")
 
-    def has_one_code(self, problem, larger_input):
-        """For both sizes, and it compiles."""
+    def has_one_code(self, problem, larger_input, config):
+        """For both sizes, but for the tile of a sum after it, which follows the number of parts. All compile."""
         need_module("triton")
-        config, larger = self.configs(problem)[0], replace(problem, input=larger_input)
-        return self.source(problem, config) == self.source(larger, config) and self.compiles(problem, (8, 0))
+        kernel, larger = kernel_named(problem, self.name(problem)), replace(problem, input=larger_input)
+        small, large = ([it.source for it in kernel.source(each, config).kernels] for each in (problem, larger))
+        compiled = (compile_triton(source, (8, 0)) for source in {*small, *large})
+        fixed = -1 if problem.direction == "backward_filter" else None
+        return small[:fixed] == large[:fixed] and all(each.startswith(b"\x7fELF") for each in compiled)
 
     def check(self, problem, *configs):
         """Each is right, repeats bit for bit, and keeps NaN and infinity to the results that depend on them."""
@@ -77,6 +81,17 @@ def redrawn(draw):
                     return found
 
     return of_seed
+
+
+def random_options(rng, axes, direction):
+    """A convolution's fields other than its tensors'."""
+    return {
+        "stride": rng.choices((1, 1, 2, 3), k=axes),
+        "dilation": rng.choices((1, 1, 2), k=axes),
+        "padding": rng.choices((0, 1, 1, 4, (2, 0), (0, 1)), k=axes),
+        "alignment": rng.choice((16, 16, 4)),
+        "bias": direction != "backward_filter" and rng.random() < 0.5,
+    }
 
 
 WAYS = ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from pretune.backends.triton import source
 from pretune.ops.conv.kernels.depthwise_tiles import KERNEL
 from pretune.schema.conv import DIRECTIONS, Conv
-from tests.support.kernels import WAYS, OwnKernel, check_triton, redrawn
+from tests.support.kernels import WAYS, OwnKernel, check_triton, random_options, redrawn
 
 STRIDED = Conv(
     dtype="bf16", input=(3, 24, 9, 11), weight=(24, 1, 3, 3), groups=24, stride=2, padding=1, layout="channels_last"
@@ -25,11 +25,7 @@ def random_problem(rng, seed):
         groups=channels,
         direction=direction,
         layout="channels_last",
-        stride=rng.choices((1, 1, 2, 3), k=axes),
-        dilation=rng.choices((1, 1, 2), k=axes),
-        padding=rng.choices((0, 1, 1, 4, (2, 0), (0, 1)), k=axes),
-        alignment=rng.choice((16, 16, 4)),
-        bias=direction != "backward_filter" and rng.random() < 0.5,
+        **random_options(rng, axes, direction),
     )
     configs = KERNEL.configs(problem)
     return configs and (problem, rng.choice(configs[:60]))
@@ -53,7 +49,8 @@ def test_lanes_that_take_several_tiles_with_offsets_of_64_bits(way, direction, m
 @pytest.mark.slow
 @pytest.mark.parametrize("direction", DIRECTIONS[1:])
 def test_every_size_has_the_same_code_and_it_compiles(direction):
-    assert OwnKernel(KERNEL.name).has_one_code(replace(STRIDED, direction=direction), (9, 24, 112, 111))
+    problem = replace(STRIDED, direction=direction)
+    assert OwnKernel(KERNEL.name).has_one_code(problem, (9, 24, 112, 111), KERNEL.configs(problem)[0])
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from pretune.backends.triton import source
-from pretune.ops.conv.kernels.direct import KERNEL
+from pretune.ops.conv.kernels.direct import KERNEL, Config
 from pretune.schema.conv import DIRECTIONS, Conv
 from pretune.schema.tensor import LAYOUTS
-from tests.support.kernels import WAYS, OwnKernel, check_triton, redrawn
+from tests.support.kernels import WAYS, OwnKernel, check_triton, random_options, redrawn
 
 DEPTHWISE = Conv(dtype="f16", input=(2, 6, 3, 5, 7), weight=(6, 1, 3, 3, 3), groups=6, padding=1)
 on_both = pytest.mark.parametrize("way", WAYS)
@@ -24,11 +24,7 @@ def random_problem(rng, seed):
         groups=groups,
         direction=direction,
         layout=rng.choice(LAYOUTS),
-        stride=rng.choices((1, 1, 2, 3), k=3),
-        dilation=rng.choices((1, 1, 2), k=3),
-        padding=rng.choices((0, 1, 1, 4, (2, 0), (0, 1)), k=3),
-        alignment=rng.choice((16, 16, 4)),
-        bias=direction != "backward_filter" and rng.random() < 0.5,
+        **random_options(rng, 3, direction),
     )
     configs = KERNEL.configs(problem)
     return configs and (problem, rng.choice(configs[:40]))
@@ -52,9 +48,8 @@ def test_depthwise_with_offsets_of_64_bits(way, layout, direction, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("direction", DIRECTIONS[1:])
 def test_every_size_has_the_same_code_and_it_compiles(direction):
-    assert OwnKernel(KERNEL.name).has_one_code(
-        replace(DEPTHWISE, direction=direction, layout="channels_last"), (9, 6, 16, 112, 111)
-    )
+    problem = replace(DEPTHWISE, direction=direction, layout="channels_last")
+    assert OwnKernel(KERNEL.name).has_one_code(problem, (9, 6, 16, 112, 111), Config(1, 2, 2, 1, 2, 1))
 
 
 @pytest.mark.parametrize(
