@@ -1,7 +1,7 @@
 """Bind a caller's arrays to a problem's operands, copying those that cannot be used where they lie."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from pretune.schema.record import Policy
 from pretune.schema.tensor import Operand, Shape, packed_strides
 
 Arrays = Mapping[str, Any]
+Copies = list[tuple[Any, Any]]  # targets and sources
 
 BY_NUMPY = {numpy_dtype(name): name for name in LONG_NAMES}
 
@@ -28,7 +29,8 @@ class Binding(NamedTuple):
     problem: Problem
     operands: tuple[Operand, ...]
     mislaid: frozenset[str]
-    unwanted: frozenset[str]  # optional outputs, which get a null pointer
+    outputs: tuple[Operand, ...]  # less the unwanted, which get a null pointer
+    is_plain: bool  # no array is mislaid, and none is written
     only_pass: tuple[int, ...] = ()  # its number, if the call is one of the problem's passes
 
 
@@ -58,7 +60,7 @@ def packed_as(problem: Problem, shapes: Mapping[str, Shape]) -> Iterator[Operand
 
 
 def bind(
-    problem: Problem, arrays: Arrays, operands: Iterable[Operand] | None = None, unwanted: Iterable[str] = ()
+    problem: Problem, arrays: Arrays, operands: Iterable[Operand] | None = None, unwanted: Container[str] = ()
 ) -> Binding:
     """Check the arrays, which go by their operands' names. `operands` are the problem's as the caller holds them."""
     operands, mislaid = tuple(problem.operands() if operands is None else operands), set()
@@ -75,7 +77,9 @@ def bind(
             mislaid.add(operand.name)
     if unused := arrays.keys() - {operand.name for operand in operands}:
         raise BadInput(f"{min(unused)} was given, but this call has no use for it; check its options and the dtype")
-    return Binding(problem, operands, frozenset(mislaid), frozenset(unwanted))
+    outputs = tuple(each for each in operands if each.role != "in" and each.name not in unwanted)
+    is_plain = not (mislaid or any(each.name in arrays for each in outputs))
+    return Binding(problem, operands, frozenset(mislaid), outputs, is_plain)
 
 
 def layout_of(*arrays: Any) -> str:
@@ -94,42 +98,50 @@ def refuse_other_options(op: str, given: Mapping[str, Any], *known: str) -> None
 
 
 def launch(
-    executor: Executor, policy: Policy, binding: Binding, arrays: Arrays, memory: HostMemory, scalars: Iterable[float]
+    executor: Executor, policy: Policy, binding: Binding, arrays: Arrays, memory: HostMemory, scalars: Sequence[float]
 ) -> dict[str, Any]:
     """Run the call, and return its outputs by name."""
-    given = {name: (memory.address(array), array) for name, array in arrays.items()}
-    pointers, outputs, copies_back, kept = [], {}, [], []
-    for operand in binding.operands:
-        array = used = arrays.get(operand.name)
-        if operand.name in binding.unwanted:
-            pointers.append(0)
-            continue
-        if array is None:
-            array = used = memory.new(operand)
-        elif operand.role != "in" and not getattr(array.flags, "writeable", True):
-            raise BadInput(f"{_argument(operand, binding.problem)} is read-only")
-        elif operand.name in binding.mislaid or _unusable(operand, given):
-            used = memory.new(operand, temporary=True)
-            if operand.role != "out":
-                memory.copy(used, array)
-            if operand.role != "in":
-                copies_back.append((array, used))
-        if operand.role != "in":
-            outputs[operand.name] = array
-        if operand.role == "inout" and operand.name != binding.problem.result.name:  # running statistics
-            kept.append((used, memory.new(operand, temporary=True)))
-            memory.copy(kept[-1][1], used)
-        pointers.append(given[operand.name][0] if used is arrays.get(operand.name) else memory.address(used))
-    alignment = pointer_alignment(*pointers)
-    problem = binding.problem if alignment == 16 else replace(binding.problem, alignment=alignment)
+    outputs = {it.name: arrays[it.name] if it.name in arrays else memory.new(it) for it in binding.outputs}
+    pointers, problem = _pointers(binding, {**outputs, **arrays}, memory), binding.problem
+    copies_back: Copies = []
+    kept: Copies = []
+    if not binding.is_plain or pointer_alignment(*pointers) != 16:
+        stand_ins, copies_back, kept = _stand_ins(binding, arrays, memory)
+        pointers = _pointers(binding, {**outputs, **arrays, **stand_ins}, memory) if stand_ins else pointers
+        if (alignment := pointer_alignment(*pointers)) < 16:
+            problem = replace(problem, alignment=alignment)
     policy = replace(policy, capturable=True) if memory.capturing else policy
-    words = [*pointers, *binding.only_pass, *scalar_words(scalars)]
-    executor.run(problem, policy, words, memory.workspace, memory.stream, undo=lambda: _copy_each(memory, kept))
+    pointers += (*binding.only_pass, *scalar_words(scalars)) if scalars else binding.only_pass
+    executor.run(problem, policy, pointers, memory.workspace, memory.stream, partial(_copy_each, memory, kept))
     _copy_each(memory, copies_back)
     return outputs
 
 
-def _copy_each(memory: HostMemory, pairs: Iterable[tuple[Any, Any]]) -> None:
+def _pointers(binding: Binding, arrays: Arrays, memory: HostMemory) -> list[int]:
+    return [memory.address(arrays[each.name]) if each.name in arrays else 0 for each in binding.operands]
+
+
+def _stand_ins(binding: Binding, arrays: Arrays, memory: HostMemory) -> tuple[Arrays, Copies, Copies]:
+    """For the arrays that cannot be used where they lie. Then what to copy after the call, and after a failed plan."""
+    given = {name: (memory.address(array), array) for name, array in arrays.items()}
+    stand_ins, copies_back, kept = {}, [], []
+    for operand in (each for each in binding.operands if each.name in arrays):
+        array = used = arrays[operand.name]
+        if operand.role != "in" and not getattr(array.flags, "writeable", True):
+            raise BadInput(f"{_argument(operand, binding.problem)} is read-only")
+        if operand.name in binding.mislaid or _unusable(operand, given):
+            used = stand_ins[operand.name] = memory.new(operand, temporary=True)
+            if operand.role != "out":
+                memory.copy(used, array)
+            if operand.role != "in":
+                copies_back.append((array, used))
+        if operand.role == "inout" and operand.name != binding.problem.result.name:  # running statistics
+            kept.append((used, memory.new(operand, temporary=True)))
+            memory.copy(kept[-1][1], used)
+    return stand_ins, copies_back, kept
+
+
+def _copy_each(memory: HostMemory, pairs: Copies) -> None:
     for target, source in pairs:
         memory.copy(target, source)
 

@@ -16,7 +16,7 @@ def device_of(name: str, array: Any) -> Device:
     if isinstance(array, np.ndarray):
         return "cpu"
     if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
-        return int(array.device.id)
+        return int(array.data.device_id)
     raise BadInput(f"{name} must be a CuPy or NumPy array, not {type(array).__module__}.{type(array).__name__}")
 
 
@@ -58,8 +58,10 @@ class HostMemory:
 
 class GpuMemory(HostMemory):
     def __init__(self, device: int) -> None:
+        super().__init__()
         cupy, driver = self._cupy, self._driver = _gpu_modules()
-        self._held, self._in_graph, self._device = [], list[Any](), device
+        self._device = device
+        self._in_graph: list[Any] = []
         self._device_before = cupy.cuda.runtime.getDevice()
         if device != self._device_before:
             cupy.cuda.runtime.setDevice(device)

@@ -249,10 +249,10 @@ class Runtime:
         arrays: Arrays,
         options: dict[str, Any],
         needed: int = 2,
-        scalars: Iterable[float] = (),
+        scalars: Sequence[float] = (),
     ) -> dict[str, Any]:
         """The first `needed` arrays may not be None."""
-        given, devices, facts = {}, {}, list[Any]((repr(options),))
+        given, devices, facts = {}, {}, [repr(options)]
         for place, (name, array) in enumerate(arrays.items()):
             if array is not None or place < needed:
                 given[name], devices[name] = array, device_of(name, array)

@@ -4,6 +4,7 @@ Runtimes and workload readers both go through here, so that they arrive at the s
 """
 
 from collections.abc import Sequence
+from math import gcd
 from typing import Any, NamedTuple
 
 from pretune.schema.conv import Conv
@@ -19,10 +20,7 @@ class Strided(NamedTuple):
 
 
 def pointer_alignment(*addresses: int) -> int:
-    bits = 16
-    for address in addresses:
-        bits |= address
-    return bits & -bits
+    return gcd(16, *addresses)
 
 
 def looks_channels_last(tensor: Strided) -> bool:

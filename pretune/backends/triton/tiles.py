@@ -21,13 +21,15 @@ def program(WIDE: tl.constexpr) -> tl.tensor:
     return number
 
 
+@triton.constexpr_function
+def real_of(pointer: tl.pointer_type) -> tl.dtype:
+    """The type that arithmetic on its elements is done in."""
+    return tl.float64 if pointer.element_ty == tl.float64 else tl.float32
+
+
 @triton.jit
 def load(pointers: tl.tensor, mask: tl.tensor, other: tl.constexpr = 0.0) -> tl.tensor:
-    """In the type that arithmetic is done in."""
-    values = tl.load(pointers, mask, other)
-    if values.dtype != tl.float64:
-        values = values.to(tl.float32)
-    return values
+    return tl.load(pointers, mask, other).to(real_of(pointers.dtype))
 
 
 @triton.jit

@@ -14,10 +14,9 @@ from pretune.backends.triton.steps import program_for
 from pretune.ops import planner, rewrites
 from pretune.ops.conv.kernels.depthwise import filter_gradient as depthwise_filter
 from pretune.ops.conv.kernels.depthwise import forward as depthwise
-from pretune.ops.conv.kernels.repair import repair_kernel
 from pretune.ops.conv.reference import contraction_of
 from pretune.ops.pool.kernels import windows as pool
-from pretune.schema.conv import DIRECTIONS, Conv
+from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import options
 from pretune.schema.problem import describe_problem
@@ -88,7 +87,6 @@ def test_every_template_compiles(capability):
         contraction_source(contraction_of(STEM)),
         assemble("pretune.search.measure", "gpu_profiler", {}, largest=0),
         depthwise_filter.source(DEPTHWISE_KINDS[-1], depthwise_filter.Config(256, 2, 2, 2)).kernels[0].source,
-        *(repair_kernel(replace(STEM, direction=direction)).source for direction in DIRECTIONS),
     }
     sources |= {pool.source(problem, pool.Config(2, 1, 2)).kernels[0].source for problem in POOLS[:4]}
     assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources | sources_of_plans())

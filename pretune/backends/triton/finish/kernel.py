@@ -48,6 +48,18 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr, NEGATIVE_SLOPE: tl.constex
 
 
 @triton.jit
+def ended(
+    sums: tl.tensor, residual: tl.tensor, at: tl.tensor, mask: tl.tensor,
+    ACTIVATION: tl.constexpr, NEGATIVE_SLOPE: tl.constexpr, RESIDUAL: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A convolution's, which have their bias."""
+    if RESIDUAL == 1:
+        sums += load(residual + at, mask)
+    sums = activated(sums, ACTIVATION, NEGATIVE_SLOPE)
+    return sums + load(residual + at, mask) if RESIDUAL == 2 else sums
+
+
+@triton.jit
 def finish(
     source: tl.tuple, target: tl.tuple, scale_a: tl.tuple, scale_b: tl.tuple, before: tl.tuple, bias: tl.tuple,
     aux: tl.tuple, after: tl.tuple, lines: int, rows: int, columns: int,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import load_as, program
+from pretune.backends.triton.tiles import load_as, program, real_of
 
 
 @triton.jit
@@ -11,7 +11,7 @@ def _sums(
     source: tl.tensor, first: tl.tensor, real: tl.tensor, rows: int, row_stride: int,
     DTYPE: tl.constexpr, TILE_R: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    total = tl.zeros((TILE_R, first.shape[0]), tl.float64 if source.dtype.element_ty == tl.float64 else tl.float32)
+    total = tl.zeros((TILE_R, first.shape[0]), real_of(source.dtype))
     for start in tl.range(0, rows, TILE_R, num_stages=STAGES):
         row = start + tl.arange(0, TILE_R)[:, None]
         total += load_as(source + first[None, :] + row * row_stride, (row < rows) & real[None, :], DTYPE)

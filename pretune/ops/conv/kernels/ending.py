@@ -12,22 +12,18 @@ def epilogue(problem: Conv) -> dict[str, object]:
         "BIAS": problem.bias,
         "RESIDUAL": RESIDUALS.index(problem.residual or "none"),
         "ACTIVATION": problem.activation,
-        "NEGATIVE_SLOPE": repr(problem.negative_slope),
+        "NEGATIVE_SLOPE": problem.negative_slope,
     }
 
 
-def partial_sums(problem: Conv, parts: int) -> Operand:
-    """Of the result, in the workspace."""
-    size = problem.result.size
-    return Operand("partial", "f32", (1, parts, size), (0, size, 1))
-
-
-def then_summed(problem: Conv, kernel: Kernel, partial: Operand) -> ProgramSource:
+def then_summed(problem: Conv, kernel: Kernel, parts: int) -> ProgramSource:
     """The kernel's last argument, the filter gradient, gives way to its partial sums."""
-    return summed_after(problem, kernel._replace(arguments=(*kernel.arguments[:-1], Pointer(None))), partial)
+    return summed_after(problem, kernel._replace(arguments=(*kernel.arguments[:-1], Pointer(None))), parts)
 
 
-def summed_after(problem: Conv, kernel: Kernel, partial: Operand) -> ProgramSource:
+def summed_after(problem: Conv, kernel: Kernel, parts: int) -> ProgramSource:
+    """The kernel leaves that many partial sums of the result in the workspace."""
     size = problem.result.size
+    partial = Operand("partial", "f32", (1, parts, size), (0, size, 1))
     step = Sum(partial, Operand("total", problem.result.dtype, (1, size), (size, 1)))
     return ProgramSource((kernel, sum_kernel(step, Pointer(None), Pointer(2))), partial.nbytes)

@@ -6,7 +6,7 @@ A tensor is its pointer and its strides of batch, head and token. A program make
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import load
+from pretune.backends.triton.tiles import load, real_of
 
 _HIDDEN = tl.constexpr(-float("inf"))
 
@@ -44,7 +44,7 @@ def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def _products(a: tl.tuple, b: tl.tuple, SIZE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     """Of each row of one with each of the other."""
-    real: tl.constexpr = tl.float64 if a[0].dtype.element_ty == tl.float64 else tl.float32
+    real: tl.constexpr = real_of(a[0].dtype)
     total = tl.zeros((a[0].shape[0], b[0].shape[0]), real)
     for chunk in tl.range(0, (SIZE + CHUNK - 1) // CHUNK, num_stages=1):
         total += _times(load(*_chunk(a, chunk, SIZE, CHUNK)), tl.trans(load(*_chunk(b, chunk, SIZE, CHUNK))))
@@ -106,7 +106,7 @@ def attention_loop(
     head and of a value, the scale, the dropout, and whether it is causal."""
     heads, key_heads, q_len, keys = sizes
     sample, head, query, chunk = _task(heads, q_len, CHUNKS, TILE)
-    real: tl.constexpr = tl.float64 if made[0][0].dtype.element_ty == tl.float64 else tl.float32
+    real: tl.constexpr = real_of(made[0][0].dtype)
     highest, total, y = tl.full((TILE, 1), _HIDDEN, real), tl.zeros((TILE, 1), real), tl.zeros((TILE, CHUNK), real)
     for key in tl.range(0, tl.minimum(keys, query + TILE) if FORM[4] else keys, TILE, num_stages=1):
         scores, kept = _pairs(given, sizes, sample, head, query, key, FORM, TILE, CHUNK)

@@ -15,7 +15,7 @@ from pretune.ops.conv.kernels.depthwise.forward import (
     is_depthwise,
     planar,
 )
-from pretune.ops.conv.kernels.ending import partial_sums, then_summed
+from pretune.ops.conv.kernels.ending import then_summed
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import ceil_div
@@ -52,14 +52,14 @@ def configs(problem: Conv) -> list[Config]:
 def source(problem: Conv, config: Config) -> ProgramSource:
     """One kernel leaves partial sums in the workspace, and the next adds them up."""
     _, lanes, tile_h, tile_w = config
-    partial = partial_sums(problem, _parts(problem, *config))
-    sizes = {"BATCH": problem.input[0], "CHANNELS": problem.groups, "PARTS": partial.shape[1]}
-    largest = 2 * max(operand.span for operand in (*problem.operands(), partial))
+    parts = _parts(problem, *config)
+    sizes = {"BATCH": problem.input[0], "CHANNELS": problem.groups, "PARTS": parts}
+    largest = 2 * max(parts * problem.result.size, *(operand.span for operand in problem.operands()))
     definitions = geometry(problem, lanes, tile_h, tile_w) | sizes
     text = SizedSource(__package__, "depthwise_filter", definitions, _SIZES, largest)
     slices = ceil_div(problem.groups, 32 * lanes)
-    first = text.kernel("pretune_depthwise_filter", pointers(3), partial.shape[1] * slices, THREADS)
-    return then_summed(problem, first, partial)
+    first = text.kernel("pretune_depthwise_filter", pointers(3), parts * slices, THREADS)
+    return then_summed(problem, first, parts)
 
 
 def _parts(problem: Conv, blocks: int, lanes: int, tile_h: int, tile_w: int) -> int:

@@ -8,7 +8,7 @@ from pretune.backends.kernels.occupancy import HOPPER_SMS, blocks_by_registers
 from pretune.backends.kernels.source import SizedSource, widest
 from pretune.backends.program import ProgramSource, pointers
 from pretune.ops.conv.kernels.depthwise.forward import IMAGE, geometry, is_depthwise
-from pretune.ops.conv.kernels.ending import partial_sums, then_summed
+from pretune.ops.conv.kernels.ending import then_summed
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import ceil_div
@@ -48,7 +48,7 @@ def source(problem: Conv, config: Config) -> ProgramSource:
     blocks, across, lanes, tile_w = config
     rows, slices = problem.input[0] * problem.output[2], ceil_div(problem.groups, across * lanes)
     per_part = ceil_div(rows, max(1, blocks // slices))
-    partial = partial_sums(problem, ceil_div(rows, per_part))
+    parts = ceil_div(rows, per_part)
     threads = across * problem.weight[2]
     fit = blocks_by_registers(threads, lanes * problem.weight[3])
     definitions = geometry(problem, lanes, 1, tile_w) | {
@@ -59,10 +59,10 @@ def source(problem: Conv, config: Config) -> ProgramSource:
         "RESIDENT": max(1, min(blocks // HOPPER_SMS, fit)),  # untold, the compiler keeps few loads under way
         "IS_BF16": problem.dtype == "bf16",
     }
-    largest = 2 * max(operand.span for operand in (*problem.operands(), partial))
+    largest = 2 * max(parts * problem.result.size, *(operand.span for operand in problem.operands()))
     text = SizedSource(__package__, "depthwise_tall_filter", definitions, _SIZES, largest)
-    first = text.kernel("pretune_depthwise_tall_filter", pointers(3), partial.shape[1] * slices, threads)
-    return then_summed(problem, first, partial)
+    first = text.kernel("pretune_depthwise_tall_filter", pointers(3), parts * slices, threads)
+    return then_summed(problem, first, parts)
 
 
 KERNEL = OwnKernel("depthwise_tall_filter", configs, source)

@@ -7,7 +7,7 @@ from pretune.backends.kernels.source import SizedSource
 from pretune.backends.program import ProgramSource, pointers
 from pretune.ops.conv.kernels.depthwise.forward import THREADS
 from pretune.ops.conv.kernels.depthwise_rows.tiling import PLANES, Tiling, tilings
-from pretune.ops.conv.kernels.ending import partial_sums, then_summed
+from pretune.ops.conv.kernels.ending import then_summed
 from pretune.schema.conv import Conv
 from pretune.schema.tensor import ceil_div, round_up
 
@@ -36,20 +36,19 @@ def source(problem: Conv, config: Config) -> ProgramSource:
     warps_per_part = problem.groups * tiling.down.blocks * tiling.across.blocks
     tiles_per_part = round_up(ceil_div(tiles, min(_MOST_PARTS, ceil_div(warps, warps_per_part))), 32)
     parts = ceil_div(tiles, tiles_per_part)
-    partial = partial_sums(problem, parts)
     definitions = tiling.definitions() | {
         "SOURCE_ALIGNED": 0 if shifted else tiling.source_aligned,
         "TARGET_ALIGNED": 0 if shifted and tiling.target_aligned < tiling.vector else tiling.target_aligned,
-        "RESULT": partial.dtype if parts > 1 else problem.result.dtype,
+        "RESULT": "f32" if parts > 1 else problem.result.dtype,
         "TILES": tiles,
         "TILES_PER_PART": tiles_per_part,
         "PARTS": parts,
     }
-    largest = max(tiling.largest, partial.span)
+    largest = max(tiling.largest, parts * problem.result.size)
     text = SizedSource(__package__, "rows depthwise_rows_filter", definitions, _SIZES, largest)
     blocks = ceil_div(parts * warps_per_part, THREADS // 32)
     kernel = text.kernel("pretune_depthwise_rows_filter", pointers(3), blocks, THREADS)
-    return then_summed(problem, kernel, partial) if parts > 1 else ProgramSource((kernel,))
+    return then_summed(problem, kernel, parts) if parts > 1 else ProgramSource((kernel,))
 
 
 KERNEL = OwnKernel("depthwise_rows_filter", configs, source)

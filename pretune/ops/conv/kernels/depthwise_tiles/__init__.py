@@ -15,7 +15,7 @@ from pretune.backends.triton.planes import WARPS, per_axis
 from pretune.backends.triton.source import arguments_of, power_of_two, scratch, triton_kernel
 from pretune.ops.conv.kernels.depthwise.forward import is_depthwise, planar
 from pretune.ops.conv.kernels.direct.tiling import axes_of, one_load_wide, terms_of, tiled
-from pretune.ops.conv.kernels.ending import partial_sums, summed_after
+from pretune.ops.conv.kernels.ending import summed_after
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import ceil_div
@@ -96,7 +96,7 @@ def source(problem: Conv, config: Config) -> ProgramSource:
     if problem.direction != "backward_filter":
         return ProgramSource((triton_kernel(__package__, "depthwise_tiles", programs, WARPS, given),))
     first = triton_kernel(__package__, "depthwise_tiles_filter", programs, WARPS, given)
-    return summed_after(problem, first, partial_sums(problem, slots))
+    return summed_after(problem, first, slots)
 
 
 KERNEL = OwnKernel("depthwise_tiles", configs, source)

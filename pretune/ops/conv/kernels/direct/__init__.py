@@ -14,7 +14,7 @@ from pretune.backends.program import ProgramSource
 from pretune.backends.triton.planes import THREADS, WARPS, per_axis
 from pretune.backends.triton.source import arguments_of, power_of_two, scratch, triton_kernel
 from pretune.ops.conv.kernels.direct.tiling import axes_of, one_load_wide, terms_of, tiled
-from pretune.ops.conv.kernels.ending import partial_sums, summed_after
+from pretune.ops.conv.kernels.ending import summed_after
 from pretune.ops.conv.kernels.geometry import window
 from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
@@ -98,7 +98,7 @@ def source(problem: Conv, config: Config) -> ProgramSource:
         parts = parts_of_a_slice(ceil_div(tiles, lanes // together), slices, _PROGRAMS_PER_SM // config.lanes)
         given |= {"partial": scratch(), "parts": parts, "BLOCKS": together}
         first = triton_kernel(__package__, "direct_filter", slices * parts, WARPS, given)
-        return summed_after(problem, first, partial_sums(problem, parts))
+        return summed_after(problem, first, parts)
     before = []
     if given["LAST"] and blocks > 4:  # neighbouring lanes have other filters, whose weights should be neighbours too
         moving = given | {"transposed": scratch(), "ROWS": problem.weight[0], "SIZE": size}

@@ -8,7 +8,7 @@ from pretune.backends.kernels.occupancy import HOPPER_SMS
 from pretune.backends.program import ProgramSource
 from pretune.backends.triton.planes import WARPS, per_axis
 from pretune.backends.triton.source import Constant, arguments_of, in_vectors, scratch, triton_kernel
-from pretune.ops.conv.kernels.ending import epilogue, partial_sums, summed_after
+from pretune.ops.conv.kernels.ending import epilogue, summed_after
 from pretune.ops.conv.kernels.geometry import window
 from pretune.schema.conv import Conv
 from pretune.schema.tensor import ceil_div
@@ -66,13 +66,12 @@ def source(problem: Conv, config: Config) -> ProgramSource:
         **per_axis("source_depth source_height source_width", read.shape[2:]),
         "parts": config.parts if config.parts > 1 else Constant(1),
         "FORWARD": problem.direction == "forward",
-        "NEGATIVE_SLOPE": problem.negative_slope,
         **dict(zip(("TILE_M", "TILE_N", "TILE_K"), config, strict=False)),
     }
     kernel = triton_kernel(__package__, "implicit", _programs(problem, config), WARPS, given)
     if config.parts == 1:
         return ProgramSource((kernel,))
-    return summed_after(problem, kernel, partial_sums(problem, config.parts))
+    return summed_after(problem, kernel, config.parts)
 
 
 KERNEL = OwnKernel("implicit", configs, source)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.finish.kernel import activated
+from pretune.backends.triton.finish.kernel import ended
 from pretune.backends.triton.tiles import coordinates, load
 
 
@@ -39,9 +39,4 @@ def implicit(
     at, wanted = (part * rows + row) * columns + column, (row < rows) & (column < columns)
     if bias is not None:
         total += load(bias + column, (column < columns) & (part == 0))
-    if RESIDUAL == 1:
-        total += load(residual + at, wanted)
-    total = activated(total, ACTIVATION, NEGATIVE_SLOPE)
-    if RESIDUAL == 2:
-        total += load(residual + at, wanted)
-    tl.store(result + at, total, wanted)
+    tl.store(result + at, ended(total, residual, at, wanted, ACTIVATION, NEGATIVE_SLOPE, RESIDUAL), wanted)

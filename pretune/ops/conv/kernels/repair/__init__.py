@@ -1,18 +1,20 @@
 """The kernel that computes each NaN of a convolution's result again. Its sizes are arguments."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
-from pretune.backends.kernels.source import assemble, real_type
-from pretune.backends.program import Argument, Kernel, pointers
+from pretune.backends.program import Kernel
+from pretune.backends.triton.planes import THREADS, WARPS, per_axis
+from pretune.backends.triton.source import arguments_of, triton_kernel
 from pretune.ops.conv import cpu
 from pretune.ops.conv.kernels.ending import epilogue
-from pretune.ops.conv.kernels.geometry import sizes_argument, window
-from pretune.schema.conv import DIRECTIONS, Conv
+from pretune.ops.conv.kernels.geometry import window
+from pretune.schema.conv import Conv
 from pretune.schema.dtypes import itemsize
 from pretune.schema.tensor import ceil_div
 
-_WARPS = 8  # of a block
+_TILE_BYTES, _FILTER_TILE = 8192, 128
 
 
 class Repair(NamedTuple):
@@ -32,30 +34,23 @@ class Repair(NamedTuple):
 
 
 def repair_kernel(problem: Conv) -> Kernel:
-    """A filter gradient has few elements with long sums, so a warp takes only a few."""
-    vector = problem.alignment // itemsize(problem.dtype)
-    rounds, lanes, vector = (1, 4, 1) if problem.direction == "backward_filter" else (4, 32, vector)
-    definitions: dict[str, object] = {
-        "ELEMENT": problem.result.dtype,
-        "REAL": real_type(problem.dtype),
-        "DIRECTION": DIRECTIONS.index(problem.direction),
-        "LAST": problem.layout == "channels_last",
+    """A filter gradient has few elements with long sums, so a program takes only a few, and one at a time."""
+    given, made, is_filter = arguments_of(problem), problem.result, problem.direction == "backward_filter"
+    tile, run = (_FILTER_TILE, 1) if is_filter else (_TILE_BYTES // itemsize(made.dtype), THREADS)
+    given |= epilogue(problem) | window(problem)
+    given |= {
+        "result": given[made.name],
+        "size": made.size,
+        "terms": prod(problem.output) // problem.output[1] if is_filter else prod(problem.weight) // made.shape[1],
+        "inputs": (*per_axis("d h w", problem.input[2:]).values(),),
+        "outputs": (*per_axis("d h w", problem.output[2:]).values(),),
+        "DIRECTION": problem.direction,
         "GROUPS": problem.groups,
-        "GROUP_CHANNELS": problem.weight[1],
-        "GROUP_FILTERS": problem.weight[0] // problem.groups,
-        "ROUNDS": rounds,
-        "LANES": lanes,
-        "VECTOR": vector,
-        **epilogue(problem),
+        "CHANNELS": problem.weight[1],
+        "FILTERS": problem.weight[0] // problem.groups,
+        "LAST": problem.layout == "channels_last",
+        "TILE": tile,
+        "RUN": run,
+        "TERMS": THREADS // run,
     }
-    for field, values in window(problem).items():
-        definitions[f"{field}_DHW"] = ", ".join(map(str, values))
-    arguments: tuple[Argument, ...] = (sizes_argument(problem), *pointers(len(problem.operands())))
-    blocks = ceil_div(problem.result.size, _WARPS * rounds * lanes * vector)
-    return Kernel(
-        assemble(__package__, "epilogue repair", definitions, largest=0),
-        "pretune_repair",
-        arguments,
-        blocks,
-        32 * _WARPS,
-    )
+    return triton_kernel(__package__, "repair", ceil_div(made.size, tile), WARPS, given)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pretune.backends.kernels.library import OwnKernel
 from pretune.backends.kernels.source import widest
 from pretune.backends.program import ProgramSource, pointers
-from pretune.ops.conv.kernels.ending import partial_sums, then_summed
+from pretune.ops.conv.kernels.ending import then_summed
 from pretune.ops.conv.kernels.thin.tiling import (
     THREADS,
     Estimate,
@@ -72,7 +72,7 @@ def source(problem: Conv, config: Config) -> ProgramSource:
         "TRANSPOSED": '".trans"' if tiling.is_last else '""',
     }
     first = tiling.kernel("thin_filter", resident, more, pointers(3), _shared_bytes(tiling))
-    return then_summed(problem, first, partial_sums(problem, tiling.parts(resident) * shares))
+    return then_summed(problem, first, tiling.parts(resident) * shares)
 
 
 def _lines(tiling: ThinTiling) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import coordinates, load, program
+from pretune.backends.triton.tiles import coordinates, load, program, real_of
 
 
 @triton.jit
@@ -21,7 +21,7 @@ def small(
     column = across * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     has_row, has_column = (matrix < batch) & (row < m), (matrix < batch) & (column < n)
     rows, columns = a + (matrix * a_batch + row * a_row), b + (matrix * b_batch + column * b_column)
-    real: tl.constexpr = tl.float64 if d.dtype.element_ty == tl.float64 else tl.float32
+    real: tl.constexpr = real_of(d.dtype)
     total = tl.zeros((TILES, TERMS if ROWS == 1 else ROWS, COLUMNS), real)
     for start in tl.range(0, k, TERMS, loop_unroll_factor=UNROLL):
         term = start + tl.arange(0, TERMS)[None, :, None]

@@ -7,7 +7,7 @@ one window is the whole plane.
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import coordinates, flat, load, offsets, sources, store, tile
+from pretune.backends.triton.tiles import coordinates, flat, load, offsets, real_of, sources, store, tile
 
 
 @triton.jit
@@ -54,7 +54,7 @@ def pool_windows(
     first_d, end_d, count_d = _window(d, source_depth, depth, AXIS_D, COUNT_PADDING)
     first_h, end_h, count_h = _window(h, source_height, height, AXIS_H, COUNT_PADDING)
     first_w, end_w, count_w = _window(w, source_width, width, AXIS_W, COUNT_PADDING)
-    real: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
+    real: tl.constexpr = real_of(x.dtype)
     nothing: tl.constexpr = 0.0 if indices is None else -float("inf")
     held = tl.full((LANES, TILE_P, TILE_C), nothing, real)
     where = tl.zeros(held.shape, position.dtype) + flat(0, first_d, first_h, first_w, sizes)
@@ -98,7 +98,7 @@ def pool_gradient(
     channel, position = tile(channels, positions, TILE_C, TILE_P, LAST, WIDE)
     sample, d, h, w = coordinates(tl.minimum(position, positions - 1), depth, height, width)
     planes, stride, readable = sources(y, channel, channels, source_positions, LAST)
-    real: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
+    real: tl.constexpr = real_of(x.dtype)
     taps, total = taps_d * taps_h * taps_w, tl.zeros((TILE_P, TILE_C), real)
     for start in range(0, taps, UNROLL):
         for turn in tl.static_range(UNROLL):
