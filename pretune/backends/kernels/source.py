@@ -60,10 +60,6 @@ def widest(limit: int, *multiples: int) -> int:
     return bits & -bits
 
 
-def real_type(dtype: str) -> str:
-    return "double" if dtype == "f64" else "float"
-
-
 def blocks_for(threads: int) -> int:
     return ceil_div(threads, THREADS)
 

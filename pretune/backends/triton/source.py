@@ -4,12 +4,14 @@ import ast
 import hashlib
 import struct
 from collections.abc import Mapping
+from ctypes import c_int32
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 import msgspec
 
+from pretune.backends.kernels.sizes import division
 from pretune.backends.kernels.source import widest
 from pretune.backends.program import Argument, Kernel, Pointer, Scalar
 from pretune.schema.dtypes import itemsize
@@ -80,6 +82,12 @@ def scratch(offset: int = 0) -> Buffer:
 def in_vectors(problem: Problem, size: int, *others: int) -> Multiple:
     """The size, with the most elements of one load that it and the others are multiples of."""
     return Multiple(size, widest(problem.alignment // itemsize(problem.dtype), size, *others))
+
+
+def divisor(extent: int, *, wide: bool) -> tuple[int, ...]:
+    """A loop's extent, as `tiles.counters` takes it."""
+    multiplier, shift = division(extent)
+    return (extent,) if wide else (extent, c_int32(multiplier).value, shift)
 
 
 def power_of_two(size: int) -> int:

@@ -15,13 +15,12 @@ from pretune.ops import planner, rewrites
 from pretune.ops.conv.kernels.depthwise import filter_gradient as depthwise_filter
 from pretune.ops.conv.kernels.depthwise import forward as depthwise
 from pretune.ops.conv.reference import contraction_of
-from pretune.ops.pool.kernels import windows as pool
 from pretune.schema.conv import Conv
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import options
 from pretune.schema.problem import describe_problem
 from pretune.search.measure.contraction import contraction_source
-from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, POOLS, STEM
+from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, STEM
 from tests.support.kernels import OwnKernel
 from tests.support.programs import need_module
 from tests.support.tuning import profiler_on
@@ -88,7 +87,6 @@ def test_every_template_compiles(capability):
         assemble("pretune.search.measure", "gpu_profiler", {}, largest=0),
         depthwise_filter.source(DEPTHWISE_KINDS[-1], depthwise_filter.Config(256, 2, 2, 2)).kernels[0].source,
     }
-    sources |= {pool.source(problem, pool.Config(2, 1, 2)).kernels[0].source for problem in POOLS[:4]}
     assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources | sources_of_plans())
 
 

@@ -70,7 +70,6 @@ RELEASED = {
     "depthwise_rows": "9484e13e",
     "halo": "f8dc67f4",
     "halo_filter": "9ec8858c",
-    "pool": "c896f128",
 }
 
 

@@ -1,17 +1,15 @@
 """A copy step as one pass over memory: a gather with wide stores, or a transposition."""
 
 from collections.abc import Callable
-from ctypes import c_int32
 from functools import partial
 from math import prod
 from typing import Any
 
-from pretune.backends.kernels.sizes import division
 from pretune.backends.kernels.source import widest
 from pretune.backends.program import THREADS, Kernel, Pointer
 from pretune.backends.steps import Copy, Index
 from pretune.backends.triton.copy.loop_nest import Nest, Side
-from pretune.backends.triton.source import Buffer, Constant, Multiple, is_wide, power_of_two, triton_kernel
+from pretune.backends.triton.source import Buffer, Constant, Multiple, divisor, is_wide, power_of_two, triton_kernel
 from pretune.schema.tensor import ceil_div
 
 _WORDS = {1: "u8", 2: "i16", 4: "i32", 8: "i64"}
@@ -55,7 +53,7 @@ def _gathering(nest: Nest, *, varying: bool = False) -> Kernel:
         # A range keeps small inner loops until they fill a store, whose elements then share their other counters.
         is_kept = unfilled > 1 and extent <= _SMALL_LOOP
         unfilled = unfilled // min(unfilled, extent & -extent) if is_kept else 1
-        extents.insert(0, _divisor(extent, wide=given["WIDE"]) if varying and not is_kept else (Constant(extent),))
+        extents.insert(0, divisor(extent, wide=given["WIDE"]) if varying and not is_kept else (Constant(extent),))
     given |= {
         "total": size(total),
         "extents": tuple(extents),
@@ -88,11 +86,6 @@ def _buffers(nest: Nest) -> dict[str, Any]:
     word = _WORDS[min(nest.element_bytes, 8)]
     source, target = (Buffer(Pointer(n), word, it.alignment) for n, it in enumerate((nest.source, nest.target)))
     return {"source": source, "target": target, "WIDE": is_wide(nest.largest * max(1, nest.element_bytes // 8))}
-
-
-def _divisor(extent: int, *, wide: bool) -> tuple[int, ...]:
-    multiplier, shift = division(extent)
-    return (extent,) if wide else (extent, c_int32(multiplier).value, shift)
 
 
 def _in_runs(loop: int, run: int, value: int, index: Index) -> Multiple:

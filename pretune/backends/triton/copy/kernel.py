@@ -9,41 +9,23 @@ pairs of an index and a limit that must hold it.
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import joined, program
+from pretune.backends.triton.tiles import counters, joined, program
 
 
 @triton.jit
-def _counters(flat: tl.tensor, extents: tl.tuple) -> tl.tuple:
-    """Of a row-major position. All loops but the first have an extent, which may come with a multiplier and a shift."""
-    counters, flat = (), flat.to(tl.uint64 if flat.dtype.primitive_bitwidth == 64 else tl.uint32)
-    for loop in tl.static_range(len(extents) - 1, -1, -1):
-        if len(extents[loop]) > 1:
-            rest = (tl.umulhi(flat, extents[loop][1].to(tl.uint32)) + flat) >> extents[loop][2]
-        else:
-            rest = flat // tl.cast(extents[loop][0], flat.dtype)
-        counters, flat = (_signed(flat - rest * extents[loop][0]),) + counters, rest  # noqa: RUF005
-    return (_signed(flat),) + counters  # noqa: RUF005
-
-
-@triton.jit
-def _signed(number: tl.tensor) -> tl.tensor:
-    return number.to(tl.int64 if number.dtype.primitive_bitwidth == 64 else tl.int32)
-
-
-@triton.jit
-def _value(index: tl.tuple, counters: tl.tuple) -> tl.tensor:
-    total = tl.zeros(counters[0].shape, counters[0].dtype) + index[0]
-    for loop in tl.static_range(len(counters)):
-        total += counters[loop] * index[loop + 1]
+def _value(index: tl.tuple, counts: tl.tuple) -> tl.tensor:
+    total = tl.zeros(counts[0].shape, counts[0].dtype) + index[0]
+    for loop in tl.static_range(len(counts)):
+        total += counts[loop] * index[loop + 1]
     return total
 
 
 @triton.jit
-def _place(side: tl.tuple, counters: tl.tuple, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _place(side: tl.tuple, counts: tl.tuple, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     for bound in tl.static_range(1, len(side)):
-        at = _value(side[bound][0], counters)
+        at = _value(side[bound][0], counts)
         inside &= at.to(tl.uint64 if at.dtype.primitive_bitwidth == 64 else tl.uint32) < side[bound][1]
-    return _value(side[0], counters), inside
+    return _value(side[0], counts), inside
 
 
 @triton.jit
@@ -56,14 +38,14 @@ def gather(
     first = (program(WIDE) * LANES + tl.arange(0, LANES)) * WIDTH
     word, columns = tl.arange(0, WIDTH * WORDS)[None, :], ()
     for each in tl.static_range(WIDTH):
-        at, readable = _place(reads, _counters(first + each, extents), first + each * RAGGED < total)
+        at, readable = _place(reads, counters(first + each, extents), first + each * RAGGED < total)
         if WORDS > 1:
             values = tl.load(source + at[:, None] * WORDS + word, readable[:, None], 0)
         else:
             columns += (tl.load(source + at, readable, 0),)
     if WORDS == 1:
         values = joined(columns, WIDTH)
-    at, whole = _place(writes, _counters(first, extents), first + WIDTH <= total)
+    at, whole = _place(writes, counters(first, extents), first + WIDTH <= total)
     pointers = target + tl.multiple_of(at[:, None] * WORDS + word, (1, WIDTH * WORDS))
     tl.store(pointers, values, whole[:, None])
     if RAGGED and (program(WIDE) + 1) * (LANES * WIDTH) > total:
@@ -81,7 +63,7 @@ def transpose(
     tile, is_p_first = program(WIDE) % (down * across), p_extent <= q_extent
     q = tl.where(is_p_first, tile // across, tile % down) * TILE_Q + tl.arange(0, TILE_Q)[:, None]
     p = tl.where(is_p_first, tile % across, tile // down) * TILE_P + tl.arange(0, TILE_P)[None, :]
-    counters = _counters(program(WIDE) // (down * across), extents) + (q, p)  # noqa: RUF005
+    counts = counters(program(WIDE) // (down * across), extents) + (q, p)  # noqa: RUF005
     inside = (q < q_extent) & (p < p_extent)
-    at, readable = _place(reads, counters, inside)
-    tl.store(target + _value(writes[0], counters), tl.load(source + at, readable, 0), inside)
+    at, readable = _place(reads, counts, inside)
+    tl.store(target + _value(writes[0], counts), tl.load(source + at, readable, 0), inside)

@@ -1,35 +1,39 @@
 """Pooling with a tile of the result in each thread's registers, for windows small enough to unroll."""
 
-from functools import partial
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from pretune.backends.kernels.library import OwnKernel
-from pretune.backends.kernels.sizes import Fields, counting
-from pretune.backends.kernels.source import SizedSource, blocks_for, real_type, widest
-from pretune.backends.program import THREADS, ProgramSource, pointers
+from pretune.backends.kernels.source import widest
+from pretune.backends.program import ProgramSource
+from pretune.backends.triton.planes import THREADS, WARPS, per_axis
+from pretune.backends.triton.source import Constant, Multiple, arguments_of, divisor, is_wide, triton_kernel
 from pretune.schema.dtypes import itemsize
 from pretune.schema.pool import Pool
 from pretune.schema.tensor import ceil_div
 
-SIZES = "THREADS D_AXIS H_AXIS W_AXIS COUNTERS"
 _MOST_REGISTERS = 160
-_MOST_UNROLLED = 6000  # pairs of a source and a target; more takes seconds to compile
+_MOST_PAIRS = 6000  # of a source and a target in a tile
+_MOST_UNROLLED = 128  # pairs that meet. Triton's time for compiling grows with their square
 _ENOUGH_THREADS = 1 << 17
 _VECTOR_BYTES = 16
 _MOVE, _CROWDING_REGISTERS = 8, 48  # they order the tiles, so that one near the best runs on a miss
 
 
 class PoolAxis(NamedTuple):
-    """As the templates take it."""
-
     size: int
     outputs: int
     window: int
     stride: int
     before: int
     after: int
+
+    def sources_met(self, result: int, *, backward: bool) -> tuple[int, int]:
+        """The first, and the one after the last."""
+        if backward:
+            return (result + self.before - self.window) // self.stride + 1, (result + self.before) // self.stride + 1
+        return result * self.stride - self.before, result * self.stride - self.before + self.window
 
 
 def geometry(problem: Pool) -> tuple[int, list[PoolAxis], int]:
@@ -40,23 +44,6 @@ def geometry(problem: Pool) -> tuple[int, list[PoolAxis], int]:
         PoolAxis._make((*axis[:4], *axis[4])) for axis in given
     ]
     return (batch, axes, channels) if problem.layout == "channels_last" else (batch * channels, axes, 1)
-
-
-def common_definitions(problem: Pool) -> dict[str, object]:
-    return {
-        "ELEMENT": problem.dtype,
-        "REAL": real_type(problem.dtype),
-        "MAXIMUM": problem.mode == "max",
-        "BACKWARD": problem.direction == "backward",
-        "COUNT_PADDING": problem.count_padding,
-        "CHANNELS": geometry(problem)[2],
-        "BLOCK": THREADS,
-    }
-
-
-def largest_offset(problem: Pool) -> int:
-    reach = prod(axis.size + 8 * axis.stride + axis.window for axis in geometry(problem)[1])
-    return 2 * max(prod(problem.input), prod(problem.output), reach * geometry(problem)[2])
 
 
 class Config(NamedTuple):
@@ -79,22 +66,40 @@ def configs(problem: Pool) -> list[Config]:
 
 
 def source(problem: Pool, config: Config) -> ProgramSource:
-    tiling = _Tiling(problem, *config)
-    definitions = common_definitions(problem) | {
-        f"{name}_AXIS": Fields(axis[:2], (*axis[2:], tile))
-        for name, axis, tile in zip("DHW", tiling.axes, tiling.tiles, strict=True)
-    }
-    definitions |= {
-        "LANES": config.lanes,
-        "ALIGNMENT": problem.alignment,
+    tiling, given, read, made = _Tiling(problem, *config), arguments_of(problem), problem.sources[0], problem.result
+    axes, channels, threads = tiling.axes, geometry(problem)[2], prod(tiling.loops)
+    for name, axis, tile in zip("DHW", axes, tiling.tiles, strict=True):
+        given[f"MEETS_{name}"] = [it for at in range(tile) for it in axis.sources_met(at, backward=tiling.backward)]
+    for name, (*others, width), run in (
+        ("sources", read.shape[2:], tiling.load_run),
+        ("results", made.shape[2:], tiling.store_run),
+    ):
+        given[name] = tuple(per_axis("d h w", (*others, Multiple(width, run))).values())
+    limits = [pad * problem.count_padding for axis in axes for pad in (axis.before, axis.after)]
+    is_cut_short = problem.ceil or (not problem.count_padding and any(map(any, problem.padding)))
+    reach = channels * prod(axis.size + 8 * axis.stride + axis.window for axis in axes)
+    wide, rank = is_wide(2 * max(read.size, made.size, reach)), len(problem.window)
+    given |= {
+        "source": given[read.name],
+        "result": given[made.name],
+        "threads": threads,
+        "tiles": (*[(Constant(1),)] * (3 - rank), *(divisor(each, wide=wide) for each in tiling.loops[4 - rank : 4])),
+        "UNROLL": prod(tiling.spans[:2]) if prod(config[1:]) * prod(problem.window) <= _MOST_UNROLLED else 1,
+        "BACKWARD": tiling.backward,
+        "WINDOW": [axis.window for axis in axes],
+        "STRIDE": [axis.stride for axis in axes],
+        "PAD": [axis.before for axis in axes],
+        "LIMITS": limits if is_cut_short and problem.mode == "average" else None,
+        "TILE": tiling.tiles,
+        "STEP": tiling.steps,
         "LOAD_RUN": tiling.load_run,
         "STORE_RUN": tiling.store_run,
-        "COUNTERS": partial(counting, tiling.loops, "thread"),
-        "THREADS": prod(tiling.loops),
+        "LANES": config.lanes,
+        "CHANNELS": channels,
+        "THREADS": THREADS,
+        "WIDE": wide,
     }
-    text = SizedSource(__package__, "pool", definitions, SIZES, largest_offset(problem))
-    blocks = blocks_for(prod(tiling.loops))
-    return ProgramSource((text.kernel("pretune_pool", pointers(len(problem.operands())), blocks),))
+    return ProgramSource((triton_kernel(__package__, "pool", ceil_div(threads, THREADS), WARPS, given),))
 
 
 class _Tiling:
@@ -103,17 +108,15 @@ class _Tiling:
         outer, self.axes, channels = geometry(problem)
         outputs = [1, tile_h, tile_w]
         in_x = [count * axis.stride for count, axis in zip(outputs, self.axes, strict=True)]
-        self.tiles, steps = (in_x, outputs) if self.backward else (outputs, in_x)
+        self.tiles, self.steps = (in_x, outputs) if self.backward else (outputs, in_x)
         targets = [axis.size if self.backward else axis.outputs for axis in self.axes]
         self.loops = (outer, *map(ceil_div, targets, self.tiles), channels // lanes)
         self.spans = [
-            (tile - 1 + axis.before) // axis.stride + (axis.window - 1 - axis.before) // axis.stride + 1
-            if self.backward
-            else (tile - 1) * axis.stride + axis.window
+            axis.sources_met(tile - 1, backward=self.backward)[1] - axis.sources_met(0, backward=self.backward)[0]
             for tile, axis in zip(self.tiles, self.axes, strict=True)
         ]
         pixels, width = problem.alignment // itemsize(problem.dtype) if channels == 1 else 1, self.axes[2]
-        self.load_run = widest(pixels, steps[2], width.outputs if self.backward else width.size)
+        self.load_run = widest(pixels, self.steps[2], width.outputs if self.backward else width.size)
         self.store_run = widest(pixels, self.tiles[2], targets[2])
         self._in_a_row = channels == 1
 
@@ -126,7 +129,7 @@ class _Tiling:
         registers = targets * (words + (has_indices and not self.backward)) + lanes * self.spans[2] * (
             words + has_indices
         )
-        if registers > _MOST_REGISTERS or sources * prod(self.tiles) > _MOST_UNROLLED:
+        if registers > _MOST_REGISTERS or sources * prod(self.tiles) > _MOST_PAIRS:
             return None
         load_pitch = self.tiles[2] / self.axes[2].stride if self.backward else self.tiles[2] * self.axes[2].stride
         moves = sum(
