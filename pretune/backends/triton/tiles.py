@@ -106,7 +106,7 @@ def coordinates(position: tl.tensor, depth: int, height: int, width: int) -> tup
 @triton.jit
 def counters(position: tl.tensor, extents: tl.tuple) -> tl.tuple:
     """Of a row-major position. All loops but the first have an extent, which may come with a multiplier and a shift."""
-    found, position = (), position.to(tl.uint64 if position.dtype.primitive_bitwidth == 64 else tl.uint32)
+    found, position = (), unsigned(position)
     for loop in tl.static_range(len(extents) - 1, -1, -1):
         if len(extents[loop]) > 1:
             rest = (tl.umulhi(position, extents[loop][1].to(tl.uint32)) + position) >> extents[loop][2]
@@ -114,6 +114,12 @@ def counters(position: tl.tensor, extents: tl.tuple) -> tl.tuple:
             rest = position // tl.cast(extents[loop][0], position.dtype)
         found, position = (_signed(position - rest * extents[loop][0]),) + found, rest  # noqa: RUF005
     return (_signed(position),) + found  # noqa: RUF005
+
+
+@triton.jit
+def unsigned(number: tl.tensor) -> tl.tensor:
+    """So one comparison tells whether an index is within a size."""
+    return number.to(tl.uint64 if number.dtype.primitive_bitwidth == 64 else tl.uint32)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ pairs of an index and a limit that must hold it.
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import counters, joined, program
+from pretune.backends.triton.tiles import counters, joined, program, unsigned
 
 
 @triton.jit
@@ -23,8 +23,7 @@ def _value(index: tl.tuple, counts: tl.tuple) -> tl.tensor:
 @triton.jit
 def _place(side: tl.tuple, counts: tl.tuple, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     for bound in tl.static_range(1, len(side)):
-        at = _value(side[bound][0], counts)
-        inside &= at.to(tl.uint64 if at.dtype.primitive_bitwidth == 64 else tl.uint32) < side[bound][1]
+        inside &= unsigned(_value(side[bound][0], counts)) < side[bound][1]
     return _value(side[0], counts), inside
 
 

@@ -9,7 +9,7 @@ result i meets those from MEETS[2 * i] up to MEETS[2 * i + 1], counted from an o
 import triton
 import triton.language as tl
 
-from pretune.backends.triton.tiles import columns_of, coordinates, counters, flat, joined, program, real_of
+from pretune.backends.triton.tiles import columns_of, coordinates, counters, flat, joined, program, real_of, unsigned
 
 
 @triton.constexpr_function
@@ -42,7 +42,7 @@ def _merged(held: tl.tensor, place: tl.tensor, value: tl.tensor, at: tl.tensor, 
 
 @triton.jit
 def _is_within(index: tl.tensor, size: int) -> tl.tensor:
-    return (index >= 0) & (index < size)
+    return unsigned(index) < size
 
 
 @triton.jit
@@ -165,7 +165,7 @@ def pool(
             values += (_averaged(sums[at], output, sources, WINDOW, STRIDE, PAD, LIMITS),)
     start = flat(outer, corner[0], corner[1], corner[2], results) * CHANNELS + channel
     _store(result + start, values, real, corner, results, TILE, STORE_RUN, LANES, CHANNELS)
-    if indices is not None and not BACKWARD:  # noqa: SIM102
-        if indices.to(tl.int64) != 0:
-            found = [origin + each for each in places]
-            _store(indices + start, found, real, corner, results, TILE, _narrowed(STORE_RUN), LANES, CHANNELS)
+    if indices is not None and not BACKWARD:
+        # A mask, since behind a branch the compiler would choose the places late, and spill all the comparisons.
+        found, wanted = [origin + each for each in places], thread < tl.where(indices.to(tl.int64) != 0, threads, 0)
+        _store(indices + start, found, wanted, corner, results, TILE, _narrowed(STORE_RUN), LANES, CHANNELS)
