@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from pretune import Runtime
 from pretune.ops import planner
 from pretune.ops.pool.kernels.windows import KERNEL
 from pretune.schema.pool import Pool
@@ -39,8 +40,10 @@ def random_problem(rng, seed):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("seed", range(40))
-def test_any_tile_of_any_problem_with_ties_and_nans(way, seed):
+def test_any_tile_of_any_problem_with_ties_and_nans(way, seed, monkeypatch):
     need_module("triton")
+    if seed % 5 == 0:
+        monkeypatch.setattr("pretune.backends.triton.source._MOST_IN_32_BITS", 0)
     problem, config = random_problem(seed)
     if way == "gpu" and problem.dtype == "f16" and seed % 3:  # the interpreter rounds those differently
         problem = replace(problem, dtype="bf16")
@@ -53,3 +56,18 @@ def test_any_tile_of_any_problem_with_ties_and_nans(way, seed):
         oracle.check(problem, inputs, arrays.launch(0, problem, built, inputs))
     else:
         oracle.check(problem, inputs, interpreted(problem, KERNEL.source(problem, config), inputs))
+
+
+@pytest.mark.gpu
+def test_a_plane_of_more_than_2_to_the_31_elements():
+    import cupy
+
+    runtime, side, window = Runtime(), 46400, {"mode": "max", "window": 8}
+    x = cupy.zeros((1, 1, side, side), "f2")
+    x[0, 0, -2, -3] = 7
+    y, indices = runtime.pool(x, return_indices=True, **window)
+    assert (y[0, 0, -1, -1], y.sum(), indices[0, 0, -1, -1]) == (7, 7, side * side - side - 3)
+    runtime.pool_backward(2 * y, x.shape, indices=indices, out=x, **window)
+    assert x[0, 0, -2, -3] == 14 and cupy.count_nonzero(x[0, 0, -64:]) == 1
+    del x
+    cupy.get_default_memory_pool().free_all_blocks()

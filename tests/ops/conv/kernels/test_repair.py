@@ -43,7 +43,9 @@ def repaired(way, problem, inputs):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("seed", range(18))
-def test_it_follows_the_definition(way, seed):
+def test_it_follows_the_definition(way, seed, monkeypatch):
+    if seed % 5 == 0:
+        monkeypatch.setattr("pretune.backends.triton.source._MOST_IN_32_BITS", 0)
     inputs = oracle.random_inputs(problem := random_problem(seed))
     oracle.check(problem, inputs, repaired(way, problem, inputs))
     if seed < 6:
