@@ -29,7 +29,7 @@ _STEPS = {
     "gpt2-4-layers": "small GPT-2 training",
 }
 _WAYS = {"pretune": "with pretune", "compile": "torch.compile", "both": "both"}
-_COMPILED = {case: _STEPS[case] for case in ("resnet50-inference", "mobilenet_v2", "unet2d", "gpt2-4-layers")}
+_SPEEDUPS = [f"speedup.{way}" for way in _WAYS]
 
 
 def table(make_rows):
@@ -37,23 +37,22 @@ def table(make_rows):
     return make_rows
 
 
-def _speedups(results, suffix=""):
+def _speedups(steps):
     yield "speedup over eager PyTorch", "its step, ms", *_WAYS.values()
-    steps = {label: results("models", case + suffix) for case, label in _STEPS.items()}
-    paths = [f"speedup.{way}" for way in _WAYS]
-    yield from ((label, *runs.cells("step_ms.default", *paths)) for label, runs in steps.items())
-    means = (geometric_mean(each for runs in steps.values() for each in runs.values(path)) for path in paths)
-    yield "geometric mean", "", *map(number, means)
+    yield from ((label, *runs.cells("step_ms.default", *_SPEEDUPS)) for label, runs in steps.items())
 
 
 @table
 def headline(results):
-    return _speedups(results)
+    yield from _speedups(steps := {label: results("models", case) for case, label in _STEPS.items()})
+    means = (geometric_mean(each for runs in steps.values() for each in runs.values(path)) for path in _SPEEDUPS)
+    yield "geometric mean", "", *map(number, means)
 
 
 @table
-def quick_effort(results):
-    return _speedups(results, ", quick effort")
+def slow_host(results):
+    cases = "mobilenet_v2", "convnext_t", "resnet50-inference"
+    return _speedups({_STEPS[case]: results("models", f"{case}, slow host") for case in cases})
 
 
 @table
@@ -82,11 +81,18 @@ def ports(results):
 
 
 @table
-def compiled_steps(results):
-    yield "compiled step", "torch.compile, ms", "with pretune, ms", "speedup", "`max-autotune`'s"
-    paths = "step_ms.compile", "step_ms.both", "speedup.both", "speedup.max-autotune"
-    for case, label in _COMPILED.items():
-        yield label, *results("models", f"{case}, compiled").cells(*paths)
+def trial_ports(results):
+    yield "a trial's time over CUDA's", "Triton, mean", "least and most", "Gluon, mean", "least and most"
+    (figures,) = results("experiments", "trial-ports").figures
+    for name, each in figures.items():
+        yield f"`{name}`", *Case([each]).cells("triton.mean", "triton.each", "gluon.mean", "gluon.each")
+
+
+@table
+def max_autotune(results):
+    yield "compiled step", "torch.compile, ms", "`max-autotune`'s speedup"
+    for case in ("resnet50-inference", "unet2d"):
+        yield _STEPS[case], *results("models", f"{case}, compiled").cells("step_ms.compile", "speedup.max-autotune")
 
 
 @table
@@ -250,6 +256,7 @@ def tuning(results):
     yield "standard effort", "problems", "GPU time, s", "median", "slowest"
     for label, case in (
         ("seven models' training steps", "models"),
+        ("the `everyday` and `pooling` suites", "suites"),
         ("the norms of `memory_bound`, compiling included", "norms"),
         ("attention at a fixed length", "attention"),
         ("attention's ranges", "attention_ranges"),
