@@ -14,13 +14,16 @@ from pretune.backends.triton.steps import program_for
 from pretune.ops import planner, rewrites
 from pretune.ops.conv.kernels.depthwise import filter_gradient as depthwise_filter
 from pretune.ops.conv.kernels.depthwise import forward as depthwise
+from pretune.ops.conv.kernels.repair import repair_kernel
 from pretune.ops.conv.reference import contraction_of
-from pretune.schema.conv import Conv
+from pretune.ops.pool.kernels import windows as pool
+from pretune.ops.pool.kernels.any_window import LOOP, NoChoice
+from pretune.schema.conv import DIRECTIONS, Conv
 from pretune.schema.gemm import Gemm
 from pretune.schema.plan import options
 from pretune.schema.problem import describe_problem
 from pretune.search.measure.contraction import contraction_source
-from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, STEM
+from tests.support.cases import DEPTHWISE, MATRICES, PLAIN, POOLS, STEM
 from tests.support.kernels import OwnKernel
 from tests.support.programs import need_module
 from tests.support.tuning import profiler_on
@@ -86,7 +89,11 @@ def test_every_template_compiles(capability):
         contraction_source(contraction_of(STEM)),
         assemble("pretune.search.measure", "gpu_profiler", {}, largest=0),
         depthwise_filter.source(DEPTHWISE_KINDS[-1], depthwise_filter.Config(256, 2, 2, 2)).kernels[0].source,
+        *(repair_kernel(replace(STEM, direction=direction)).source for direction in DIRECTIONS),
     }
+    for problem in POOLS[:4]:
+        programs = pool.source(problem, pool.Config(2, 1, 2)), LOOP.source(problem, NoChoice())
+        sources |= {each.kernels[0].source for each in programs}
     assert all(compile_source(source, capability).startswith(b"\x7fELF") for source in sources | sources_of_plans())
 
 

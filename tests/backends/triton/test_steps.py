@@ -23,8 +23,7 @@ from tests.support.programs import need_module
 
 def built(problem, variant, for_range):
     def kernel(step, code):
-        program = program_for(step).for_range() if for_range else program_for(step)
-        return Interpreted(program) if source.is_triton(program.kernels[0].source) else backend.kernel(step, code)
+        return Interpreted(program_for(step).for_range() if for_range else program_for(step))
 
     recipe, backend = rewrites.recipe(*variant, problem), open_backend("cpu")
     inner = {each: next(planner.defaults(backend, each, Policy())).executable for each in recipe.inner_problems}
